@@ -1,0 +1,1 @@
+"""Post-training of dense and Mixture-of-Experts language models."""

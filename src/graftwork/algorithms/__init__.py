@@ -1,0 +1,1 @@
+"""Training loops, written as clients of the engine."""

@@ -1,0 +1,1 @@
+"""Rows of tokens, and how they are packed into one forward pass."""

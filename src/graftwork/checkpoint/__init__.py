@@ -1,0 +1,1 @@
+"""Base weights, adapter formats and resumable state on disk."""

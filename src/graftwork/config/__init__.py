@@ -1,0 +1,1 @@
+"""Typed settings, and reading them from recipes and overrides."""

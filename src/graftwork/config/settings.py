@@ -1,0 +1,166 @@
+"""Every setting, with its type, default and help line. Imports no torch, so that `--help` is quick."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
+
+
+def _names(value: Any) -> Any:
+    """A comma list or a list of them, trimmed, in order and without repeats."""
+    entries = [value] if isinstance(value, str) else value
+    if not isinstance(entries, list | tuple) or not all(isinstance(entry, str) for entry in entries):
+        return value
+    names = [name.strip() for entry in entries for name in entry.split(",")]
+    if "" in names:
+        raise ValueError("has an empty entry")
+    return tuple(dict.fromkeys(names))
+
+
+def _not_boolean(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("should be a number")
+    return value
+
+
+_Number = BeforeValidator(_not_boolean)
+Names = Annotated[tuple[str, ...], BeforeValidator(_names)]
+Text = Annotated[str, Field(min_length=1)]
+Count = Annotated[int, Field(ge=0, lt=2**63), _Number]
+PositiveCount = Annotated[int, Field(gt=0, lt=2**63), _Number]
+Amount = Annotated[float, Field(ge=0), _Number]
+PositiveAmount = Annotated[float, Field(gt=0), _Number]
+Fraction = Annotated[float, Field(ge=0, lt=1), _Number]
+Rank = Annotated[int, Field(gt=0, le=4096), _Number]
+Recompute = Literal["none", "selective", "full"]
+
+
+def _setting(default: Any, description: str) -> Any:
+    return Field(default=default, description=description)
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+
+class DataSettings(Section):
+    train: Text | None = _setting(None, "A file, a folder, a glob or a hub data set (name[:config][@split])")
+    eval: Text | None = _setting(None, "Rows to validate on, score or evaluate, in the same forms")
+    holdout: Amount = _setting(0, "Rows of data.train to validate on instead: a count, or a share below 1")
+    max_length: Annotated[int, Field(ge=2)] | None = _setting(
+        None, "Longer rows are cut and counted. Unset: 4096, or the model's context if shorter"
+    )
+    shuffle: bool = _setting(True, "Take the rows in a new seeded order each epoch")
+    prompt: Text | None = _setting(None, "The column that holds the prompt")
+    completion: Text | None = _setting(None, "The column that holds the completion")
+    template: Text = _setting("auto", "auto (the model's chat template), none (plain text) or a Jinja file")
+    template_args: dict[str, Any] = _setting({}, "Variables for the chat template, such as enable_thinking")
+
+    @model_validator(mode="after")
+    def _check_holdout(self) -> Self:
+        if self.holdout >= 1 and self.holdout != int(self.holdout):
+            raise ValueError(f"data.holdout={self.holdout} is neither a whole number of rows nor a share below 1")
+        return self
+
+
+class TrainSettings(Section):
+    steps: PositiveCount | None = _setting(None, "Batches to train on, instead of train.epochs")
+    epochs: PositiveAmount | None = _setting(None, "Passes over the data. Unset: 1")
+    batch_size: PositiveCount = _setting(8, "Rows in one batch")
+    micro_batch_tokens: PositiveCount = _setting(2048, "Tokens in one forward pass. Changes memory, never results")
+    recompute: Recompute = _setting("none", "What the backward pass recomputes to save memory")
+    save_every: Count = _setting(100, "Steps between checkpoints; 0 saves the last step alone")
+    eval_every: Count = _setting(100, "Steps between validations; 0 validates at the start and the end alone")
+    keep_checkpoints: PositiveCount = _setting(2, "Newest checkpoints to keep")
+
+    @model_validator(mode="after")
+    def _check_length(self) -> Self:
+        if self.steps is not None and self.epochs is not None:
+            raise ValueError("give train.steps or train.epochs, not both")
+        return self
+
+
+class OptimSettings(Section):
+    name: Literal["adamw", "sgd"] = _setting("adamw", "The optimizer; sgd has no momentum")
+    lr: Amount | None = _setting(None, "Peak learning rate. Unset: 2e-4 for LoRA, 1e-5 for full tuning")
+    schedule: Literal["constant", "cosine", "linear"] = _setting("cosine", "How the rate falls after warm-up")
+    warmup_steps: Count | None = _setting(None, "Steps of linear warm-up. Unset: 5% of the run, at most 100")
+    clip: Amount = _setting(1.0, "Largest gradient norm; 0 is off")
+    weight_decay: Amount = _setting(0.0, "Decay of matrices; norms and biases have none")
+    betas: tuple[Fraction, Fraction] = _setting((0.9, 0.999), "AdamW's moment decays")
+    eps: PositiveAmount = _setting(1e-8, "AdamW's epsilon")
+
+    @model_validator(mode="after")
+    def _check_adamw_keys(self) -> Self:
+        for key in ("betas", "eps"):
+            if self.name == "sgd" and getattr(self, key) != OptimSettings.model_fields[key].default:
+                raise ValueError(f"optim.{key} belongs to adamw; remove it for optim.name=sgd")
+        return self
+
+
+class LoraSettings(Section):
+    rank: Rank = _setting(16, "Rank of each adapter")
+    alpha: PositiveAmount = _setting(32.0, "An update is scaled by alpha / rank")
+    dropout: Fraction = _setting(0.0, "Dropout on each adapter's input, experts included")
+    targets: Names = _setting(("all-linear",), "Groups (attn, mlp, unembed), names or globs; all-linear is attn,mlp")
+    exclude: Names = _setting((), "Groups, names or globs to take out of the targets")
+    experts: Literal["fused", "separate"] = _setting("fused", "One A for an expert's gate and up, or one each")
+    moe_rank_scaling: bool = _setting(False, "Routed experts get rank // top-k; alpha stays")
+    rslora: bool = _setting(False, "Scale by alpha / sqrt(rank)")
+    rank_pattern: dict[str, Rank] = _setting({}, "Other ranks by group, name or glob; the first match holds")
+    alpha_pattern: dict[str, PositiveAmount] = _setting({}, "Other alphas, in the same way")
+    export: Literal["auto", "per_expert", "fused"] = _setting(
+        "auto", "Layout of exported expert tensors; auto is the one that PEFT loads exactly"
+    )
+
+
+class MoeSettings(Section):
+    experts: Literal["auto", "torch_mm", "loop", "streamed"] = _setting("auto", "The kernel that runs routed experts")
+    aux_loss_coef: Amount = _setting(0.0, "Weight of the router's load-balancing loss, for tuning=full")
+
+
+class ReportSettings(Section):
+    tensorboard: bool = _setting(False, "Write TensorBoard events to the run's tensorboard/ folder")
+    wandb: Text | None = _setting(None, "The Weights & Biases project to log to")
+
+
+class Settings(Section):
+    """A whole recipe. Build one with `load_settings`."""
+
+    model: Text = Field(description="Hub id or folder")
+    adapter: Text | None = _setting(None, "A PEFT adapter: the warm start for train, the adapter in use elsewhere")
+    algorithm: Literal["sft"] = _setting("sft", "The training objective")
+    tuning: Literal["lora", "full"] = _setting("lora", "Train adapters, or every weight")
+    dtype: Literal["auto", "float32", "bfloat16"] = _setting("auto", "Compute type; trained state is always fp32")
+    device: Literal["auto", "cpu", "cuda"] = _setting("auto", "Where to compute")
+    seed: Count = _setting(0, "Fixes initialisation, data order and dropout")
+    output: Text | None = _setting(None, "The run's folder. Unset: runs/MODEL-DATA")
+    resume: bool = _setting(False, "Continue the run in output from its last whole checkpoint")
+    data: DataSettings = DataSettings()
+    train: TrainSettings = TrainSettings()
+    optim: OptimSettings = OptimSettings()
+    lora: LoraSettings = LoraSettings()
+    moe: MoeSettings = MoeSettings()
+    report: ReportSettings = ReportSettings()
+
+    @field_validator("algorithm", mode="before")
+    @classmethod
+    def _refuse_ppo(cls, value: Any) -> Any:
+        if value == "ppo":
+            raise ValueError("PPO needs a critic, and graftwork has none")
+        return value
+
+    @model_validator(mode="after")
+    def _check_tuning(self) -> Self:
+        if self.tuning == "lora" and self.moe.aux_loss_coef:
+            raise ValueError("moe.aux_loss_coef trains the router, which is frozen under LoRA; set tuning=full")
+        if self.tuning == "full" and self.adapter:
+            raise ValueError("tuning=full trains no adapter; remove adapter=, or set tuning=lora")
+        if self.tuning == "full" and (changed := self.lora.model_dump(exclude_defaults=True)):
+            raise ValueError(f"lora.{next(iter(changed))} has no effect under tuning=full; remove it")
+        return self
+
+    @property
+    def learning_rate(self) -> float:
+        if self.optim.lr is not None:
+            return self.optim.lr
+        return 2e-4 if self.tuning == "lora" else 1e-5

@@ -1,0 +1,1 @@
+"""The verbs that every training loop is made of."""

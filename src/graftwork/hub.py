@@ -1,0 +1,48 @@
+"""Finds a model's or an adapter's files, in a folder or on the Hugging Face hub."""
+
+import json
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from graftwork.errors import UserError
+
+# Configs, tokenizer and chat templates: all that a model needs but its weights.
+SMALL_FILES = ("*.json", "*.jinja", "merges.txt", "vocab.txt", "*.model")
+
+_HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+
+
+def locate(source: str, files: Sequence[str] = SMALL_FILES, setting: str = "model") -> Path:
+    """The folder that `source` names. For a hub id, the `files` patterns are downloaded first."""
+    path = Path(source).expanduser()
+    if path.is_dir():
+        return path
+    if path.exists():
+        raise UserError(f"{setting}={source} is a file. Give the folder that holds it.")
+    if not _HUB_ID.fullmatch(source):
+        raise UserError(f"{setting}={source}: there is no such folder.")
+
+    import huggingface_hub
+
+    try:
+        return Path(huggingface_hub.snapshot_download(source, allow_patterns=list(files)))
+    except Exception as error:  # the client raises its own, its HTTP library's and OS errors
+        reason = next(iter(str(error).strip().splitlines()), type(error).__name__)
+        raise UserError(
+            f"{setting}={source} is not a folder, and the hub did not give it ({reason}). "
+            "Check the name, the network and, for a gated model, `hf auth login`."
+        ) from error
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())
+    except FileNotFoundError:
+        raise UserError(f"{path.parent} has no {path.name}.") from None
+    except (OSError, ValueError) as error:
+        raise UserError(f"{path} cannot be read as JSON: {error}") from error
+    if not isinstance(content, dict):
+        raise UserError(f"{path} should hold a JSON object.")
+    return content

@@ -1,0 +1,1 @@
+"""The decoder, and the families that configure it."""

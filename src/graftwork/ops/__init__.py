@@ -1,0 +1,1 @@
+"""Kernels, each beside the plain PyTorch twin that it is tested against."""

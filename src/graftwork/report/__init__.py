@@ -1,0 +1,1 @@
+"""What a run shows: progress, trackers and the report page."""

@@ -1,0 +1,1 @@
+"""Which projections get an adapter, and of what rank and scale."""
