@@ -1,0 +1,44 @@
+"""The figures that the terminal, the trackers and the page have in common, and how they are written."""
+
+from collections.abc import Iterable, Iterator, Sequence
+
+from graftwork.algorithms.events import Metrics
+
+
+def readings(metrics: Metrics) -> Iterator[tuple[int, dict[str, float]]]:
+    """A metrics line as (step, values). The validation before any training becomes `eval_loss` at step 0."""
+    values = dict(metrics)
+    step = int(values.pop("step"))
+    if "initial_eval_loss" in values:
+        yield 0, {"eval_loss": values.pop("initial_eval_loss")}
+    yield step, values
+
+
+def validations(history: Iterable[Metrics]) -> list[tuple[int, float]]:
+    """(step, held-out loss), in order."""
+    return [(step, values["eval_loss"]) for line in history for step, values in readings(line) if "eval_loss" in values]
+
+
+def tokens_per_second(lines: Sequence[Metrics]) -> float:
+    seconds = sum(line["seconds"] for line in lines)
+    return sum(line["tokens"] for line in lines) / seconds if seconds > 0 else 0.0
+
+
+def when_text(step: int) -> str:
+    return f"after step {step:,}" if step else "before training"
+
+
+def loss_text(loss: float) -> str:
+    return f"{loss:.4f}" if 1e-3 <= abs(loss) < 1e4 else f"{loss:.3g}"
+
+
+def rate_text(rate: float) -> str:
+    return f"{rate:,.0f}" if rate >= 10 else f"{rate:.2g}"
+
+
+def duration_text(seconds: float) -> str:
+    minutes, second = divmod(round(seconds), 60)
+    hours, minute = divmod(minutes, 60)
+    if hours:
+        return f"{hours}h {minute:02}m"
+    return f"{minute}m {second:02}s" if minute else f"{second}s"

@@ -1,0 +1,22 @@
+"""Events of a made-up run."""
+
+from graftwork.algorithms.events import RunStart, RunState
+from graftwork.config.settings import Settings
+
+
+def line(step, **changes):
+    metrics = {"loss": 1 + 1 / step, "grad_norm": 0.5, "lr": 2e-4, "tokens": 1000, "trained_tokens": 600}
+    return {"step": step, **metrics, "epoch": step / 100, "seconds": 0.5, **changes}
+
+
+def start(folder, total_steps, steps_done=0, facts=None, model="tiny"):
+    return RunStart(Settings(model=model), folder, facts or {}, steps_done, total_steps)
+
+
+def watch(observer, run, history, expert_load=None):
+    observer.started(run)
+    for metrics in history[run.steps_done :]:
+        observer.stepped(metrics)
+    state = RunState(history, expert_load or {})
+    observer.saved(state)
+    observer.closed(state)
