@@ -1,0 +1,107 @@
+"""Writes report.html: a whole run on one page that needs no network and no scripts."""
+
+import logging
+from contextlib import suppress
+from typing import NamedTuple
+
+import jinja2
+import yaml
+
+from graftwork.algorithms.events import Metrics, RunStart, RunState
+from graftwork.config.settings import Settings
+from graftwork.report.charts import charts_of
+from graftwork.report.expert_load import LEGEND, layer_loads
+from graftwork.report.figures import duration_text, loss_text, rate_text, tokens_per_second, validations, when_text
+
+logger = logging.getLogger(__name__)
+
+
+class Headline(NamedTuple):
+    label: str
+    value: str
+    note: str
+
+
+class ReportPage:
+    def __init__(self) -> None:
+        self._run: RunStart | None = None
+        self._template = jinja2.Environment(
+            loader=jinja2.PackageLoader("graftwork.report", "."),
+            autoescape=True,
+            undefined=jinja2.StrictUndefined,
+            trim_blocks=True,
+            lstrip_blocks=True,
+        ).get_template("page.html.jinja")
+
+    def started(self, run: RunStart) -> None:
+        self._run = run
+
+    def stepped(self, metrics: Metrics) -> None:
+        pass
+
+    def saved(self, state: RunState) -> None:
+        self._write(state)
+
+    def closed(self, state: RunState) -> None:
+        self._write(state)
+
+    def _write(self, state: RunState) -> None:
+        run = self._run
+        assert run is not None
+        page = self._template.render(
+            name=run.folder.resolve().name,
+            model=run.settings.model,
+            headlines=_headlines(state.history, run.total_steps),
+            charts=charts_of(state.history),
+            layers=layer_loads(state.expert_load),
+            load_legend=LEGEND,
+            facts=run.facts,
+            settings=_settings_blocks(run.settings),
+        )
+        path, partial = run.folder / "report.html", run.folder / ".report.html.partial"
+        try:
+            partial.write_text(page, encoding="utf-8", errors="replace")  # a path need not be valid UTF-8
+            partial.replace(path)
+        except OSError as error:
+            logger.warning("%s was not written: %s", path, error)
+            with suppress(OSError):
+                partial.unlink()
+
+
+def _headlines(history: list[Metrics], total_steps: int) -> list[Headline]:
+    if not history:
+        return [Headline("Steps", "0", f"of {total_steps:,}")]
+    last = history[-1]
+    recent = history[-min(max(1, len(history) // 20), 100) :]
+    headlines = [
+        Headline("Steps", f"{last['step']:,.0f}", f"of {total_steps:,} · epoch {last['epoch']:.3g}"),
+        Headline(
+            "Training loss",
+            loss_text(sum(line["loss"] for line in recent) / len(recent)),
+            f"mean of the last {len(recent)} steps" if len(recent) > 1 else "at the last step",
+        ),
+    ]
+    if results := validations(history):
+        (first_step, first_loss), (last_step, last_loss) = results[0], results[-1]
+        note = f"from {loss_text(first_loss)} {when_text(first_step)}" if len(results) > 1 else when_text(last_step)
+        headlines.append(Headline("Held-out loss", loss_text(last_loss), note))
+    tokens, trained, seconds = (sum(line[key] for line in history) for key in ("tokens", "trained_tokens", "seconds"))
+    return [
+        *headlines,
+        Headline("Tokens", _count_text(tokens), f"{_count_text(trained)} trained on"),
+        Headline("Time in steps", duration_text(seconds), f"{rate_text(tokens_per_second(history))} tokens/s"),
+    ]
+
+
+def _count_text(count: float) -> str:
+    if count < 1e6:
+        return f"{count:,.0f}"
+    return f"{count / 1e6:.1f}M" if count < 1e9 else f"{count / 1e9:.2f}B"
+
+
+def _settings_blocks(settings: Settings) -> list[str]:
+    """The recipe as YAML: the top-level keys, then a block for each section."""
+    recipe = settings.model_dump(mode="json")
+    top_level = {key: value for key, value in recipe.items() if not isinstance(value, dict)}
+    sections = [{key: value} for key, value in recipe.items() if key not in top_level]
+    return [yaml.safe_dump(block, sort_keys=False, allow_unicode=True) for block in (top_level, *sections)]
