@@ -117,6 +117,8 @@ def test_bad_parquet_files_are_named():
     assert refusal("twice.parquet").startswith("twice.parquet: two columns are named 'text'")
     Path("cut.parquet").write_bytes(Path("twice.parquet").read_bytes()[:-20])
     assert refusal("cut.parquet").startswith("cut.parquet: the file is cut")
+    Path("name.parquet").write_bytes(Path("twice.parquet").read_bytes().replace(b"text", b"t\xffxt"))
+    assert refusal("name.parquet").startswith("name.parquet: the file is cut, damaged")
     pq.write_table(pa.table({"text": pa.array([b"a", b"\xff"]).view(pa.string())}), "bytes.parquet")
     assert refusal("bytes.parquet").startswith("bytes.parquet, row 2: a cell cannot be read")
 

@@ -24,7 +24,7 @@ def read_parquet(path: Path, columns: Collection[str]) -> Iterator[Row]:
                 stream, buffer_size=2**16, pre_buffer=False, page_checksum_verification=True
             )
             yield from read_batches(file.iter_batches(BATCH_ROWS, use_threads=False), str(path))
-        except (pyarrow.ArrowException, OSError) as error:
+        except (pyarrow.ArrowException, OSError, UnicodeDecodeError) as error:
             raise UserError(
                 f"{path}: the file is cut, damaged or not Parquet ({reason(error)}). Copy or write it again."
             ) from None

@@ -45,9 +45,11 @@ def _rows(scanner: "_Scanner") -> Iterator[Row]:
             raise scanner.unexpected(
                 "the file should end after its array", 'Write one array, or one object a line: {"messages": [...]}.'
             )
-    while scanner.peek():
-        yield scanner.row()
-        scanner.skip(",")
+    while character := scanner.peek():
+        if character == ",":
+            scanner.skip(",")
+        else:
+            yield scanner.row()
 
 
 def _array(scanner: "_Scanner") -> Iterator[Row]:
