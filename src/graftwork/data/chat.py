@@ -1,0 +1,54 @@
+"""Conversations as tokens: each assistant turn after exactly the context that it has at inference."""
+
+from dataclasses import replace
+from typing import Any
+
+from graftwork.data.audit import Audit
+from graftwork.data.messages import Conversation
+from graftwork.data.shapes import Tokens
+from graftwork.data.stops import Stops
+from graftwork.data.template import ChatTemplate
+from graftwork.data.tokenizer import Tokenizer
+from graftwork.data.turns import split_turn
+
+
+class ChatFormat:
+    """A chat template with its tokenizer."""
+
+    def __init__(self, source: str, tokenizer: Tokenizer, variables: dict[str, Any]) -> None:
+        self._tokenizer = tokenizer
+        self._encode = tokenizer.piecewise([marker for marker in tokenizer.markers if marker in source])
+        self._template = ChatTemplate(source, tokenizer, variables)
+        self._stops = Stops(self._template, tokenizer)
+        self._audit = Audit(self._template, self._stops)
+
+    @property
+    def stop_ids(self) -> frozenset[int]:
+        return self._stops.ids
+
+    def prompt(self, conversation: Conversation) -> list[int]:
+        """The tokens from which the model writes the next assistant turn."""
+        messages = tuple(replace(message, trained=False) for message in conversation.messages)
+        text = self._template.render(messages, conversation.tools, prompt=True)
+        self._audit.check(Conversation(messages, conversation.tools), as_prompt=True)
+        return self._encode(text)
+
+    def branches(self, conversation: Conversation) -> list[Tokens]:
+        """Sequences that train each turn once. A turn joins the sequence with which its prompt starts, if any."""
+        branches: list[Tokens] = []
+        for index, message in enumerate(conversation.messages):
+            if not message.trained:
+                continue
+            texts = split_turn(self._template, self._stops, conversation, index)
+            prompt, reply = self._tokenizer.encode_pair(*texts, self._encode)
+            branch = next((old for old in reversed(branches) if prompt[: len(old.ids)] == old.ids), None)
+            if branch is None:
+                branches.append(branch := Tokens([], []))
+            context = prompt[len(branch.ids) :]
+            branch.ids.extend(context + reply)
+            branch.trained.extend([False] * len(context) + [True] * len(reply))
+        if branches:
+            self._audit.check(conversation)
+            return branches
+        tokens = self._encode(self._template.render(conversation.messages, conversation.tools))
+        return [Tokens(tokens, [False] * len(tokens))]

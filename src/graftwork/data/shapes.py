@@ -1,0 +1,216 @@
+"""Recognises a row's shape by its columns, and checks their types. Needs no tokenizer."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from typing import Any
+
+from graftwork.config.settings import DataSettings
+from graftwork.data.cells import as_list, as_text, describe
+from graftwork.data.messages import Conversation, Message, read_messages, read_tools
+from graftwork.errors import UserError, suggest
+
+MASKED = -100
+
+_CHAT_COLUMNS = ("messages", "conversations", "conversation")
+_SYSTEM_COLUMNS = ("system", "system_prompt")
+_DETAIL_COLUMNS = ("input", "context")  # what an instruction or a question is about
+_PAIRS = (
+    ("prompt", "completion"),
+    ("instruction", "output"),
+    ("instruction", "response"),
+    ("prompt", "response"),
+    ("question", "answer"),
+    ("question", "response"),
+    ("problem", "solution"),
+    ("input", "output"),
+)
+_OTHER_COLUMNS = ("tools", "history", "ctx", "endings", "label", "text", "input_ids", "labels", "chosen", "rejected")
+
+
+@dataclass(frozen=True)
+class Tokens:
+    ids: list[int]
+    trained: list[bool]  # one for each id
+
+
+@dataclass(frozen=True)
+class Document:
+    text: str
+
+
+@dataclass(frozen=True)
+class Choice:
+    """A context and its right ending, as in HellaSwag."""
+
+    context: str
+    ending: str
+
+
+@dataclass(frozen=True)
+class Completion:
+    """One text prompt and its answer: the only exchange that can also be trained without a chat template."""
+
+    system: str
+    prompt: str
+    completion: str
+
+    def as_conversation(self) -> Conversation:
+        turns = [Message("user", self.prompt), Message("assistant", self.completion, trained=True)]
+        return Conversation(_with_system(self.system, turns))
+
+
+Shape = Tokens | Document | Choice | Completion | Conversation
+
+
+def known_columns(settings: DataSettings) -> frozenset[str]:
+    """Every column that a shape reads, in lower case."""
+    named = [name.lower() for name in (settings.prompt, settings.completion) if name]
+    paired = [name for pair in _PAIRS for name in pair]
+    return frozenset((*named, *paired, *_CHAT_COLUMNS, *_SYSTEM_COLUMNS, *_DETAIL_COLUMNS, *_OTHER_COLUMNS))
+
+
+def recognise(fields: dict[str, Any], settings: DataSettings) -> Shape:
+    # Columns match in any case, the exact spelling first. Null is a column that this row does not use.
+    present = {name: value for name, value in fields.items() if value is not None}
+    row = {name.lower(): value for name, value in present.items()} | present
+
+    if settings.prompt or settings.completion:
+        return _exchange(row, *_named_pair(row, fields, settings), with_details=not settings.prompt)
+    if _filled(row, "input_ids"):
+        return _tokens(row)
+    if _filled(row, "chosen") and _filled(row, "rejected"):
+        raise UserError(
+            "this is a preference row (chosen, rejected), which algorithm=sft does not train on. "
+            "To train on the preferred answers alone, set data.completion=chosen."
+        )
+    for column in _CHAT_COLUMNS:
+        if _filled(row, column):
+            messages = read_messages(row[column], column)
+            return Conversation(_with_system(_system(row), messages), read_tools(row.get("tools")))
+    if "ctx" in row and "endings" in row:
+        return _choice(row)
+    for prompt, completion in _PAIRS:
+        if prompt in row and completion in row:
+            return _exchange(row, prompt, completion, with_details=prompt != "prompt")
+    if "text" in row:
+        return Document(as_text(row["text"], "text"))
+    raise UserError(
+        f"no known shape has the columns {_list_columns(fields)}. A row needs messages, conversations, prompt and "
+        "completion, instruction and output, text, or input_ids. Name other columns with data.prompt and "
+        "data.completion."
+    )
+
+
+def _filled(row: dict[str, Any], column: str) -> bool:
+    return row.get(column, "") != ""
+
+
+def _list_columns(fields: dict[str, Any]) -> str:
+    return ", ".join(repr(name) + (" (null)" if fields[name] is None else "") for name in fields) or "(none)"
+
+
+def _named_pair(row: dict[str, Any], fields: dict[str, Any], settings: DataSettings) -> tuple[str, str]:
+    """The columns that data.prompt and data.completion name. The one left unset takes a usual name."""
+
+    def find(key: str, named: str | None, usual: Iterable[str], taken: str | None) -> str:
+        candidates = (named, named.lower()) if named else [name for name in usual if name != (taken or "").lower()]
+        for name in candidates:
+            if name in row:
+                return name
+        fault = f"data.{key}={named} names no column with a value" if named else f"no column holds the {key}"
+        raise UserError(
+            f"{fault}; the row has {_list_columns(fields)}. Set data.{key} to one of them."
+            + suggest(named or key, (name for name in fields if name in row))
+        )
+
+    prompts, completions = zip(*_PAIRS, strict=True)
+    return (
+        find("prompt", settings.prompt, (*prompts, *_CHAT_COLUMNS), settings.completion),
+        find("completion", settings.completion, completions, settings.prompt),
+    )
+
+
+def _exchange(row: dict[str, Any], prompt_column: str, completion_column: str, *, with_details: bool) -> Shape:
+    prompt, completion = _side(row, prompt_column), _side(row, completion_column)
+    if with_details and isinstance(prompt, str):
+        columns = [name for name in _DETAIL_COLUMNS if name not in (prompt_column, completion_column.lower())]
+        parts = [prompt, *(as_text(row.get(name, ""), name) for name in columns)]
+        prompt = "\n\n".join(part for part in parts if part.strip())
+    system, history, tools = _system(row), _history(row), read_tools(row.get("tools"))
+    if isinstance(prompt, str) and isinstance(completion, str) and not history and not tools:
+        return Completion(system, prompt, completion)
+
+    asked = [Message("user", prompt)] if isinstance(prompt, str) else prompt
+    answered = [Message("assistant", completion, trained=True)] if isinstance(completion, str) else completion
+    if answered[: len(asked)] == asked:  # some data sets repeat the prompt at the head of the completion
+        answered = answered[len(asked) :]
+    context = [replace(message, trained=False) for message in history + asked]
+    return Conversation(_with_system(system, context + answered), tools)
+
+
+def _side(row: dict[str, Any], column: str) -> str | list[Message]:
+    """A prompt or a completion: text, one message or a list of them."""
+    value = row[column]
+    if isinstance(value, dict):
+        return read_messages([value], column)
+    if isinstance(value, list) or column.lower() in _CHAT_COLUMNS:
+        return read_messages(value, column)
+    return as_text(value, column)
+
+
+def _system(row: dict[str, Any]) -> str:
+    return next((as_text(row[column], column) for column in _SYSTEM_COLUMNS if _filled(row, column)), "")
+
+
+def _with_system(system: str, messages: list[Message]) -> tuple[Message, ...]:
+    opening = Message("system", system)
+    return (opening, *messages) if system.strip() and messages[0] != opening else tuple(messages)
+
+
+def _history(row: dict[str, Any]) -> list[Message]:
+    messages = []
+    for index, pair in enumerate(as_list(row.get("history"), "history", "[instruction, answer] pairs")):
+        name = f"history[{index}]"
+        if not isinstance(pair, list) or len(pair) != 2:
+            raise UserError(f"{name} should be an [instruction, answer] pair, but is {describe(pair)}.")
+        messages += [Message("user", as_text(pair[0], name)), Message("assistant", as_text(pair[1], name))]
+    return messages
+
+
+def _choice(row: dict[str, Any]) -> Choice:
+    endings, label = as_list(row["endings"], "endings", "texts"), row.get("label")
+    by_label = {str(index): ending for index, ending in enumerate(endings)}
+    key = str(label).strip().removesuffix(".0")
+    if key not in by_label:
+        raise UserError(
+            f"label should pick one of the {len(endings)} endings, counting from 0, but is {describe(label)}. "
+            "Use a split that has labels."
+        )
+    return Choice(as_text(row["ctx"], "ctx"), as_text(by_label[key], f"endings[{key}]"))
+
+
+def _tokens(row: dict[str, Any]) -> Tokens:
+    ids = _integers(row["input_ids"], "input_ids")
+    if not ids:
+        raise UserError("input_ids is empty. Fill it, or remove the row.")
+    labels = _integers(row["labels"], "labels") if _filled(row, "labels") else ids
+    if len(labels) != len(ids):
+        raise UserError(
+            f"labels has {len(labels)} entries and input_ids has {len(ids)}. Give one label for each token, "
+            f"unshifted, with {MASKED} where it is not trained."
+        )
+    for index, (token, label) in enumerate(zip(ids, labels, strict=True)):
+        if label != token and label != MASKED:
+            raise UserError(
+                f"labels[{index}] is {label}, but input_ids[{index}] is {token}. Labels are not shifted: "
+                f"each is its own token, or {MASKED}."
+            )
+    return Tokens(ids, [label != MASKED for label in labels])
+
+
+def _integers(value: Any, column: str) -> list[int]:
+    entries = as_list(value, column, "integers")
+    if set(map(type, entries)) - {int}:
+        index = next(index for index, entry in enumerate(entries) if type(entry) is not int)
+        raise UserError(f"{column}[{index}] should be an integer, but is {describe(entries[index])}.")
+    return entries
