@@ -10,9 +10,8 @@ from dataclasses import replace
 
 from graftwork.data.messages import Conversation, Message
 from graftwork.data.stops import Stops
-from graftwork.data.template import ChatTemplate
-from graftwork.data.turns import END_THINK, THINK, split_turn
-from graftwork.errors import UserError
+from graftwork.data.template import END_THINK, THINK, ChatTemplate
+from graftwork.data.turns import lost, split_turn
 
 _THINK_TAG = re.compile(f"({THINK}|{END_THINK})")
 _REMEMBERED_OUTLINES = 10_000
@@ -68,10 +67,7 @@ class _Marks:
         for index in indices:
             for mark, part in self._parts.get(index, {}).items():
                 if mark not in text:
-                    raise UserError(
-                        f"the chat template would lose {part}. "
-                        "Give a template that loses nothing with data.template=FILE, or change the row."
-                    )
+                    raise lost(part)
 
     def _new(self, index: int, part: str) -> str:
         marks = self._parts.setdefault(index, {})
@@ -85,7 +81,7 @@ class _Marks:
 
         calls = []
         for number, call in enumerate(message.calls, 1):
-            part = f"tool call {number} of the {len(message.calls)} tool calls" if number > 1 else "the tool call"
+            part = f"parallel tool call {number}" if number > 1 else "the tool calls"
             calls.append(replace(call, arguments=call.arguments | {new(part): ""}))
         if message.role == "assistant" and not message.trained:  # an earlier turn may lose its reasoning
             return replace(message, calls=tuple(calls))

@@ -45,7 +45,8 @@ class Stops:
         return reply + (self._after_call if turn.calls or tool_is_next else self._after_answer)
 
     def _text_after(self, turn: Message, *following: Message) -> str:
-        return self._template.probe(QUESTION, turn, *following).partition(PROBE)[2]
+        """What the template writes between the text of `turn` and that of the next question, or the chat's end."""
+        return self._template.probe(QUESTION, turn, *following).partition(PROBE)[2].partition(QUESTION.content)[0]
 
     def _markers_after(self, turn: Message, *following: Message) -> list[str]:
         return self._any_marker.findall(self._text_after(turn, *following))

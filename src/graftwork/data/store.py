@@ -48,7 +48,7 @@ class ExampleStore:
 
     def lengths(self) -> NDArray[np.int64]:
         """The number of tokens in each example."""
-        return np.ediff1d(np.frombuffer(self._example_starts, np.int64))
+        return np.diff(self._example_starts)
 
     def __len__(self) -> int:
         return len(self._row_starts) - 1

@@ -1,9 +1,10 @@
 """One chat template: renders messages, spelt in the way that it reads them."""
 
+import contextlib
 import json
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import replace
 from typing import Any
 
 from graftwork.data.messages import REASONING_KEYS, Message, ToolCall
@@ -11,6 +12,8 @@ from graftwork.data.tokenizer import Tokenizer
 from graftwork.errors import UserError
 
 Tools = Sequence[dict[str, Any]]
+
+THINK, END_THINK = "<think>", "</think>"
 
 # A template is opaque, so its habits are learnt by rendering small chats and looking for this text.
 PROBE = "Zq7probe7qZ"
@@ -20,25 +23,31 @@ ANSWER = Message("assistant", PROBE)
 CALL = Message("assistant", calls=(ToolCall("lookup", {"key": PROBE}, {"id": _CALL_ID}),))
 RESULT = Message("tool", "Result", extras={"tool_call_id": _CALL_ID, "name": "lookup"})
 
-_CALL_TAG = re.compile(r"<\|?(?:tool|function)_?calls?\|?>")
-
-
-@dataclass(frozen=True)
-class _CallStyle:
-    arguments_as_text: bool = False
-    empty_content: str | None = ""
-    tag: str | None = None  # set where the template ignores tool_calls, and expects them in the content after this
+_CALL_TAG = re.compile(r"<\|?tool_?call\|?>")
 
 
 class ChatTemplate:
     def __init__(self, source: str, tokenizer: Tokenizer, variables: dict[str, Any]) -> None:
         self.source = source
         self._tokenizer = tokenizer
-        self._variables = variables
-        self._calls = _CallStyle()
-        self._choose_call_style()
-        thoughtful = (Message("assistant", "Answer", PROBE), Message("assistant", "", PROBE, CALL.calls))
-        self.reads_reasoning = any(PROBE in self.probe(QUESTION, turn) for turn in thoughtful)
+        self._variables = json.loads(json.dumps(variables, default=str))  # YAML reads 2025-01-31 as a date
+        # Granite's template ignores tool_calls, and its system prompt names the tag that opens calls in the content.
+        tag = None if "tool_calls" in source else _CALL_TAG.search(source)
+        self._call_tag = tag[0] if tag else None
+        # Some templates paste arguments in as they are, which for a dict fails or writes Python instead of JSON.
+        self._arguments_as_text = False
+        call, arguments = self.probe(QUESTION, CALL), CALL.calls[0].arguments
+        if PROBE not in call or repr(arguments) in call:
+            self._arguments_as_text = True
+            if _json(arguments) not in self.probe(QUESTION, CALL):  # no better, and tojson would encode them twice
+                self._arguments_as_text = False
+
+        thought = f"{PROBE}thought"
+        self.reads_reasoning = any(
+            thought in self.probe(QUESTION, replace(turn, reasoning=thought)) for turn in (ANSWER, CALL)
+        )
+        inline = self.probe(QUESTION, replace(ANSWER, content=f"{THINK}{thought}{END_THINK}Answer"))
+        self.doubles_think_tags = inline.rpartition(QUESTION.content)[2].count(END_THINK) > 1
 
     def render(self, messages: Sequence[Message], tools: Tools = (), *, prompt: bool = False) -> str:
         """The chat as text; with `prompt`, followed by what opens the assistant's next turn."""
@@ -59,33 +68,24 @@ class ChatTemplate:
 
     def probe(self, *messages: Message, prompt: bool = False) -> str:
         """As `render`, but empty for a chat that the template refuses."""
-        try:
-            return self.render(messages, prompt=prompt)
-        except UserError:
-            return ""
-
-    def _choose_call_style(self) -> None:
-        for self._calls in (_CallStyle(as_text, empty) for empty in ("", None) for as_text in (False, True)):
-            text = self.probe(QUESTION, CALL)
-            if PROBE in text and repr(CALL.calls[0].arguments) not in text:  # Python's repr of a dict is not JSON
-                return
-        tag = _CALL_TAG.search(self.source)
-        self._calls = _CallStyle(tag=tag[0] if tag and "tool_calls" not in self.source.replace(tag[0], "") else None)
+        for opening in ((), (Message("system", "System"),)):  # a template may insist on a system message
+            with contextlib.suppress(UserError):
+                return self.render((*opening, *messages), prompt=prompt)
+        return ""
 
     def _spell(self, message: Message) -> dict[str, Any]:
         role = "system" if message.role == "developer" and "developer" not in self.source else message.role
         spelt = {"role": role, "content": message.content, **message.extras}
         if message.reasoning:
             spelt |= dict.fromkeys(REASONING_KEYS, message.reasoning)
-        if message.calls and self._calls.tag:
-            spelt["content"] = self._with_calls(message, self._calls.tag)
+        if message.calls and self._call_tag:
+            spelt["content"] = self._with_calls(message, self._call_tag)
         elif message.calls:
-            spelt["content"] = message.content or self._calls.empty_content
             spelt["tool_calls"] = [self._spell_call(call) for call in message.calls]
         return spelt
 
     def _spell_call(self, call: ToolCall) -> dict[str, Any]:
-        arguments = _json(call.arguments) if self._calls.arguments_as_text else call.arguments
+        arguments = _json(call.arguments) if self._arguments_as_text else call.arguments
         return {**call.extras, "type": "function", "function": {"name": call.name, "arguments": arguments}}
 
     def _with_calls(self, message: Message, tag: str) -> str:

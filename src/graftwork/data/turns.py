@@ -6,12 +6,10 @@ from dataclasses import replace
 
 from graftwork.data.messages import Conversation, Message
 from graftwork.data.stops import Stops
-from graftwork.data.template import PROBE, QUESTION, ChatTemplate, Tools
+from graftwork.data.template import END_THINK, PROBE, QUESTION, THINK, ChatTemplate, Tools
 from graftwork.errors import UserError
 
-THINK, END_THINK = "<think>", "</think>"
-
-_HIDDEN_END_THINK = f"<{PROBE}>"
+_HIDDEN_END_THINK = "<Zq7think7qZ>"
 _UNIT = re.compile(r"<[^<>\s]+>|\w+|.", re.DOTALL)  # a tag, a word or one character
 
 
@@ -41,16 +39,28 @@ def split_turn(template: ChatTemplate, stops: Stops, conversation: Conversation,
     return prompt, stops.end(reply, messages[index], tool_is_next=tool_is_next)
 
 
+def lost(part: str) -> UserError:
+    return UserError(
+        f"the chat template would lose {part}. Give a template that loses nothing with data.template=FILE, "
+        "or change the row."
+    )
+
+
 def _has_reasoning(turn: Message) -> bool:
     return bool(turn.reasoning or turn.content.rpartition(END_THINK)[0].replace(THINK, "").strip())
 
 
 def _keep_reasoning(template: ChatTemplate, turn: Message) -> Message:
-    """Moves reasoning into the content, between think tags, under a template with no field or syntax of its own."""
-    if template.reads_reasoning or not (turn.reasoning or END_THINK in turn.content):
+    """Moves reasoning to where the template keeps it: its own field, or between think tags in the content."""
+    if not (turn.reasoning or END_THINK in turn.content):
         return turn
+    if template.reads_reasoning:
+        if not template.doubles_think_tags or turn.reasoning or not turn.content.lstrip().startswith(THINK):
+            return turn
+        thought, _, answer = turn.content.partition(END_THINK)
+        return replace(turn, reasoning=thought.replace(THINK, "", 1).strip(), content=answer.lstrip("\n"))
     if "think>" not in template.source and re.search("thinking|thought|reasoning", template.source):
-        return turn
+        return turn  # the model marks reasoning in some other way, which think tags would contradict
     thought = f"{THINK}\n{turn.reasoning.strip()}\n{END_THINK}\n\n" if turn.reasoning else ""
     # DeepSeek-R1's template would cut off all that precedes the closing tag, even in the last turn.
     return replace(turn, content=(thought + turn.content).replace(END_THINK, _HIDDEN_END_THINK), reasoning="")
@@ -74,14 +84,11 @@ def _align(template: ChatTemplate, before: Sequence[Message], turn: Message, too
     Either the new turn changes earlier ones (gpt-oss drops a tool call's reasoning once an answer follows), or the
     prompt goes beyond the turn's header. Comparing only what follows the previous message removes the first cause.
     """
-    anchored = [*before[:-1], replace(before[-1], content=before[-1].content + PROBE + "end")]
-    _, found_prompt, prompt_tail = template.render(anchored, tools, prompt=True).rpartition(PROBE + "end")
-    _, found_turn, turn_tail = template.render([*anchored, turn], tools).rpartition(PROBE + "end")
+    anchored = [*before[:-1], replace(before[-1], content=before[-1].content + PROBE)]
+    _, found_prompt, prompt_tail = template.render(anchored, tools, prompt=True).rpartition(PROBE)
+    _, found_turn, turn_tail = template.render([*anchored, turn], tools).rpartition(PROBE)
     if not (found_prompt and found_turn):
-        raise UserError(
-            f"the chat template would lose the content of message {len(before)} ({before[-1].role}). "
-            "Give one that keeps it with data.template=FILE."
-        )
+        raise lost(f"the content of message {len(before)} ({before[-1].role})")
     if turn_tail.startswith(prompt_tail):
         return turn_tail[len(prompt_tail) :], False
 
