@@ -1,1 +1,27 @@
-"""Post-training of dense and Mixture-of-Experts language models."""
+"""Post-training of dense and Mixture-of-Experts language models.
+
+The names in `__all__` are the public Python surface. All else may change.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from graftwork.config.parse import load_settings
+from graftwork.config.settings import Settings
+from graftwork.errors import RunError, UserError
+
+if TYPE_CHECKING:
+    from graftwork.batch.example import Example
+    from graftwork.engine.engine import BatchResult, Engine
+
+__all__ = ["BatchResult", "Engine", "Example", "RunError", "Settings", "UserError", "load_settings"]
+
+# Imported on first use, so that `graftwork --help` does not wait for torch.
+_LAZY = {"BatchResult": "engine.engine", "Engine": "engine.engine", "Example": "batch.example"}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name not in _LAZY:
+            raise AttributeError(f"module 'graftwork' has no attribute {name!r}")
+        return getattr(import_module(f"graftwork.{_LAZY[name]}"), name)

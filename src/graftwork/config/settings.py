@@ -43,7 +43,7 @@ class Section(BaseModel):
 
 
 class DataSettings(Section):
-    train: Text | None = _setting(None, "A file, a folder, a glob or a hub data set (name[:config][@split])")
+    train: Text | None = _setting(None, "A file, a folder, a glob or a hub data set (owner/name[:config][@split])")
     eval: Text | None = _setting(None, "Rows to validate on, score or evaluate, in the same forms")
     holdout: Amount = _setting(0, "Rows of data.train to validate on instead: a count, or a share below 1")
     max_length: Annotated[int, Field(ge=2)] | None = _setting(

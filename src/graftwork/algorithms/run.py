@@ -1,0 +1,156 @@
+"""What every training loop does around its steps: metrics, checkpoints, resuming, and stopping cleanly."""
+
+import logging
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from datetime import datetime
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from graftwork.algorithms import resume
+from graftwork.algorithms.events import Metrics, Observer, RunStart, RunState
+from graftwork.algorithms.run_folder import RunFolder
+from graftwork.algorithms.signals import Interrupted, StopSignals
+from graftwork.config.parse import flatten, to_recipe, updated
+from graftwork.config.settings import Settings
+from graftwork.engine.blueprint import Blueprint, max_length
+from graftwork.engine.engine import Engine
+from graftwork.errors import RunError, UserError
+from graftwork.train.schedule import warmup_steps
+
+log = logging.getLogger(__name__)
+
+
+def output_path(settings: Settings) -> Path:
+    """The default is the same for the same model and data, so that `resume=true` finds it."""
+    if settings.output:
+        return Path(settings.output).expanduser()
+    names = Path(settings.model).name, Path(settings.data.train or "").name.split(".")[0]
+    return Path("runs") / re.sub(r"[^\w.]+", "-", "-".join(names)).strip("-.")
+
+
+class Run:
+    def __init__(self, blueprint: Blueprint, folder: RunFolder, observers: Sequence[Observer]) -> None:
+        self._blueprint, self._folder, self._observers = blueprint, folder, observers
+        self._saved = folder.last_checkpoint()
+        self._notes = self._saved.notes if self._saved else {}
+        self.steps_done: int = self._notes.get("step", 0)
+        self._saved_step = self.steps_done
+        # Chat templates may print the date. A resumed run keeps its first, and so its tokens.
+        self.clock = datetime.fromisoformat(self._notes["clock"]) if self._saved else datetime.now()
+        self._expert_load = {
+            int(layer): torch.tensor(each) for layer, each in self._notes.get("expert_load", {}).items()
+        }
+        self.signals = StopSignals()
+        self.result = folder.path / ("adapter" if blueprint.settings.tuning == "lora" else "model")
+        for key in ("model", "adapter"):
+            if (source := getattr(blueprint.settings, key)) and Path(
+                source
+            ).expanduser().resolve() == self.result.resolve():
+                raise UserError(
+                    f"This run would write over {key}={source}. Choose another output; resume=true needs no {key}=."
+                )
+
+    @contextmanager
+    def training(self, total_steps: int, data: Mapping[str, str], facts: Mapping[str, str]) -> Iterator[Engine]:
+        """Gives the engine as of `steps_done`, and saves and exports when the loop ends or is interrupted.
+
+        `data` holds a fingerprint for each data setting.
+        """
+        settings = self._settings = self._resolve(total_steps)
+        self._data = {**self._notes.get("data", {}), **data}
+        if self._saved:
+            resume.check_settings(self._notes["settings"], settings)
+            resume.check_data(self._notes["data"], data)
+            if self.steps_done > total_steps:
+                raise UserError(
+                    f"This run is at step {self.steps_done}, past the {total_steps} asked for. Raise train.steps."
+                )
+        self._engine = Engine(self._blueprint)
+        if self._saved:
+            self._engine.load(self._saved.folder)
+
+        length = f"{total_steps:,}" + (f", resuming after {self.steps_done:,}" if self._saved else "")
+        facts = {**self._blueprint.facts(), **facts, "Steps": length, "Output": str(self._folder.path)}
+        with ExitStack() as stack:
+            stack.enter_context(self.signals)
+            self._folder.write_recipe(self._recipe())
+            self._history = self._folder.rewind_metrics(self.steps_done)
+            for observer in self._observers:
+                observer.started(RunStart(settings, self._folder.path, facts, self.steps_done, total_steps))
+                stack.callback(lambda observer=observer: observer.closed(self._state))  # type: ignore[misc]
+            try:
+                try:
+                    yield self._engine
+                except Interrupted:
+                    if self.steps_done:
+                        self._finish()
+                        log.info("Saved step %d. Add resume=true to the same command to go on.", self.steps_done)
+                    raise
+                self._finish()
+            except RunError as error:
+                raise RunError(f"{error} {self._whereabouts()}") from error
+
+    def record(self, metrics: Metrics, expert_load: Mapping[int, Tensor]) -> None:
+        """Ends a step."""
+        self._folder.append_metrics(metrics)
+        self.steps_done += 1
+        self._history.append(metrics)
+        for layer, counts in expert_load.items():
+            self._expert_load[layer] = counts.long() + self._expert_load.get(layer, 0)
+        for observer in self._observers:
+            observer.stepped(metrics)
+        if (every := self._settings.train.save_every) and self.steps_done % every == 0:
+            self._save()
+
+    def _finish(self) -> None:
+        if self._saved_step != self.steps_done:
+            self._save()
+        self._engine.export(self.result, overwrite=True)
+
+    def _save(self) -> None:
+        notes = {
+            "step": self.steps_done,
+            "clock": self.clock.isoformat(),
+            "settings": flatten(self._settings),
+            "data": self._data,
+            "expert_load": self._state.expert_load,
+        }
+        self._folder.sync_metrics()
+        self._engine.save(self._folder.checkpoint(self.steps_done), notes, overwrite=True)
+        self._saved_step = self.steps_done
+        self._folder.prune(self.steps_done, self._settings.train.keep_checkpoints)
+        for observer in self._observers:
+            observer.saved(self._state)
+
+    @property
+    def _state(self) -> RunState:
+        return RunState(self._history, {layer: counts.tolist() for layer, counts in self._expert_load.items()})
+
+    def _whereabouts(self) -> str:
+        stopped = f"The run stopped after step {self.steps_done}"
+        if not self._saved_step:
+            return f"{stopped}, before its first checkpoint; resume=true starts it again."
+        return f"{stopped}. {self._folder.checkpoint(self._saved_step)} is whole, and resume=true goes on from it."
+
+    def _resolve(self, total_steps: int) -> Settings:
+        settings = self._blueprint.settings
+        resolved = {
+            "output": str(self._folder.path),
+            "resume": False,
+            "dtype": self._blueprint.runtime.dtype_name,
+            "data.max_length": max_length(self._blueprint.source, settings),
+            "train.epochs": None if settings.train.steps else settings.train.epochs or 1,
+            "optim.lr": settings.learning_rate,
+            "optim.warmup_steps": warmup_steps(settings.optim, total_steps),
+        }
+        return updated(settings, resolved)
+
+    def _recipe(self) -> str:
+        """Leaves out the keys that had no say: a warm start's adapter has its own shape."""
+        settings = self._settings
+        unused = ("lora.",) if settings.tuning == "full" else resume.ADAPTER_SHAPE if settings.adapter else ()
+        return to_recipe({key: value for key, value in flatten(settings).items() if not key.startswith(unused)})

@@ -1,0 +1,111 @@
+"""A run's folder: who may write to it, its checkpoints, and its metrics."""
+
+import json
+import logging
+import os
+import re
+import shutil
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import Self
+
+from filelock import FileLock, Timeout
+
+from graftwork.algorithms.events import Metrics
+from graftwork.checkpoint.files import sync, writing
+from graftwork.checkpoint.state import NewerFormatError, SavedState
+from graftwork.errors import UserError
+
+log = logging.getLogger(__name__)
+
+_RUN_ENTRIES = ("metrics.jsonl", "recipe.yaml", "checkpoints", "adapter", "model", "report.html")
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._checkpoints, self._metrics = path / "checkpoints", path / "metrics.jsonl"
+
+    @classmethod
+    @contextmanager
+    def claim(cls, path: Path, resume: bool) -> Iterator[Self]:
+        """Locks the folder for this process. A run that fails before it starts leaves nothing in it."""
+        is_new, lock = not path.exists(), path / ".lock"
+        with ExitStack() as stack:
+            try:
+                path.mkdir(parents=True, exist_ok=True)
+                stack.enter_context(FileLock(lock).acquire(blocking=False))
+            except Timeout:
+                raise UserError(
+                    f"output={path} is in use by a run that is still going. Stop it, or choose another."
+                ) from None
+            except OSError as error:
+                raise UserError(f"output={path} cannot be made a folder to write in: {error.strerror}.") from None
+            held = [name for name in _RUN_ENTRIES if (path / name).exists()]
+            if held and not resume:
+                raise UserError(
+                    f"output={path} already holds a run ({held[0]}). Continue it with resume=true, or choose another."
+                )
+            if held and "recipe.yaml" not in held:
+                raise UserError(
+                    f"output={path} holds {held[0]} but no recipe.yaml, so it is no run to resume. Choose another."
+                )
+            try:
+                yield cls(path)
+            finally:
+                if is_new and set(path.iterdir()) <= {lock}:
+                    shutil.rmtree(path, ignore_errors=True)
+
+    def checkpoint(self, step: int) -> Path:
+        return self._checkpoints / f"step-{step:07}"
+
+    def last_checkpoint(self) -> SavedState | None:
+        for step in reversed(self._steps()):
+            try:
+                return SavedState.open(self.checkpoint(step))
+            except NewerFormatError:
+                raise
+            except UserError as error:
+                log.warning("Passing over a checkpoint that is not whole: %s", error)
+        return None
+
+    def prune(self, newest: int, keep: int) -> None:
+        """Also clears what a killed process left half written."""
+        stale = [self.checkpoint(step) for step in self._steps() if step <= newest][:-keep]
+        for path in (*stale, *self._checkpoints.glob(".step-*")):
+            shutil.rmtree(path, ignore_errors=True)
+
+    def write_recipe(self, text: str) -> None:
+        path, scratch = self.path / "recipe.yaml", self.path / ".recipe.yaml.partial"
+        with writing(path):
+            scratch.write_text(text, encoding="utf-8")
+            scratch.replace(path)
+
+    def rewind_metrics(self, step: int) -> list[Metrics]:
+        """Drops the lines after `step`, which will be trained again. Returns the others."""
+        history: list[Metrics] = []
+        with writing(self._metrics), self._metrics.open("a+b") as file:
+            file.seek(0)
+            end = 0
+            with suppress(ValueError):  # a line cut by a kill
+                for line in file:
+                    if (metrics := json.loads(line))["step"] > step:
+                        break
+                    history.append(metrics)
+                    end += len(line)
+            os.ftruncate(file.fileno(), end)
+        return history
+
+    def append_metrics(self, metrics: Metrics) -> None:
+        with writing(self._metrics), self._metrics.open("a") as file:
+            file.write(json.dumps(metrics) + "\n")
+
+    def sync_metrics(self) -> None:
+        """Before a checkpoint, so that none is ahead of the lines on disk."""
+        with writing(self._metrics):
+            sync(self._metrics)
+
+    def _steps(self) -> list[int]:
+        names = (re.fullmatch(r"step-(\d+)", path.name) for path in self._checkpoints.glob("step-*"))
+        return sorted(int(name[1]) for name in names if name)

@@ -1,0 +1,35 @@
+"""Counter-based randomness: a draw depends on what it is for, not on the draws before it.
+
+So dropout is the same however a batch is packed or recomputed, and a checkpoint needs no generator state.
+"""
+
+import hashlib
+
+import torch
+from torch import Tensor
+
+# SplitMix64's constants, as signed integers. Products wrap around.
+_GAMMA = 0x9E3779B97F4A7C15 - 2**64
+_MULTIPLIERS = (0xBF58476D1CE4E5B9 - 2**64, 0x94D049BB133111EB - 2**64)
+
+
+def key_of(*parts: int | str) -> int:
+    """A 63-bit key for a purpose, such as `key_of(seed, "dropout", step)`."""
+    return int.from_bytes(hashlib.sha256("/".join(map(str, parts)).encode()).digest()[:8]) >> 1
+
+
+def _fold(bits: Tensor, shift: int) -> Tensor:
+    return bits.bitwise_xor_((bits >> shift).bitwise_and_((1 << (64 - shift)) - 1))
+
+
+def draw(keys: Tensor, counters: Tensor | int) -> Tensor:
+    """Draw number `counters` of each key's stream: 64 random bits, broadcast over both."""
+    bits = keys + torch.as_tensor(counters, device=keys.device) * _GAMMA
+    bits = _fold(bits, 30).mul_(_MULTIPLIERS[0])
+    return _fold(_fold(bits, 27).mul_(_MULTIPLIERS[1]), 31)
+
+
+def prefix_keys(tokens: Tensor, key: int) -> Tensor:
+    """A key for each token, from the tokens up to it: rows that share a prefix share its keys."""
+    slots = draw(torch.tensor(key), torch.arange(1, len(tokens) + 1))
+    return draw(draw(slots, tokens).cumsum(0), 0)

@@ -1,0 +1,71 @@
+"""The commands' arguments and exit codes. What they do is in `commands`, which is slow to import."""
+
+from typing import Annotated, Any
+
+import typer
+
+from graftwork.cli.allocator import keep_freed_memory
+from graftwork.cli.help import settings_help
+from graftwork.cli.terminal import show_logs
+from graftwork.config.parse import parse_arguments
+from graftwork.errors import RunError, UserError
+
+Arguments = Annotated[
+    list[str] | None,
+    typer.Argument(
+        metavar="[RECIPE.yaml] [key=value ...]", help="Dotted keys override the recipe.", show_default=False
+    ),
+]
+
+app = typer.Typer(
+    help="Fine-tune dense and Mixture-of-Experts language models, with LoRA or in full.",
+    epilog=settings_help(),
+    no_args_is_help=True,
+    add_completion=False,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+
+@app.command(epilog=settings_help())
+def train(arguments: Arguments = None) -> None:
+    """Train on data.train, and print where the result is."""
+    _run("train", arguments)
+
+
+@app.command(epilog=settings_help())
+def score(arguments: Arguments = None) -> None:
+    """Print each token's log-probability for data.eval, a JSON line a row."""
+    _run("score", arguments)
+
+
+@app.command("eval", epilog=settings_help())
+def evaluate(
+    arguments: Arguments = None, as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False
+) -> None:
+    """Print the loss on data.eval, base beside adapter."""
+    _run("evaluate", arguments, as_json=as_json)
+
+
+@app.command(epilog=settings_help())
+def data(arguments: Arguments = None, rows: Annotated[int, typer.Option(min=0, help="Rows to show.")] = 3) -> None:
+    """Show rows as the model will see them, with length statistics."""
+    _run("data", arguments, rows=rows)
+
+
+def _run(name: str, arguments: list[str] | None, **options: Any) -> None:
+    show_logs()
+    try:
+        settings = parse_arguments(arguments or [])
+        from graftwork.cli import commands
+
+        getattr(commands, name)(settings, **options)
+    except (UserError, RunError) as error:
+        typer.echo(f"error: {error}", err=True)
+        raise typer.Exit(2 if isinstance(error, UserError) else 1) from None
+
+
+def main() -> None:
+    keep_freed_memory()
+    app(prog_name="graftwork")

@@ -1,0 +1,208 @@
+"""Reads settings from a recipe and from overrides, and writes them back as a recipe."""
+
+import codecs
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cache
+from os import PathLike
+from pathlib import Path
+from typing import Any, get_args, get_origin
+
+import yaml
+from pydantic import BaseModel, ValidationError
+from pydantic.fields import FieldInfo
+
+from graftwork.config.settings import Section, Settings
+from graftwork.errors import UserError, suggest
+
+MAX_RECIPE_BYTES = 2**20
+# Two ways to say one thing: an override of either replaces the recipe's other.
+_ALTERNATIVES = (("train.steps", "train.epochs"), ("data.eval", "data.holdout"))
+
+Flat = dict[str, Any]  # dotted key -> value
+
+
+def _walk(section: type[BaseModel], prefix: str = "") -> Iterator[tuple[str, FieldInfo]]:
+    for name, field in section.model_fields.items():
+        if isinstance(field.default, Section):
+            yield from _walk(type(field.default), f"{prefix}{name}.")
+        else:
+            yield prefix + name, field
+
+
+@cache
+def fields() -> dict[str, FieldInfo]:
+    """Every setting by its dotted key."""
+    return dict(_walk(Settings))
+
+
+def load_settings(recipe: str | PathLike[str] | None = None, /, **overrides: Any) -> Settings:
+    """Settings from a YAML recipe, keywords, or both: `load_settings(model="...", lora={"rank": 8})`."""
+    values = _read_recipe(Path(recipe).expanduser()) if recipe is not None else {}
+    replacements = dict(_flatten(overrides))
+    for pair in _ALTERNATIVES:
+        if any(replacements.get(key) for key in pair):
+            values = {key: value for key, value in values.items() if key not in pair}
+    return _validate(values | replacements)
+
+
+def parse_arguments(arguments: Sequence[str]) -> Settings:
+    """Settings from a command's `[RECIPE.yaml] [key=value ...]`."""
+    recipe, overrides = None, {}
+    for index, argument in enumerate(arguments):
+        key, equals, text = argument.partition("=")
+        if index == 0 and (not equals or (Path(argument).suffix in (".yaml", ".yml") and "/" in key)):
+            recipe = argument
+        elif not equals:
+            raise UserError(f"{argument!r} is not key=value. Only the first argument may be a recipe.")
+        else:
+            overrides[key] = _parse_value(key, text)
+    return load_settings(recipe, **overrides)
+
+
+def flatten(settings: Settings) -> Flat:
+    """Every setting's value, as JSON would hold it."""
+    return dict(_flatten(settings.model_dump(mode="json")))
+
+
+def updated(settings: Settings, changes: Flat) -> Settings:
+    return _validate(dict(_flatten(settings.model_dump(exclude_unset=True))) | changes)
+
+
+def to_recipe(values: Flat) -> str:
+    return yaml.safe_dump(_nest(values), sort_keys=False, allow_unicode=True)
+
+
+def describe_error(error: ValidationError) -> str:
+    """The first of pydantic's findings, as `key=value: reason`."""
+    finding = error.errors()[0]
+    key, reason = ".".join(map(str, finding["loc"])), finding["msg"].removeprefix("Value error, ")
+    if finding["type"] == "missing":
+        return f"{key} is missing."
+    if not key or (finding["type"] == "value_error" and isinstance(finding["input"], dict)):
+        return f"{reason}."  # a check of several keys, which names them itself
+    return f"{key}={finding['input']!r}: {reason.removeprefix('Input ')}."
+
+
+class _Loader(yaml.SafeLoader):
+    """YAML without its 1.1 surprises (010 is not 8, 1:30 not 90, no dates), and with repeated keys refused."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        keys = [key for key, _ in node.value]
+        for index, key in enumerate(keys):
+            if any(key.value == earlier.value for earlier in keys[:index]):
+                raise yaml.MarkedYAMLError(problem=f"{key.value} is given twice", problem_mark=key.start_mark)
+        return super().construct_mapping(node, deep)
+
+    def construct_integer(self, node: yaml.ScalarNode) -> int | str:
+        return int(node.value) if re.fullmatch(r"[-+]?(0|[1-9]\d*(_\d+)*)", node.value) else node.value
+
+
+_Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_integer)
+_Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda loader, node: node.value)
+
+
+def _read_recipe(path: Path) -> Flat:
+    try:
+        with path.open("rb") as file:
+            content = file.read(MAX_RECIPE_BYTES + 1)
+    except OSError as error:
+        raise UserError(f"The recipe {path} cannot be read: {error.strerror}. Settings are key=value.") from None
+    if len(content) > MAX_RECIPE_BYTES:
+        raise UserError(f"{path} is over 1 MiB, too large for a recipe. Give data as data.train={path}.")
+    try:
+        utf16 = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        tree = yaml.load(content.decode("utf-16" if utf16 else "utf-8-sig"), _Loader)
+    except UnicodeDecodeError as error:
+        line = content.count(b"\n", 0, error.start) + 1
+        raise UserError(f"{path}, line {line}: this is not UTF-8. Save the recipe as UTF-8.") from None
+    except yaml.YAMLError as error:
+        raise UserError(f"{path}{_describe_yaml_error(error)}") from None
+    if not isinstance(tree, dict | None):
+        raise UserError(f"{path} should hold `key: value` lines, such as `model: ...`.")
+    values: Flat = {}
+    for key, value in _flatten(tree or {}, f"{path}: "):
+        if key in values:
+            raise UserError(f"{path}: {key} is given twice.")
+        values[key] = value
+    return values
+
+
+def _describe_yaml_error(error: yaml.YAMLError) -> str:
+    if not isinstance(error, yaml.MarkedYAMLError) or error.problem_mark is None:
+        return f": {' '.join(str(error).split())}"
+    mend = " Put quotes around a value that starts with *." if "alias" in f"{error.context} {error.problem}" else ""
+    return f", line {error.problem_mark.line + 1}: {error.problem}.{mend}"
+
+
+def _takes_text(annotation: Any) -> bool:
+    if get_origin(annotation) is dict:
+        return False
+    return any(each is str or isinstance(each, str) for each in (annotation, *get_args(annotation))) or any(
+        map(_takes_text, get_args(annotation))
+    )
+
+
+def _parse_value(key: str, text: str) -> Any:
+    field = fields().get(key)
+    if field is not None and _takes_text(field.annotation):
+        if get_origin(field.annotation) is tuple and text.startswith("[") and text.endswith("]"):
+            # Not through YAML, to which a glob's * is an alias.
+            return [entry.strip().strip("'\"") for entry in text[1:-1].split(",") if text[1:-1].strip()]
+        return None if text in ("", "null") and field.default is None else text
+    try:
+        return yaml.load(text, _Loader)
+    except yaml.YAMLError as error:
+        raise UserError(f"{key}={text} is not a YAML value{_describe_yaml_error(error)}") from None
+
+
+def _mapping_of(key: str) -> str | None:
+    """The setting that `key` is an entry of, as in `lora.rank_pattern.q_proj`."""
+    mappings = (name for name, field in fields().items() if isinstance(field.default, dict))
+    return next((name for name in mappings if key.startswith(f"{name}.")), None)
+
+
+def _flatten(tree: Mapping[Any, Any], where: str = "", prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for name, value in tree.items():
+        key = f"{prefix}{name}"
+        is_section = any(known.startswith(f"{key}.") for known in fields())
+        if key in fields():
+            is_text = _takes_text(fields()[key].annotation)
+            yield key, str(value) if is_text and (isinstance(value, PathLike) or type(value) is int) else value
+        elif _mapping_of(key):
+            yield key, value
+        elif isinstance(value, Mapping) and (is_section or value):
+            yield from _flatten(value, where, f"{key}.")
+        elif not is_section:
+            raise UserError(f"{where}{key} is not a setting.{_nearest_key(key)} `graftwork --help` lists them all.")
+        elif value is not None:
+            keys = ", ".join(known for known in fields() if known.startswith(f"{key}."))
+            raise UserError(f"{where}{key} is a section. Set one of its keys: {keys}.")
+
+
+def _nearest_key(key: str) -> str:
+    leaf = key.rpartition(".")[2]
+    same_leaf = [known for known in fields() if known.rpartition(".")[2] == leaf]
+    return f" Did you mean {' or '.join(same_leaf)}?" if same_leaf else suggest(key, fields())
+
+
+def _nest(values: Flat) -> dict[str, Any]:
+    tree: dict[str, Any] = {}
+    for key, value in values.items():
+        mapping = _mapping_of(key)
+        section, _, name = (mapping or key).rpartition(".")
+        branch = tree.setdefault(section, {}) if section else tree
+        if mapping:
+            entry, earlier = {key.removeprefix(f"{mapping}."): value}, branch.get(name)
+            value = earlier | entry if isinstance(earlier, dict) else entry
+        branch[name] = value
+    return tree
+
+
+def _validate(values: Flat) -> Settings:
+    if values.get("model") is None:
+        raise UserError("model is not set. Give a hub id or a folder, as in model=HuggingFaceTB/SmolLM2-135M-Instruct.")
+    try:
+        return Settings.model_validate(_nest(values))
+    except ValidationError as error:
+        raise UserError(describe_error(error)) from None

@@ -1,0 +1,104 @@
+"""All of an engine but the base's weights. Making one finds most mistakes in seconds, whatever the model's size."""
+
+import logging
+from datetime import datetime
+from functools import cached_property
+from pathlib import Path
+
+from graftwork.checkpoint.base import BaseWeights
+from graftwork.checkpoint.peft_import import read_adapter
+from graftwork.config.settings import Settings
+from graftwork.data.encoder import RowEncoder
+from graftwork.errors import UserError
+from graftwork.models.decoder import Decoder
+from graftwork.models.family import ExpertLayout
+from graftwork.models.source import ModelSource
+from graftwork.nn.adapter import Adapter
+from graftwork.nn.linear import GroupedLinear
+from graftwork.ops.runtime import choose_runtime
+from graftwork.targets.plan import check_warm_start, describe, initialize, plan_adapter
+
+log = logging.getLogger(__name__)
+
+SLOT = "default"
+DEFAULT_MAX_LENGTH = 4096
+
+
+class Blueprint:
+    def __init__(self, settings: Settings, trainable: bool = True) -> None:
+        self.settings, self.trainable = settings, trainable
+        self.source = ModelSource.open(settings.model)
+        self.runtime = choose_runtime(settings)
+        self.decoder = Decoder(self.source.family.decoder(), self.runtime)
+        if trainable:
+            self._check_trainable()
+        adapter: Adapter = {}
+        if settings.adapter:
+            adapter = read_adapter(settings.adapter, self.decoder, lambda name: self.base.read(name))
+            if trainable:
+                check_warm_start(self.decoder, settings.lora, adapter)
+        elif trainable and settings.tuning == "lora":
+            adapter = initialize(self.decoder, plan_adapter(self.decoder, settings.lora), settings.seed)
+        self.decoder.attach(SLOT, adapter, settings.lora.dropout)
+        if trainable:
+            self._check_export()
+
+    @cached_property
+    def base(self) -> BaseWeights:
+        """Opened late: for a hub model this is the long download."""
+        return BaseWeights(self.source, self.decoder)
+
+    @property
+    def expert_layout(self) -> ExpertLayout:
+        asked = self.settings.lora.export
+        return self.source.family.expert_layout if asked == "auto" else asked
+
+    @property
+    def base_name(self) -> str:
+        """The model's name as an adapter records it, good from any working directory."""
+        path = Path(self.source.name).expanduser()
+        return str(path.resolve()) if path.is_dir() else self.source.name
+
+    def facts(self) -> dict[str, str]:
+        """What a run will train, and with which kernels, for people to read."""
+        decoder, runtime, adapter = self.decoder, self.runtime, self.decoder.adapter(SLOT)
+        total = sum(parameter.numel() for parameter in decoder.base_parameters().values())
+        trained = sum(factors.a.numel() + factors.b.numel() for factors in adapter.values()) or total
+        kernel = f", {runtime.experts} experts" if decoder.spec.moe else ""
+        return {
+            "Model": f"{self.source.name} ({self.source.family.model_type}, {total:,} parameters)",
+            "Compute": f"{runtime.device.type}, {runtime.dtype_name}{kernel}",
+            **({"Warm start": self.settings.adapter} if self.settings.adapter else {}),
+            "Targets": describe(adapter) or "every weight",
+            "Trainable": f"{trained:,} parameters ({trained / total:.2%} of the base)",
+        }
+
+    def _check_trainable(self) -> None:
+        family, moe = self.source.family, self.settings.moe
+        if family.attention_dropout:
+            raise UserError(
+                f"{self.source.folder / 'config.json'}: attention_dropout={family.attention_dropout} is not supported "
+                "in training. Set it to 0 in a copy of the model's folder."
+            )
+        if self.decoder.spec.moe is None and (given := moe.model_dump(exclude_defaults=True)):
+            raise UserError(f"moe.{next(iter(given))} is for routed experts, and this model has none. Remove it.")
+
+    def _check_export(self) -> None:
+        has_experts = any(isinstance(each, GroupedLinear) and each.adapters for each in self.decoder.modules())
+        if has_experts and self.expert_layout == "per_expert" != self.source.family.expert_layout:
+            log.warning(
+                "PEFT drops per-expert tensors for %s: this export is for vLLM and SGLang. PEFT needs fused.",
+                self.source.family.model_type,
+            )
+
+
+def max_length(source: ModelSource, settings: Settings) -> int:
+    context, asked = source.family.context, settings.data.max_length
+    if asked is not None and asked > context:
+        raise UserError(f"data.max_length={asked} is past the model's context. Set it to {context} or less.")
+    return asked or min(context, DEFAULT_MAX_LENGTH)
+
+
+def row_encoder(source: ModelSource, settings: Settings, now: datetime | None = None) -> RowEncoder:
+    vocabulary, length = source.family.vocab_size, max_length(source, settings)
+    return RowEncoder(source.folder, settings.data, vocab_size=vocabulary, max_length=length, now=now)

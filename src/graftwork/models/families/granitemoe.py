@@ -1,0 +1,50 @@
+"""Granite MoE: routed experts in every layer, and fixed multipliers on embeddings, scores, residuals and logits."""
+
+from dataclasses import replace
+
+from pydantic import PositiveFloat, PositiveInt
+
+from graftwork.models.decoder import DecoderSpec
+from graftwork.models.family import Family, Stored
+from graftwork.nn.attention import AttentionSpec
+from graftwork.nn.mlp import ACTIVATIONS
+from graftwork.nn.moe import MoeSpec
+
+
+class GraniteMoe(Family):
+    tensor_table = (
+        Stored("experts.gate_up_proj.weight", ("input_linear.weight",)),
+        Stored("experts.down_proj.weight", ("output_linear.weight",)),
+        Stored("router.weight", ("router.layer.weight",)),
+    )
+
+    attention_bias: bool = False
+    num_local_experts: PositiveInt = 8
+    num_experts_per_tok: PositiveInt = 2
+    embedding_multiplier: float = 1.0
+    attention_multiplier: float = 1.0
+    residual_multiplier: float = 1.0
+    logits_scaling: PositiveFloat = 1.0
+
+    def attention(self, layer: int) -> AttentionSpec:
+        bias = self.attention_bias
+        return replace(super().attention(layer), scale=self.attention_multiplier, qkv_bias=bias, output_bias=bias)
+
+    def feed_forward(self, layer: int) -> MoeSpec:
+        return MoeSpec(
+            self.num_local_experts,
+            self.num_experts_per_tok,
+            self.intermediate_size,
+            ACTIVATIONS[self.hidden_act],
+            renormalize=True,
+            name="block_sparse_moe",
+            router_name="router",
+        )
+
+    def decoder(self) -> DecoderSpec:
+        return replace(
+            super().decoder(),
+            embedding_scale=self.embedding_multiplier,
+            residual_scale=self.residual_multiplier,
+            logit_scale=1 / self.logits_scaling,
+        )

@@ -1,0 +1,18 @@
+"""Llama 2 and 3, SmolLM and others of their shape."""
+
+from dataclasses import replace
+
+from graftwork.models.family import Family
+from graftwork.nn.attention import AttentionSpec
+from graftwork.nn.mlp import ACTIVATIONS, MlpSpec
+
+
+class Llama(Family):
+    attention_bias: bool = False
+    mlp_bias: bool = False
+
+    def attention(self, layer: int) -> AttentionSpec:
+        return replace(super().attention(layer), qkv_bias=self.attention_bias, output_bias=self.attention_bias)
+
+    def feed_forward(self, layer: int) -> MlpSpec:
+        return MlpSpec(self.intermediate_size, ACTIVATIONS[self.hidden_act], bias=self.mlp_bias)

@@ -1,0 +1,24 @@
+"""Qwen2 and Qwen2.5: biased queries, keys and values, and an optional window on the upper layers."""
+
+from dataclasses import replace
+
+from pydantic import PositiveInt
+
+from graftwork.models.family import Family, LayerType
+from graftwork.nn.attention import AttentionSpec
+
+
+class Qwen2(Family):
+    num_key_value_heads: PositiveInt | None = 32
+    max_position_embeddings: PositiveInt = 32_768
+    use_sliding_window: bool = False
+    sliding_window: PositiveInt | None = 4096
+    max_window_layers: int = 28
+    layer_types: list[LayerType] | None = None
+
+    def window(self, layer: int) -> int | None:
+        slides = self.slides(self.layer_types, layer, otherwise=layer >= self.max_window_layers)
+        return self.sliding_window if self.use_sliding_window and slides else None
+
+    def attention(self, layer: int) -> AttentionSpec:
+        return replace(super().attention(layer), qkv_bias=True, window=self.window(layer))

@@ -1,0 +1,131 @@
+"""What families have in common: the usual fields of config.json, and the form of their tensor tables.
+
+A family subclasses `Family`, states the fields and defaults in which it differs, and says which parts a layer has.
+"""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, ClassVar, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, PositiveFloat, PositiveInt, field_validator, model_validator
+
+from graftwork.models.decoder import DecoderSpec, LayerSpec
+from graftwork.models.rope import RopeParameters
+from graftwork.nn.attention import AttentionSpec, Rope
+from graftwork.nn.mlp import ACTIVATIONS, MlpSpec
+from graftwork.nn.moe import MoeSpec
+
+LayerType = Literal["full_attention", "sliding_attention"]
+ExpertLayout = Literal["per_expert", "fused"]
+
+# Fields that change the maths in ways that no family here has, with the values that leave it alone.
+_UNSUPPORTED: dict[str, tuple[Any, ...]] = {
+    "quantization_config": (None,),
+    "per_layer_config": (None, {}),
+    "rope_interleaved": (None, False),
+    "is_causal": (None, True),
+}
+
+
+@dataclass(frozen=True)
+class Stored:
+    """A parameter that checkpoints hold under other names. Loading and saving both derive from this.
+
+    Both sides are the ends of names. Several `tensors` are equal blocks of the output rows, in order; `{expert}` in
+    them means one tensor an expert.
+    """
+
+    parameter: str
+    tensors: tuple[str, ...]
+
+
+class Family(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+    tensor_table: ClassVar[tuple[Stored, ...]] = ()
+    # The layout of expert adapters that PEFT loads exactly, and that most servers take.
+    expert_layout: ClassVar[ExpertLayout] = "fused"
+
+    model_type: str
+    vocab_size: PositiveInt
+    hidden_size: PositiveInt
+    intermediate_size: PositiveInt
+    num_hidden_layers: PositiveInt
+    num_attention_heads: PositiveInt
+    num_key_value_heads: PositiveInt | None = None
+    head_dim: PositiveInt | None = None
+    hidden_act: str = "silu"
+    max_position_embeddings: PositiveInt = 2048
+    rms_norm_eps: PositiveFloat = 1e-6
+    tie_word_embeddings: bool = False
+    pad_token_id: int | None = None
+    attention_dropout: float | None = 0.0
+    rope_parameters: RopeParameters
+
+    @model_validator(mode="before")
+    @classmethod
+    def _read_both_spellings(cls, config: dict[str, Any]) -> dict[str, Any]:
+        for field, harmless in _UNSUPPORTED.items():
+            if config.get(field) not in harmless:
+                raise ValueError(f"{field} is set, and graftwork does not support it")
+        given = config.get("rope_scaling") or config.get("rope_parameters") or {}
+        if not isinstance(given, dict) or any(isinstance(value, dict) for value in given.values()):
+            raise ValueError("rope_parameters (rope_scaling) should be one flat object for all layers")
+        context = config.get("max_position_embeddings", cls.model_fields["max_position_embeddings"].default)
+        rope = {"rope_theta": 10_000.0, "original_max_position_embeddings": context}
+        rope |= {field: config[field] for field in ("rope_theta", "partial_rotary_factor") if field in config} | given
+        if original := config.get("original_max_position_embeddings"):
+            rope["original_max_position_embeddings"] = original
+        return config | {"rope_parameters": rope}
+
+    @field_validator("hidden_act")
+    @classmethod
+    def _check_activation(cls, name: str) -> str:
+        if name not in ACTIVATIONS:
+            raise ValueError(f"should be one of {', '.join(ACTIVATIONS)}")
+        return name
+
+    @model_validator(mode="after")
+    def _check_sizes(self) -> Self:
+        if self.num_attention_heads % (self.num_key_value_heads or 1):
+            raise ValueError("num_key_value_heads does not divide num_attention_heads")
+        if self._head_dim % 2:
+            raise ValueError(f"rotary positions need an even head_dim, not {self._head_dim}")
+        if (moe := self.decoder().moe) and moe.top_k > moe.experts:
+            raise ValueError(f"num_experts_per_tok is {moe.top_k}, with only {moe.experts} experts")
+        return self
+
+    @property
+    def context(self) -> int:
+        return max(self.max_position_embeddings, self.rope_parameters.extended_context)
+
+    @property
+    def _head_dim(self) -> int:
+        return self.head_dim or self.hidden_size // self.num_attention_heads
+
+    @cached_property
+    def rope(self) -> Rope:
+        return self.rope_parameters.build(self._head_dim, self.max_position_embeddings)
+
+    def attention(self, layer: int) -> AttentionSpec:
+        kv_heads = self.num_key_value_heads or self.num_attention_heads
+        return AttentionSpec(self.num_attention_heads, kv_heads, self._head_dim, self._head_dim**-0.5, self.rope)
+
+    def feed_forward(self, layer: int) -> MlpSpec | MoeSpec:
+        return MlpSpec(self.intermediate_size, ACTIVATIONS[self.hidden_act])
+
+    def decoder(self) -> DecoderSpec:
+        layers = tuple(LayerSpec(self.attention(i), self.feed_forward(i)) for i in range(self.num_hidden_layers))
+        padding = self.pad_token_id
+        if padding is not None and not -self.vocab_size <= padding < self.vocab_size:
+            padding = None  # no row can hold it
+        return DecoderSpec(
+            self.vocab_size, self.hidden_size, layers, self.rms_norm_eps, self.tie_word_embeddings, padding
+        )
+
+    def slides(self, layer_types: list[LayerType] | None, layer: int, otherwise: bool) -> bool:
+        if layer_types is None:
+            return otherwise
+        if len(layer_types) != self.num_hidden_layers:
+            raise ValueError(f"layer_types has {len(layer_types)} entries for {self.num_hidden_layers} layers")
+        return layer_types[layer] == "sliding_attention"

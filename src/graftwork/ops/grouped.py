@@ -1,0 +1,68 @@
+"""Rows sorted by expert, and the grouped GEMM over them.
+
+Shapes: T tokens, K experts a token, N = T * K routed rows, E experts.
+"""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Self
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from graftwork.ops.runtime import GroupedKernel
+
+_ALIGNMENT_BYTES = 16  # of a row, for torch's grouped GEMM
+
+
+@dataclass(frozen=True)
+class Routes:
+    order: Tensor  # [N] the flat (token, choice) pair of each sorted row
+    experts: Tensor  # [N] ascending
+    ends: Tensor  # [E] int32: where each expert's rows end
+    top_k: int
+
+    @classmethod
+    def sort(cls, choices: Tensor, experts: int) -> Self:
+        """`choices` is [T, K]."""
+        by_expert, order = choices.flatten().sort(stable=True)
+        ids = torch.arange(experts, device=choices.device)
+        return cls(order, by_expert, torch.searchsorted(by_expert, ids, right=True, out_int32=True), choices.shape[1])
+
+    @cached_property
+    def tokens(self) -> Tensor:
+        return self.order // self.top_k
+
+    @property
+    def counts(self) -> Tensor:
+        return self.ends.diff(prepend=self.ends.new_zeros(1))
+
+    @cached_property
+    def sizes(self) -> list[int]:
+        """`counts` on the host. On a GPU this waits for the device."""
+        return self.counts.tolist()
+
+    def gather(self, x: Tensor) -> Tensor:
+        """[T, in] -> [N, in]. A repeat and a permutation, so that the backward pass adds in a fixed order."""
+        return x.repeat_interleave(self.top_k, dim=0).index_select(0, self.order)
+
+    def combine(self, rows: Tensor, gates: Tensor) -> Tensor:
+        """[N, out] and fp32 gates [T, K] -> [T, out], summed in fp32."""
+        by_token = rows.index_select(0, self.order.argsort()).unflatten(0, gates.shape)
+        return (by_token * gates[..., None]).sum(1).to(rows.dtype)
+
+
+def grouped_linear(x: Tensor, weight: Tensor, routes: Routes, kernel: GroupedKernel) -> Tensor:
+    """Each expert's rows of x [N, in] times its weight [E, out, in] -> [N, out]."""
+    if kernel == "loop":
+        return torch.cat([F.linear(*pair) for pair in zip(x.split(routes.sizes), weight.unbind(), strict=True)])
+
+    _, out_features, in_features = weight.shape
+    pad_out, pad_in = (-size % (_ALIGNMENT_BYTES // x.element_size()) for size in (out_features, in_features))
+    if pad_out or pad_in:
+        x, weight = F.pad(x, (0, pad_in)), F.pad(weight, (0, pad_in, 0, pad_out))
+    y = F.grouped_mm(x.contiguous(), weight.mT, offs=routes.ends)
+    if y.requires_grad:
+        y.register_hook(Tensor.contiguous)  # the backward kernel refuses broadcast and sliced gradients
+    return y[:, :out_features] if pad_out else y

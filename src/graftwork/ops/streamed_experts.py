@@ -1,0 +1,138 @@
+"""Routed experts one at a time, from gather to combine, with a hand-written backward pass.
+
+An expert's rows stay in cache through both projections, and no [N, H] tensor exists. Kept for the backward pass are
+the input, the gate/up pre-activation and the rank-r products. Its twin is the `loop` kernel under autograd.
+
+Shapes: T tokens, K experts a token, N = T * K routed rows, E experts, H hidden, I intermediate.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import accumulate, islice
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from graftwork.ops.grouped import Routes
+from graftwork.ops.low_rank import LowRankTerm
+
+GatedActivation = Callable[[Tensor, Tensor], Tensor]
+
+
+@dataclass(frozen=True)
+class StackedProjection:
+    weight: Tensor  # [E, out, in]
+    terms: Sequence[LowRankTerm]
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        return [self.weight, *(factor for term in self.terms for factor in (term.a, term.b))]
+
+    def holding(self, tensors: Iterator[Any]) -> Self:
+        """The same projection over the next `tensors`, which come in the order of `self.tensors`."""
+        return type(self)(next(tensors), [replace(term, a=next(tensors), b=next(tensors)) for term in self.terms])
+
+    def new_products(self, rows: int) -> list[Tensor]:
+        return [term.a.new_empty(rows, term.a.shape[1]) for term in self.terms]
+
+    def forward(self, expert: int, rows: slice, x: Tensor, products: list[Tensor], out: Tensor | None = None) -> Tensor:
+        y = torch.mm(x, self.weight[expert].T, out=out)
+        for term, product in zip(self.terms, products, strict=True):
+            low = torch.mm(term.drop(x, rows), term.a[expert].T, out=product[rows])
+            y[:, term.columns].addmm_(low, term.b[expert].T, alpha=term.scale)
+        return y
+
+    def backward(self, expert: int, rows: slice, x: Tensor, products: list[Tensor], dy: Tensor, grads: Self) -> Tensor:
+        """Returns the gradient of x, and writes this expert's into those tensors of `grads` that are not None."""
+        dx = dy @ self.weight[expert]
+        if grads.weight is not None:
+            torch.mm(dy.T, x, out=grads.weight[expert])
+        for term, product, grad in zip(self.terms, products, grads.terms, strict=True):
+            dy_part = dy[:, term.columns]
+            d_low = (dy_part @ term.b[expert]).mul_(term.scale)
+            mask = None if term.dropout is None else term.dropout.mask(x, rows)
+            if grad.b is not None:
+                grad.b[expert].addmm_(dy_part.T, product[rows], alpha=term.scale)
+            if grad.a is not None:
+                torch.mm(d_low.T, x if mask is None else x * mask, out=grad.a[expert])
+            if mask is None:
+                dx.addmm_(d_low, term.a[expert])
+            else:
+                dx.addcmul_(d_low @ term.a[expert], mask)
+        return dx
+
+
+def streamed_experts(
+    x: Tensor,
+    gates: Tensor,
+    routes: Routes,
+    gate_up: StackedProjection,
+    down: StackedProjection,
+    activation: GatedActivation,
+) -> Tensor:
+    """x [T, H] and fp32 gates [T, K] -> [T, H], summed in fp32."""
+    sorted_gates = gates.flatten().index_select(0, routes.order)[:, None].to(x.dtype)
+    return _Streamed.apply(routes, gate_up, down, activation, x, sorted_gates, *gate_up.tensors, *down.tensors)
+
+
+def _expert_rows(routes: Routes) -> Iterator[tuple[int, slice]]:
+    for expert, (size, end) in enumerate(zip(routes.sizes, accumulate(routes.sizes), strict=True)):
+        if size:
+            yield expert, slice(end - size, end)
+
+
+class _Streamed(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        routes: Routes,
+        gate_up: StackedProjection,
+        down: StackedProjection,
+        activation: GatedActivation,
+        x: Tensor,
+        gates: Tensor,
+        *parameters: Tensor,
+    ) -> Tensor:
+        pre = x.new_empty(len(gates), gate_up.weight.shape[1])  # [N, 2I]
+        up_products, down_products = gate_up.new_products(len(gates)), down.new_products(len(gates))
+        total = x.new_zeros(len(x), down.weight.shape[1], dtype=torch.float32)
+        for expert, rows in _expert_rows(routes):
+            tokens = routes.tokens[rows]
+            gate_up.forward(expert, rows, x.index_select(0, tokens), up_products, out=pre[rows])
+            # Gating before the down projection spares the backward pass that projection's output.
+            hidden = activation(*pre[rows].chunk(2, dim=1)).mul_(gates[rows])
+            total.index_add_(0, tokens, down.forward(expert, rows, hidden, down_products).float())
+
+        ctx.save_for_backward(x, gates, pre, *up_products, *down_products, *parameters)
+        # Tensors are kept by `save_for_backward` alone, so that recomputation can free them.
+        nothing = iter([None] * len(parameters))
+        ctx.parts = routes, gate_up.holding(nothing), down.holding(nothing), activation
+        return total.to(x.dtype)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, d_total: Tensor) -> tuple[Tensor | None, ...]:
+        routes, gate_up, down, activation = ctx.parts
+        saved = iter(ctx.saved_tensors)
+        x, gates, pre = islice(saved, 3)
+        up_products, down_products = list(islice(saved, len(gate_up.terms))), list(islice(saved, len(down.terms)))
+        gate_up, down = gate_up.holding(saved), down.holding(saved)
+        wanted = zip([*gate_up.tensors, *down.tensors], ctx.needs_input_grad[6:], strict=True)
+        zeros = (torch.zeros_like(tensor) if needed else None for tensor, needed in wanted)
+        up_grads, down_grads = gate_up.holding(zeros), down.holding(zeros)
+
+        dx, d_gates = torch.zeros_like(x, dtype=torch.float32), torch.empty_like(gates)
+        for expert, rows in _expert_rows(routes):
+            tokens = routes.tokens[rows]
+            halves = [half.detach().requires_grad_() for half in pre[rows].chunk(2, dim=1)]
+            with torch.enable_grad():
+                hidden = activation(*halves)
+            dy = d_total.index_select(0, tokens)
+            d_gated = down.backward(expert, rows, hidden * gates[rows], down_products, dy, down_grads)
+            torch.linalg.vecdot(d_gated, hidden, out=d_gates[rows, 0])
+            d_pre = torch.cat(torch.autograd.grad(hidden, halves, d_gated.mul_(gates[rows])), dim=1)
+            d_rows = gate_up.backward(expert, rows, x.index_select(0, tokens), up_products, d_pre, up_grads)
+            dx.index_add_(0, tokens, d_rows.float())
+        return None, None, None, None, dx.to(x.dtype), d_gates, *up_grads.tensors, *down_grads.tensors

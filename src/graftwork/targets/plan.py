@@ -1,0 +1,127 @@
+"""From `lora.*` settings to an adapter: each site's rank and scale, and its initial factors."""
+
+import logging
+import math
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple, TypeVar
+
+import torch
+
+from graftwork.batch.noise import key_of
+from graftwork.config.settings import LoraSettings
+from graftwork.errors import UserError
+from graftwork.models.decoder import Decoder
+from graftwork.nn.adapter import Adapter, Factors, Site
+from graftwork.nn.linear import GroupedLinear
+from graftwork.targets.select import Catalogue
+
+log = logging.getLogger(__name__)
+Value = TypeVar("Value")
+
+# The keys that shape an adapter, by what they decide. A warm start brings its own answer to each.
+_SITE_KEYS = ("targets", "exclude")
+_PART_KEYS = ("experts",)
+_RANK_KEYS = ("rank", "rank_pattern", "moe_rank_scaling")
+_ALPHA_KEYS = ("alpha", "alpha_pattern", "rslora")
+SHAPE_KEYS = (*_SITE_KEYS, *_PART_KEYS, *_RANK_KEYS, *_ALPHA_KEYS)
+
+
+class Size(NamedTuple):
+    rank: int
+    alpha: float  # the scale is always alpha / rank: rsLoRA is folded in
+
+
+def plan_adapter(decoder: Decoder, lora: LoraSettings) -> dict[Site, Size]:
+    catalogue = Catalogue(decoder)
+    sites = catalogue.select(lora.targets, lora.exclude)
+    if lora.experts == "separate":
+        sites = [part for site in sites for part in catalogue.parts(site) or [site]]
+    return _sizes(decoder, catalogue, sites, lora)
+
+
+def initialize(decoder: Decoder, plan: Mapping[Site, Size], seed: int) -> Adapter:
+    """A is uniform within 1 / sqrt(in), as in PEFT, and B is zero. A site's values depend on its name and the seed."""
+    projections, adapter = decoder.projections(), {}
+    for site, (rank, alpha) in plan.items():
+        a_shape, b_shape = projections[site.projection].factor_shapes(site.part, rank)
+        generator, bound = torch.Generator().manual_seed(key_of(seed, "lora", site.name)), a_shape[-1] ** -0.5
+        a = torch.empty(a_shape).uniform_(-bound, bound, generator=generator)
+        adapter[site] = Factors(a, torch.zeros(b_shape), alpha)
+    return adapter
+
+
+def check_warm_start(decoder: Decoder, lora: LoraSettings, adapter: Adapter) -> None:
+    """Refuses settings that were given and that the adapter contradicts, since they would have no effect."""
+
+    def refuse(keys: Iterable[str], fact: str) -> None:
+        if given := [f"lora.{key}" for key in keys if key in lora.model_fields_set]:
+            raise UserError(f"A warm start keeps its adapter's shape, and {fact}. Remove {', '.join(given)}.")
+
+    if not lora.model_fields_set & set(SHAPE_KEYS):
+        return
+    catalogue = Catalogue(decoder)
+    sites = [site for site in catalogue.sites if site in adapter]
+
+    def blocks(among: Iterable[Site]) -> set[Site]:
+        return {part for site in among for part in catalogue.parts(site) or [site]}
+
+    trained = blocks(sites)
+    if different := blocks(catalogue.select(lora.targets, lora.exclude)) ^ trained:
+        refuse(_SITE_KEYS, f"its targets differ from the settings' in {min(different).name}")
+    for site, size in _sizes(decoder, catalogue, sites, lora).items():
+        factors, whole = adapter[site], Site(site.projection)
+        parts, kind = catalogue.parts(whole), "fused" if site == whole else "separate"
+        if parts and trained.issuperset(parts) and kind != lora.experts:
+            refuse(_PART_KEYS, f"its experts are {kind}")
+        if size.rank != factors.rank:
+            refuse(_RANK_KEYS, f"{site.name} has rank {factors.rank}")
+        alpha = size.alpha * math.sqrt(factors.rank / size.rank) if lora.rslora else size.alpha
+        if not math.isclose(alpha, factors.alpha):
+            refuse(_ALPHA_KEYS, f"{site.name} has scale {factors.scale:g}")
+
+
+def describe(adapter: Adapter) -> str:
+    """A line for each rank and scale, with the sites that have it."""
+    lines: dict[str, Counter[str]] = {}
+    for site, factors in adapter.items():
+        kind = ".".join(site.name.split(".")[4:]) or site.name
+        lines.setdefault(f"rank {factors.rank}, scale {factors.scale:.4g}", Counter())[kind] += 1
+    return "\n".join(
+        f"{size}: {', '.join(f'{kind} ({count})' for kind, count in kinds.items())}" for size, kinds in lines.items()
+    )
+
+
+def _sizes(decoder: Decoder, catalogue: Catalogue, sites: list[Site], lora: LoraSettings) -> dict[Site, Size]:
+    projections = decoder.projections()
+    experts = {site for site in sites if isinstance(projections[site.projection], GroupedLinear)}
+    if not experts and (lora.moe_rank_scaling or lora.experts != "fused"):
+        key = "moe_rank_scaling" if lora.moe_rank_scaling else "experts"
+        raise UserError(f"lora.{key} is for routed experts, and no target is one. Remove it.")
+    expert_rank = lora.rank
+    if lora.moe_rank_scaling and (moe := decoder.spec.moe):
+        expert_rank, remainder = divmod(lora.rank, moe.top_k)
+        if not expert_rank:
+            raise UserError(f"lora.moe_rank_scaling leaves experts rank 0. Set lora.rank to at least {moe.top_k}.")
+        if remainder:
+            log.warning(
+                "Top-k %d does not divide lora.rank=%d: experts get rank %d.", moe.top_k, lora.rank, expert_rank
+            )
+
+    ranks = _by_pattern(catalogue, sites, "lora.rank_pattern", lora.rank_pattern)
+    alphas = _by_pattern(catalogue, sites, "lora.alpha_pattern", lora.alpha_pattern)
+    sizes = {}
+    for site in sites:
+        rank = ranks.get(site, expert_rank if site in experts else lora.rank)
+        sizes[site] = Size(rank, alphas.get(site, lora.alpha) * (math.sqrt(rank) if lora.rslora else 1))
+    return sizes
+
+
+def _by_pattern(
+    catalogue: Catalogue, sites: list[Site], setting: str, pattern: Mapping[str, Value]
+) -> dict[Site, Value]:
+    values: dict[Site, Value] = {}
+    for entry, value in pattern.items():
+        for site in catalogue.find(setting, entry, sites, "target"):
+            values.setdefault(site, value)
+    return values
