@@ -1,0 +1,111 @@
+"""Runs graftwork beside TRL + PEFT, each in a process of its own, and prints a Markdown table."""
+
+import argparse
+import json
+import os
+import platform
+import statistics
+import subprocess
+import sys
+import tempfile
+from importlib.metadata import version
+from pathlib import Path
+from typing import NamedTuple
+
+import rows
+from workloads import ALPHA, BATCH_ROWS, LEARNING_RATE, RANK, WORKLOADS
+
+# graftwork's command sets these for itself. The peer gets them too, so that no gain is the allocator's.
+ALLOCATOR = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**36), "MALLOC_TOP_PAD_": str(2**28)}
+
+
+class Measurement(NamedTuple):
+    seconds: float  # a step, without the first
+    peak_gib: float
+    first_loss: float
+    last_loss: float
+
+
+def ours(name: str, data: Path, output: Path) -> list[str]:
+    settings = {
+        "model": WORKLOADS[name].model,
+        "data.train": data,
+        "output": output,
+        "device": "cpu",
+        "dtype": "float32",
+        "data.shuffle": False,
+        "train.batch_size": BATCH_ROWS,
+        "lora.rank": RANK,
+        "lora.alpha": ALPHA,
+        "optim.lr": LEARNING_RATE,
+        "optim.schedule": "constant",
+        "optim.warmup_steps": 0,
+    }
+    return ["-m", "graftwork", "train", *(f"{key}={value}" for key, value in settings.items())]
+
+
+def peer(name: str, data: Path, output: Path) -> list[str]:
+    return [str(Path(__file__).with_name("peer.py")), name, str(data), str(output)]
+
+
+def measure(arguments: list[str], output: Path) -> Measurement:
+    with tempfile.TemporaryFile("w+") as log:
+        process = subprocess.Popen([sys.executable, *arguments], stdout=log, stderr=log, env=os.environ | ALLOCATOR)
+        _, status, usage = os.wait4(process.pid, 0)
+        if status:
+            log.seek(0)
+            sys.exit(f"{' '.join(arguments)} failed:\n{log.read()[-3000:]}")
+    steps = [json.loads(line) for line in (output / "metrics.jsonl").read_text().splitlines()]
+    peak = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 2**30
+    return Measurement(
+        statistics.mean(step["seconds"] for step in steps[1:]), peak, steps[0]["loss"], steps[-1]["loss"]
+    )
+
+
+def compare(name: str, steps: int, repeats: int, source: str | None) -> str:
+    workload = WORKLOADS[name]
+    made = list(rows.from_file(workload, steps, source) if source else rows.generated(workload, steps))
+    if len(made) < steps * BATCH_ROWS:
+        sys.exit(f"{source} has {len(made)} rows to train on, and {steps} steps need {steps * BATCH_ROWS}.")
+    runs: dict[object, list[Measurement]] = {peer: [], ours: []}
+    for _ in range(repeats):
+        for side in (peer, ours):  # in turns, so that a slow spell of the machine falls on both
+            with tempfile.TemporaryDirectory() as scratch:
+                data, output = Path(scratch, "rows.jsonl"), Path(scratch, "run")
+                data.write_text("".join(json.dumps(row) + "\n" for row in made))
+                runs[side].append(measure(side(name, data, output), output))
+            print(name, side.__name__, runs[side][-1], file=sys.stderr)
+
+    theirs, mine = (Measurement(*map(statistics.median, zip(*runs[side], strict=True))) for side in (peer, ours))
+    if abs(theirs.first_loss - mine.first_loss) > 1e-3:
+        sys.exit(f"The two sides do not compute the same loss: {theirs.first_loss} and {mine.first_loss}.")
+    tokens = sum(len(row["input_ids"]) for row in made[BATCH_ROWS:]) / (steps - 1)
+    return (
+        f"| `{name}` | {tokens:,.0f} | {theirs.seconds:.1f} s, {theirs.peak_gib:.1f} GiB "
+        f"| {mine.seconds:.1f} s, {mine.peak_gib:.1f} GiB | {theirs.seconds / mine.seconds:.2f}x "
+        f"| {mine.peak_gib / theirs.peak_gib:.0%} | {theirs.last_loss:.3f} / {mine.last_loss:.3f} |"
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("workloads", nargs="*", metavar="WORKLOAD", help=f"of {', '.join(WORKLOADS)}; all by default")
+    parser.add_argument("--data", help="a data file to take the rows from; they are generated without it")
+    parser.add_argument("--steps", type=int, default=3, help="timed steps, after one that is dropped (default: 3)")
+    parser.add_argument("--repeats", type=int, default=3, help="runs of each side, for the median (default: 3)")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.workloads) - set(WORKLOADS):
+        parser.error(f"unknown workload {min(unknown)}")
+    if min(arguments.steps, arguments.repeats) < 1:
+        parser.error("--steps and --repeats must be at least 1")
+
+    versions = ", ".join(f"{package} {version(package)}" for package in ("torch", "transformers", "trl", "peft"))
+    print(f"{platform.machine()}, {os.cpu_count()} cores; {versions}\n")
+    print("| Workload | Tokens a step | TRL + PEFT | graftwork | Speed | Memory | Last loss, theirs / ours |")
+    print("|---|---|---|---|---|---|---|", flush=True)
+    for name in arguments.workloads or WORKLOADS:
+        print(compare(name, arguments.steps + 1, arguments.repeats, arguments.data), flush=True)
+
+
+if __name__ == "__main__":
+    main()

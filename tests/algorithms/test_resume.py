@@ -1,0 +1,160 @@
+import resource
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from datetime import datetime
+
+import pytest
+import tiny
+import torch
+from safetensors.torch import load_file
+
+RESUME = {"resume": True}
+
+
+@pytest.fixture
+def recipe(model, tmp_path):
+    return {
+        "model": model("qwen3_moe"),
+        "data.train": tiny.write_rows(tmp_path / "rows.jsonl", tiny.examples((6, 47, 2, 21, 33, 9, 14))),
+        "dtype": "float32",
+        "output": tmp_path / "out",
+        "train.batch_size": 2,
+        "train.steps": 8,
+        "optim.lr": 0.01,
+        "optim.schedule": "constant",
+        "optim.warmup_steps": 2,
+        "lora.dropout": 0.1,
+    }
+
+
+def assert_same_run(first, second):
+    """Weights, moments and every line of metrics, bit for bit."""
+    states = (load_file(max(folder.glob("checkpoints/step-*")) / "tensors.safetensors") for folder in (first, second))
+    torch.testing.assert_close(*states, atol=0, rtol=0)
+    lines = [[line | {"seconds": 0} for line in tiny.read_rows(folder / "metrics.jsonl")] for folder in (first, second)]
+    assert lines[0] == lines[1]
+
+
+def start(*sections, **options):
+    argv = [sys.executable, "-m", "graftwork", "train", *tiny.arguments(*sections)]
+    return subprocess.Popen(argv, stderr=subprocess.PIPE, text=True, env=tiny.ONE_THREAD, **options)
+
+
+def wait_for_steps(process, folder, steps):
+    metrics = folder / "metrics.jsonl"
+    while not (metrics.exists() and metrics.read_text().count("\n") >= steps):
+        assert process.poll() is None, process.stderr.read()
+        time.sleep(0.01)
+
+
+@pytest.mark.parametrize(
+    "tuning", [{}, {"tuning": "full", "lora.dropout": None, "dtype": "bfloat16"}], ids=["lora", "full"]
+)
+def test_a_run_extended_inside_its_second_epoch_equals_one_run(command, recipe, tmp_path, tuning):
+    command("train", recipe, tuning, {"output": tmp_path / "whole"})
+    command("train", recipe, tuning, {"train.steps": 5})
+    command("train", recipe, tuning, RESUME)
+    assert_same_run(tmp_path / "whole", recipe["output"])
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL], ids=lambda number: number.name)
+def test_a_signal_loses_nothing(command, recipe, tmp_path, number):
+    folder, endless = recipe["output"], {"train.steps": 10**6, "train.save_every": 4}
+    with start(recipe, endless) as process:
+        wait_for_steps(process, folder, 6)
+        process.send_signal(signal.SIGSTOP)
+        in_use = command("train", recipe, RESUME, expect=2).err
+        process.send_signal(number)
+        process.send_signal(signal.SIGCONT)
+        said = process.communicate(timeout=60)[1]
+    assert "in use" in in_use and "Traceback" not in said
+    done = (folder / "metrics.jsonl").read_text().count("\n")
+    if number != signal.SIGKILL:
+        assert process.returncode == 128 + number and f"Saved step {done}" in said
+        assert (folder / f"checkpoints/step-{done:07}").is_dir() and (folder / "adapter").is_dir()
+    command("train", recipe, {"train.steps": done + 3}, RESUME)
+    command("train", recipe, {"train.steps": done + 3, "output": tmp_path / "whole"})
+    assert_same_run(tmp_path / "whole", folder)
+
+
+def test_a_full_disk_leaves_the_last_checkpoint_whole(command, recipe, tmp_path):
+    command("train", recipe, {"train.steps": 3})
+    # The kernel refuses to grow a file past this, as a full disk would. Metrics fit, a checkpoint does not.
+    process = start(recipe, RESUME, preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (60_000, 60_000)))
+    said = process.communicate(timeout=120)[1]
+    assert process.returncode == 1 and "Traceback" not in said
+    assert "Cannot write" in said and "step-0000003 is whole" in said
+    assert [path.name for path in (recipe["output"] / "checkpoints").iterdir()] == ["step-0000003"]
+    command("train", recipe, RESUME)
+    command("train", recipe, {"output": tmp_path / "whole"})
+    assert_same_run(tmp_path / "whole", recipe["output"])
+
+
+def test_a_loss_that_diverges_stops_the_run(command, recipe):
+    sgd = {"optim.name": "sgd", "optim.clip": 0}
+    command("train", recipe, sgd, {"train.steps": 3})
+    said = command("train", recipe, sgd, RESUME, {"optim.lr": 1e38}, expect=1).err
+    assert "not finite" in said and "step-0000003 is whole" in said
+    command("train", recipe, sgd, RESUME)
+    assert [line["step"] for line in tiny.read_rows(recipe["output"] / "metrics.jsonl")] == list(range(1, 9))
+
+
+@pytest.mark.parametrize("damaged", [["8"], ["6", "8"]])
+def test_damaged_checkpoints_are_passed_over(command, recipe, tmp_path, damaged):
+    command("train", recipe, {"train.save_every": 2})
+    folder = recipe["output"]
+    assert sorted(path.name[-1] for path in (folder / "checkpoints").iterdir()) == ["6", "8"]
+    shutil.copytree(folder, tmp_path / "whole")
+    for step in damaged:
+        file = folder / f"checkpoints/step-000000{step}/tensors.safetensors"
+        file.write_bytes(file.read_bytes()[:-1])
+    with (folder / "metrics.jsonl").open("a") as metrics:
+        metrics.write('{"step": 9, "lo')
+    assert "not whole" in command("train", recipe, RESUME).err
+    assert_same_run(tmp_path / "whole", folder)
+
+
+def test_resuming_a_finished_run_restores_its_adapter(command, recipe):
+    command("train", recipe)
+    file = recipe["output"] / "adapter/adapter_model.safetensors"
+    content = file.read_bytes()
+    shutil.rmtree(file.parent)
+    command("train", recipe, RESUME)
+    assert file.read_bytes() == content
+
+
+def test_a_resume_refuses_changes_but_lets_files_move(command, recipe, tmp_path):
+    command("train", recipe, {"train.steps": 3})
+    before = {path: path.read_bytes() for path in recipe["output"].rglob("*") if path.is_file()}
+    moved, retrained = (shutil.copytree(recipe["model"], tmp_path / name) for name in ("moved", "retrained"))
+    tiny.edit_tensors(
+        retrained / "model.safetensors", lambda all_: all_ | {"model.norm.weight": all_["model.norm.weight"] * 1.01}
+    )
+    for change, named in [
+        ({"model": retrained}, "another model"),
+        ({"data.train": tiny.write_rows(tmp_path / "other.jsonl", tiny.examples())}, "data.train"),
+        ({"data.max_length": 30}, "data.max_length"),
+        ({"seed": 1}, "seed=0"),
+        ({"lora.rank": 4}, "lora.rank=16"),
+        ({"train.batch_size": 3}, "train.batch_size=2"),
+        ({"train.steps": 2}, "at step 3"),
+        ({"adapter": recipe["output"] / "adapter"}, "write over"),
+        ({"resume": False}, "resume=true"),
+    ]:
+        assert named in command("train", recipe, RESUME, change, expect=2).err
+    assert before == {path: path.read_bytes() for path in before}
+    command("train", recipe, RESUME, {"model": moved, "data.train": shutil.copy(recipe["data.train"], moved)})
+
+
+def test_a_template_that_prints_the_time_resumes(command, recipe, tmp_path):
+    folder = tiny.with_tokenizer(recipe["model"], tmp_path / "model", "{{ strftime_now('%Y %f') }}" + tiny.CHATML)
+    chat = {
+        "model": folder,
+        "data.train": tiny.write_rows(tmp_path / "chat.jsonl", [{"prompt": "a", "completion": "b"}]),
+    }
+    assert str(datetime.now().year) in command("data", chat).out
+    command("train", recipe, chat, {"train.steps": 1})
+    command("train", recipe, chat, {"train.steps": 2}, RESUME)

@@ -1,0 +1,60 @@
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from graftwork import Example, UserError
+from graftwork.batch.packing import Packer
+
+CPU = torch.device("cpu")
+
+
+@st.composite
+def examples(draw):
+    """Runs of few tokens, so that prefixes of all lengths are common."""
+    runs = draw(st.lists(st.tuples(st.integers(0, 2), st.sampled_from([1, 3, 16, 20])), min_size=1, max_size=4))
+    tokens = [token for token, length in runs for _ in range(length)]
+    weights = draw(st.lists(st.sampled_from([0, 0, 1, 0.5]), min_size=len(tokens) - 1, max_size=len(tokens) - 1))
+    return Example(tokens, weights)
+
+
+def path_to(batch, token):
+    """The flat tokens that `token` sees, itself too, by walking up the segments."""
+    segments = batch.layout.segments
+    ends = np.cumsum([segment.length for segment in segments])
+    index, seen = int(np.searchsorted(ends, token, side="right")), []
+    while index is not None:
+        seen = [*range(ends[index] - segments[index].length, min(ends[index], token + 1)), *seen]
+        index = segments[index].parent
+    return seen
+
+
+@given(st.lists(examples(), max_size=8), st.integers(1, 150), st.booleans())
+def test_each_weighted_token_is_scored_once_in_its_own_context(batch, budget, share):
+    found = {}
+    for micro in Packer(budget, CPU, share_prefixes=share).pack(batch):
+        assert len(micro.tokens) <= budget or len(micro.examples) == 1
+        owners = np.repeat(micro.examples, micro.counts)
+        for owner, output, target, weight in zip(owners, micro.outputs, micro.targets, micro.weights, strict=True):
+            path = path_to(micro, int(output))
+            assert micro.layout.positions[path].tolist() == list(range(len(path)))
+            found.setdefault(owner, []).append(([*micro.tokens[path].tolist(), int(target)], float(weight)))
+    for index, example in enumerate(batch):
+        expected = [(example.tokens[: at + 2].tolist(), weight) for at, weight in enumerate(example.weights) if weight]
+        assert found.get(index, []) == expected
+
+
+def test_a_common_prefix_is_held_once():
+    batch = [Example([*range(40), 100 + index, 7, 8]) for index in range(5)]
+    (micro,) = Packer(1000, CPU).pack(batch)
+    assert len(micro.tokens) == 40 + 5 * 2
+
+
+@pytest.mark.parametrize(
+    ("tokens", "weights", "named"),
+    [([], None, "non-empty"), ([1.5], None, "integers"), ([1, 2], [1, 1], "1 weights"), ([1, 2], [np.nan], "finite")],
+)
+def test_a_malformed_example_is_refused(tokens, weights, named):
+    with pytest.raises(UserError, match=named):
+        Example(tokens, weights)

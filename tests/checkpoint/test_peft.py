@@ -1,0 +1,210 @@
+import json
+import re
+
+import pytest
+import tiny
+import torch
+from safetensors.torch import load_file, save_file
+
+from graftwork import UserError
+
+WEIGHTS, CONFIG = "adapter_model.safetensors", "adapter_config.json"
+MIXED = {"num_hidden_layers": 6, "mlp_only_layers": [0, 3]}  # over 20 targets, which PEFT shortens to leaves
+LAYOUTS = [("qwen3_moe", MIXED, "auto"), ("qwen3_moe", MIXED, "fused"), ("granitemoe", {}, "auto")]
+SHAPES = [
+    {},
+    {"experts": "separate"},
+    {"moe_rank_scaling": True},
+    {"moe_rank_scaling": True, "rslora": True, "experts": "separate"},
+    {"targets": "*", "dropout": 0.1},
+    {"targets": "q_proj,*.experts.down_proj"},
+    {"targets": "*.experts.gate_up_proj"},
+    {"targets": "*.experts.up_proj"},
+    {"exclude": "model.layers.1.*"},
+    {"rank_pattern": {"model.layers.1.*": 2, "o_proj": 5}, "alpha_pattern": {"down_proj": 3.5}},
+    {"experts": "separate", "rank_pattern": {"up_proj": 2}, "alpha_pattern": {"gate_proj": 5}},
+]
+
+
+def shapes(live):
+    return {name: each.shape for name, each in live.trainable_parameters().items()}
+
+
+@pytest.mark.parametrize(("family", "config", "export"), LAYOUTS, ids=["per_expert", "fused", "granite"])
+@pytest.mark.parametrize("lora", SHAPES, ids=str)
+def test_peft_loads_what_was_trained_and_so_does_a_warm_start(model, tmp_path, family, config, export, lora):
+    folder = model(family, **config)
+    live = tiny.randomized(tiny.engine(folder, lora={"rank": 4, "alpha": 6, "export": export} | lora))
+    live.export(tmp_path / "adapter")
+    reference = tiny.oracle(folder, tmp_path / "adapter")
+    tiny.assert_same_scores(live, reference, atol=2e-4)
+
+    warm = tiny.engine(folder, adapter=tmp_path / "adapter")
+    tiny.assert_same_scores(warm, reference, atol=2e-4)
+    assert shapes(warm).keys() == shapes(live).keys()
+    if "up_proj" not in lora.get("rank_pattern", {}):  # per-expert tensors pad the smaller of gate and up
+        assert shapes(warm) == shapes(live)
+
+
+@pytest.mark.parametrize("family", tiny.FAMILIES)
+def test_a_head_adapter_on_tied_embeddings(model, tmp_path, family):
+    folder = model(family, tie_word_embeddings=True)
+    live = tiny.randomized(tiny.engine(folder, lora={"targets": "unembed"}))
+    live.export(tmp_path / "adapter")
+    tiny.assert_same_scores(live, tiny.oracle(folder, tmp_path / "adapter"))
+
+
+def test_the_per_expert_export_is_whole_for_servers(model, tmp_path):
+    lora = {"rank": 4, "moe_rank_scaling": True, "targets": "v_proj,*.experts.down_proj", "dropout": 0.1}
+    tiny.engine(model("qwen3_moe"), lora=lora).export(tmp_path / "out")
+    tensors, config = load_file(tmp_path / "out" / WEIGHTS), json.loads((tmp_path / "out" / CONFIG).read_text())
+    assert len(tensors) == 2 * 2 * (3 + 3 * tiny.EXPERTS)
+    assert config["lora_dropout"] == 0 and not any(re.search(r"experts\.\d", name) for name in config["target_modules"])
+    for key in (key for key in tensors if "lora_A" in key):
+        name = key.removesuffix(".lora_A.weight")  # vLLM matches the indexed name
+        ranks = [rank for pattern, rank in config["rank_pattern"].items() if re.fullmatch(rf".*\.{pattern}", name)]
+        assert len(tensors[key]) == (ranks or [config["r"]])[0] == (2 if "experts" in key else 4)
+
+
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [
+        *((family, {}) for family in tiny.FAMILIES),
+        ("granitemoe", {"use_rslora": True, "rank_pattern": {"experts.down_proj": 2}, "alpha_pattern": {"v_proj": 1}}),
+        ("granitemoe", {"target_parameters": ["experts.gate_up_proj"]}),
+        ("granitemoe", {"target_parameters": ["layers.1.block_sparse_moe.experts.down_proj"]}),
+        ("qwen3_moe", {"target_modules": "all-linear", "target_parameters": None}),  # the router too
+        ("qwen3_moe", {"target_modules": ["q_proj", "gate_proj", "up_proj", "down_proj"], "target_parameters": None}),
+        ("llama", {"target_modules": ["q_proj", "lm_head"]}),  # PEFT saves the base's head beside it
+        ("llama", {"target_modules": r".*\.[qv]_proj", "exclude_modules": ["layers.0.self_attn.q_proj"]}),
+        ("llama", {"target_modules": ["o_proj"], "layers_to_transform": [1]}),
+    ],
+    ids=str,
+)
+def test_adapters_from_peft_load_and_export_again(model, tmp_path, family, options):
+    folder = model(family)
+    adapter = tiny.save_peft_adapter(tmp_path / "adapter", folder, **options)
+    live = tiny.engine(folder, adapter=adapter)
+    tiny.assert_same_scores(live, tiny.oracle(folder, adapter))
+    live.export(tmp_path / "again")
+    tiny.assert_same_scores(live, tiny.oracle(folder, tmp_path / "again"))
+
+
+@pytest.mark.parametrize("export", ["fused", "per_expert"])
+def test_one_expert_changes_that_expert_alone(model, tmp_path, export):
+    folder = model("qwen3_moe")
+    live = tiny.engine(folder, lora={"rank": 3, "targets": "mlp", "export": export})
+    with torch.no_grad():
+        for name, parameter in live.trainable_parameters().items():
+            parameter[2] += name.endswith("lora_B")
+    live.export(tmp_path / "out")
+    base, merged = (
+        tiny.oracle(folder).state_dict(),
+        tiny.oracle(folder, tmp_path / "out").merge_and_unload().state_dict(),
+    )
+    for name, weight in base.items():
+        changed = [index for index, part in enumerate(weight) if not torch.equal(part, merged[name][index])]
+        assert changed == ([2] if weight.ndim == 3 else [])
+
+
+def test_per_expert_tensors_from_elsewhere_with_rslora(model, tmp_path):
+    """PEFT itself scales these wrongly, so the oracle is merged by hand."""
+    folder, tensors = model("qwen3_moe"), {}
+    reference = tiny.oracle(folder)
+    for layer, block in enumerate(reference.model.layers):
+        for expert in range(tiny.EXPERTS):
+            gate, up = block.mlp.experts.gate_up_proj.data[expert].chunk(2)
+            for leaf, weight in {"gate": gate, "up": up, "down": block.mlp.experts.down_proj.data[expert]}.items():
+                a, b = torch.randn(4, weight.shape[1]) / 5, torch.randn(len(weight), 4) / 5
+                name = f"base_model.model.model.layers.{layer}.mlp.experts.{expert}.{leaf}_proj"
+                tensors |= {f"{name}.lora_A.weight": a, f"{name}.lora_B.weight": b}
+                weight += (6 if leaf == "up" else 3) / 2 * b @ a
+    save_file(tensors, tmp_path / WEIGHTS)
+    config = {"r": 4, "lora_alpha": 3, "use_rslora": True, "alpha_pattern": {"up_proj": 6}}
+    (tmp_path / CONFIG).write_text(json.dumps(config | {"target_modules": ["gate_proj", "up_proj", "down_proj"]}))
+    tiny.assert_same_scores(tiny.engine(folder, adapter=tmp_path), reference)
+
+    tiny.edit_tensors(tmp_path / WEIGHTS, lambda all_: {k: v for k, v in all_.items() if "1.mlp.experts.3.up" not in k})
+    with pytest.raises(UserError, match=r"layers.1.mlp.experts.3.up_proj.lora_A.weight is missing"):
+        tiny.engine(folder, adapter=tmp_path)
+
+
+def renamed(old, new):
+    return lambda tensors: {name.replace(old, new): each for name, each in tensors.items()}
+
+
+def without(text):
+    return lambda tensors: {name: each for name, each in tensors.items() if text not in name}
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        renamed("model.model.", "model.language_model.model."),
+        renamed("model.model.", "model.model.language_model."),
+        renamed("base_model.model.", ""),
+        renamed(".weight", ".default.weight"),
+    ],
+)
+def test_other_key_prefixes(model, tmp_path, edit):
+    folder = model("granitemoe")
+    reference = tiny.oracle(folder, tiny.save_peft_adapter(tmp_path, folder))
+    tiny.edit_tensors(tmp_path / WEIGHTS, edit)
+    tiny.assert_same_scores(tiny.engine(folder, adapter=tmp_path), reference)
+
+
+V_PROJ = "base_model.model.model.layers.1.self_attn.v_proj"
+
+
+@pytest.mark.parametrize(
+    ("edit", "config", "named"),
+    [
+        (renamed("1.self_attn.v_proj", "1.self_attn.x_proj"), {}, "1.self_attn.x_proj"),
+        (
+            renamed("1.self_attn.v_proj.lora_B", "1.self_attn.v_prj.lora_B"),
+            {},
+            "v_proj.lora_B.weight is missing.*v_prj",
+        ),
+        (without(f"{V_PROJ}.lora_A"), {}, f"{V_PROJ}.lora_A.weight is missing"),
+        (without(V_PROJ), {}, "targets model.layers.1.self_attn.v_proj"),
+        (without("1.block_sparse_moe.experts.base_layer"), {}, "layers.1.block_sparse_moe.experts.gate_up_proj"),
+        (lambda all_: all_ | {f"{V_PROJ}.lora_A.weight": torch.full((3, 32), torch.nan)}, {}, "not finite"),
+        (lambda all_: all_ | renamed("base_model.", "")(all_), {}, "are the same tensor"),
+        (
+            lambda all_: all_ | {"lm_head.base_layer.weight": torch.ones(tiny.VOCABULARY, 32)},
+            {},
+            "differs from the base",
+        ),
+        (dict, {"rank_pattern": {"experts.down_proj": 18}}, "experts.lora_A.weight has shape"),
+        (dict, {"rank_pattern": {"(": 1}}, "not a regular expression"),
+        (dict, {"target_parameters": None}, "target_parameters"),
+        (dict, {"peft_version": "0.18.1"}, "0.18.1"),
+        (dict, {"use_dora": True}, "use_dora"),
+        (dict, {"bias": "all"}, "bias"),
+        (dict, {"modules_to_save": ["lm_head"]}, "modules_to_save"),
+        (dict, {"init_lora_weights": "pissa_niter_4"}, "pissa"),
+        (dict, {"peft_type": "IA3"}, "IA3"),
+    ],
+)
+def test_a_faulty_adapter_is_refused_by_name(model, tmp_path, edit, config, named):
+    tiny.save_peft_adapter(tmp_path, model("granitemoe"))
+    tiny.edit_tensors(tmp_path / WEIGHTS, edit)
+    tiny.edit_json(tmp_path / CONFIG, **config)
+    with pytest.raises(UserError, match=named):
+        tiny.engine(model("granitemoe"), adapter=tmp_path)
+
+
+@pytest.mark.parametrize("other", [{"num_hidden_layers": 1}, {"num_hidden_layers": 3}, {"hidden_size": 16}], ids=str)
+def test_an_adapter_for_another_model_is_refused(model, tmp_path, other):
+    tiny.save_peft_adapter(tmp_path, model("llama", **other), target_modules=["q_proj"])
+    with pytest.raises(UserError, match="q_proj"):
+        tiny.engine(model("llama"), adapter=tmp_path)
+
+
+@pytest.mark.parametrize("lora", [{"rank": 8}, {"alpha": 1}, {"targets": "attn"}, {"experts": "separate"}], ids=str)
+def test_a_warm_start_refuses_settings_that_it_would_ignore(model, tmp_path, lora):
+    folder = model("granitemoe")
+    tiny.save_peft_adapter(tmp_path, folder)
+    tiny.engine(folder, adapter=tmp_path, lora={"rank": 3, "alpha": 7, "targets": "attn,mlp", "experts": "fused"})
+    with pytest.raises(UserError, match=f"Remove lora.{next(iter(lora))}"):
+        tiny.engine(folder, adapter=tmp_path, lora=lora)

@@ -1,0 +1,137 @@
+"""Each fast op against its plain twin, or against a formula."""
+
+import pytest
+import tiny
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from graftwork.batch.layout import Segment
+from graftwork.batch.noise import draw
+from graftwork.ops import logprobs
+from graftwork.ops.attention import tree_attention
+from graftwork.ops.grouped import Routes, grouped_linear
+from graftwork.ops.low_rank import Dropout
+from graftwork.ops.norm import plain_rms_norm, rms_norm
+from graftwork.ops.rotary import plain_rotate, rotate
+
+
+def random(*shape, dtype=torch.float32):
+    return torch.randn(*shape, generator=torch.Generator().manual_seed(sum(shape))).to(dtype)
+
+
+def value_and_gradients(function, *inputs):
+    inputs = [each.clone().requires_grad_() for each in inputs]
+    output = function(*inputs)
+    grads = torch.autograd.grad(output, inputs, random(*output.shape, dtype=output.dtype))
+    return {str(index): each.float() for index, each in enumerate((output.detach(), *grads))}
+
+
+def assert_twins(fast, plain, *inputs, tolerance=1e-5):
+    tiny.assert_close(value_and_gradients(fast, *inputs), value_and_gradients(plain, *inputs), tolerance)
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 2e-2)])
+@pytest.mark.parametrize("kernel", ["torch_mm", "loop"])
+@pytest.mark.parametrize(("inputs", "outputs"), [(16, 8), (16, 1), (2, 16), (3, 5)])
+def test_grouped_gemm_at_any_rank_and_with_idle_experts(kernel, inputs, outputs, dtype, tolerance):
+    routes = Routes.sort(torch.tensor([[4, 1], [1, 2], [2, 4], [1, 4], [4, 1]]), experts=6)
+    assert_twins(
+        lambda x, weight: grouped_linear(x, weight, routes, kernel),
+        lambda x, weight: torch.einsum("ni,noi->no", x, weight[routes.experts]),
+        random(10, inputs, dtype=dtype),
+        random(6, outputs, inputs, dtype=dtype),
+        tolerance=tolerance,
+    )
+
+
+def test_grouped_gemm_takes_a_broadcast_gradient():
+    routes, x = Routes.sort(torch.tensor([[0], [1], [1]]), experts=2), random(3, 4).requires_grad_()
+    weight = random(2, 4, 4)
+    grouped_linear(x, weight, routes, "torch_mm").sum().backward()
+    torch.testing.assert_close(x.grad, weight.sum(1)[[0, 1, 1]])
+
+
+def test_routes_are_summed_in_fp32():
+    routes = Routes.sort(torch.arange(3)[None], experts=3)
+    rows = torch.tensor([[1000.0], [1.0], [-1000.0]], dtype=torch.bfloat16)
+    assert routes.combine(rows, torch.ones(1, 3)).item() == 1
+
+
+@st.composite
+def trees(draw):
+    lengths = draw(st.lists(st.sampled_from([1, 2, 9, 30]), min_size=1, max_size=5))
+    return [Segment(length, draw(st.sampled_from([None, *range(index)]))) for index, length in enumerate(lengths)]
+
+
+def assert_attention_equals_one_mask(segments, window):
+    paths, size = [], 0
+    for segment in segments:
+        paths.append([*([] if segment.parent is None else paths[segment.parent]), *range(size, size + segment.length)])
+        size += segment.length
+    visible = torch.zeros(size, size, dtype=torch.bool)
+    for path in paths:
+        for depth, token in enumerate(path):
+            visible[token, path[: depth + 1][-(window or size) :]] = True
+
+    def plain(q, k, v):
+        k, v = k.repeat_interleave(2, dim=1), v.repeat_interleave(2, dim=1)
+        scores = torch.einsum("qhd,khd->hqk", q, k).mul(0.4).masked_fill(~visible, -torch.inf)
+        return torch.einsum("hqk,khd->qhd", scores.softmax(-1), v)
+
+    inputs = random(size, 4, 8), random(size, 2, 8), random(size, 2, 8).flip(0, 2)
+    actual = value_and_gradients(lambda *qkv: tree_attention(*qkv, segments, 0.4, window), *inputs)
+    torch.testing.assert_close(actual, value_and_gradients(plain, *inputs), atol=2e-5, rtol=1e-4)
+
+
+@given(trees(), st.sampled_from([None, 1, 4, 20]))
+def test_attention_over_a_tree(segments, window):
+    assert_attention_equals_one_mask(segments, window)
+
+
+@pytest.mark.parametrize("window", [None, 100, 600])
+def test_attention_past_one_block_of_queries(window):
+    assert_attention_equals_one_mask([Segment(700, None), Segment(530, 0)], window)
+
+
+@pytest.mark.parametrize("chunk", [1, 200, 2**25])
+def test_chunked_logprobs(monkeypatch, chunk):
+    monkeypatch.setattr(logprobs, "CHUNK_ELEMENTS", chunk)
+    hidden, weight, targets = random(11, 6), random(50, 6), torch.arange(11) * 4
+
+    def plain(hidden, weight=weight):
+        return (hidden @ weight.T).log_softmax(1)[range(11), targets]
+
+    def recomputed(hidden, weight):
+        return logprobs.recomputed_logprobs(lambda x, _: x @ weight.T, hidden, targets, 50)
+
+    assert_twins(lambda hidden: logprobs.frozen_head_logprobs(hidden, weight, targets), plain, hidden)
+    assert_twins(recomputed, plain, hidden, weight)
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 2e-2)])
+@pytest.mark.parametrize("shape", [(7, 12), (7, 3, 12)])
+def test_rms_norm(shape, dtype, tolerance):
+    inputs = random(*shape, dtype=dtype), random(12, dtype=dtype)
+    assert_twins(lambda *xw: rms_norm(*xw, 0.01), lambda *xw: plain_rms_norm(*xw, 0.01), *inputs, tolerance=tolerance)
+
+
+def test_rotation():
+    cos, sin = 1.3 * random(7, 1, 4).cos(), 1.3 * random(7, 1, 4).sin()
+    assert_twins(lambda x: rotate(x, cos, sin), lambda x: plain_rotate(x, cos, sin), random(7, 3, 8))
+
+
+@pytest.mark.parametrize("rate", [0.05, 0.5])
+def test_dropout_is_unbiased_and_independent(rate):
+    mask = Dropout(rate, draw(torch.tensor(5), torch.arange(4000))).mask(torch.empty(4000, 30))
+    assert ((mask == 0).float().mean(0) - rate).abs().max() < 0.035
+    assert mask.mean().item() == pytest.approx(1, abs=0.01)
+    assert (mask.T.corrcoef() - torch.eye(30)).abs().max() < 0.08
+    assert abs(torch.stack([mask[1:].flatten(), mask[:-1].flatten()]).corrcoef()[0, 1]) < 0.02
+
+
+def test_draws_are_splitmix64():
+    assert [bits % 2**64 for bits in draw(torch.tensor(0), torch.arange(1, 3)).tolist()] == [
+        0xE220A8397B1DCDAF,
+        0x6E789E6AA1B965F4,
+    ]

@@ -1,0 +1,89 @@
+import pytest
+import tiny
+import torch
+
+from graftwork import UserError
+
+MIXED = {"mlp_only_layers": [0]}
+ATTENTION = {f"{layer}.self_attn.{leaf}_proj" for layer in (0, 1) for leaf in "qkvo"}
+DENSE = {f"0.mlp.{leaf}_proj" for leaf in ("gate", "up", "down")}
+ROUTED = {"1.mlp.experts.gate_up_proj", "1.mlp.experts.down_proj"}
+
+
+def ranks(folder, **lora):
+    parameters = tiny.engine(folder, lora=lora).trainable_parameters()
+    return {
+        name.removeprefix("model.layers.").removesuffix(".lora_A"): each.shape[-2]
+        for name, each in parameters.items()
+        if name.endswith("lora_A")
+    }
+
+
+@pytest.mark.parametrize(
+    ("lora", "expected"),
+    [
+        ({}, ATTENTION | DENSE | ROUTED),
+        ({"targets": "*"}, ATTENTION | DENSE | ROUTED | {"lm_head"}),
+        ({"targets": "mlp"}, DENSE | ROUTED),
+        ({"targets": " attn, lm_head,attn"}, ATTENTION | {"lm_head"}),
+        ({"targets": ["unembed", "down_proj"]}, {"lm_head", "0.mlp.down_proj", "1.mlp.experts.down_proj"}),
+        ({"targets": "gate_proj,up_proj"}, {"0.mlp.gate_proj", "0.mlp.up_proj", "1.mlp.experts.gate_up_proj"}),
+        ({"targets": "gate_proj"}, {"0.mlp.gate_proj", "1.mlp.experts.gate_proj"}),
+        (
+            {"targets": "*.experts.*", "experts": "separate"},
+            {f"1.mlp.experts.{x}_proj" for x in ("gate", "up", "down")},
+        ),
+        ({"targets": "attn", "exclude": "model.layers.0.self_attn.o_proj"}, ATTENTION - {"0.self_attn.o_proj"}),
+        ({"exclude": "*.experts.*"}, ATTENTION | DENSE),
+    ],
+)
+def test_selection(model, lora, expected):
+    assert ranks(model("qwen3_moe", **MIXED), **lora).keys() == expected
+
+
+def test_excluding_both_halves_of_a_packed_weight_is_pointed_out(model, caplog):
+    assert "1.mlp.experts.gate_up_proj" in ranks(model("qwen3_moe", **MIXED), exclude="gate_proj,up_proj")
+    assert "gate_up_proj and its like stay trained" in caplog.text
+
+
+def test_ranks_by_pattern_and_by_top_k(model, caplog):
+    pattern = {"*.experts.down_proj": 7, "down_proj": 1}
+    found = ranks(model("qwen3_moe", **MIXED), targets="mlp", rank=5, moe_rank_scaling=True, rank_pattern=pattern)
+    assert list(found.values()) == [5, 5, 1, 2, 7]
+    assert "does not divide" in caplog.text
+
+
+def test_mlp_trains_dense_and_routed_weights_but_no_router(model, tmp_path):
+    folder = model("qwen3_moe", **MIXED)
+    live = tiny.engine(folder, lora={"targets": "mlp"})
+    live.forward_backward(tiny.examples())
+    live.optim_step()
+    live.export(tmp_path / "out")
+    base, merged = (
+        tiny.oracle(folder).state_dict(),
+        tiny.oracle(folder, tmp_path / "out").merge_and_unload().state_dict(),
+    )
+    changed = {name for name in base if not torch.equal(base[name], merged[name])}
+    assert {name.removeprefix("model.layers.").removesuffix(".weight") for name in changed} == DENSE | ROUTED
+
+
+@pytest.mark.parametrize(
+    ("family", "lora", "named"),
+    [
+        ("qwen3_moe", {"targets": "attn,qproj"}, "qproj matches no.*Did you mean q_proj"),
+        ("qwen3_moe", {"targets": "experts.down_proj"}, r"write \*.experts.down_proj"),
+        ("qwen3_moe", {"targets": "gate"}, "gate matches no"),
+        ("qwen3_moe", {"targets": "all-linear,lm_head"}, "stands alone"),
+        ("qwen3_moe", {"targets": "attn,,mlp"}, "empty entry"),
+        ("qwen3_moe", {"targets": "attn", "exclude": "attn"}, "nothing to train"),
+        ("qwen3_moe", {"targets": "attn", "exclude": "lm_head"}, "lora.exclude: lm_head matches no target"),
+        ("qwen3_moe", {"targets": "q_proj,k_proj", "exclude": "q_proj"}, "both named"),
+        ("qwen3_moe", {"rank_pattern": {"w1": 2}}, "lora.rank_pattern: w1"),
+        ("qwen3_moe", {"rank": 1, "moe_rank_scaling": True}, "rank 0"),
+        ("llama", {"moe_rank_scaling": True}, "lora.moe_rank_scaling is for routed experts"),
+    ],
+    ids=str,
+)
+def test_mistakes(model, family, lora, named):
+    with pytest.raises(UserError, match=named):
+        ranks(model(family), **lora)
