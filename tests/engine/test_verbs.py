@@ -127,7 +127,7 @@ def test_a_folder_is_replaced_only_on_request(model, tmp_path, verb):
 def test_what_is_not_finite_leaves_weights_and_no_gradient(model, loss):
     live = tiny.engine(model("llama"))
     before = snapshot(live)
-    with pytest.raises(RunError, match="nan|inf"):
+    with pytest.raises(RunError, match=r"nan|inf"):
         live.forward_backward(tiny.examples(), loss)
         live.optim_step()
     assert_identical(snapshot(live), before)

@@ -78,9 +78,9 @@ def test_rope_in_every_spelling(model, tmp_path, rope, spelling):
 @pytest.mark.parametrize("family", tiny.FAMILIES)
 def test_absent_fields_take_the_defaults_of_transformers(model, tmp_path, family):
     optional = (
-        "rope_parameters rms_norm_eps hidden_act tie_word_embeddings attention_bias mlp_bias sliding_window layer_types "
+        "rope_parameters rms_norm_eps hidden_act tie_word_embeddings attention_bias mlp_bias sliding_window "
         "use_sliding_window norm_topk_prob decoder_sparse_step mlp_only_layers max_position_embeddings "
-        "embedding_multiplier attention_multiplier residual_multiplier logits_scaling"
+        "layer_types embedding_multiplier attention_multiplier residual_multiplier logits_scaling"
     )
     folder = edited(model(family), tmp_path / "model", optional.split())
     tiny.assert_same_scores(tiny.engine(folder), tiny.oracle(folder))

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from graftwork.batch.layout import Segment
 from graftwork.batch.noise import draw
 from graftwork.ops import logprobs
+from graftwork.ops.activation import ACTIVATIONS
 from graftwork.ops.attention import tree_attention
 from graftwork.ops.grouped import Routes, grouped_linear
 from graftwork.ops.low_rank import Dropout
@@ -114,6 +115,14 @@ def test_chunked_logprobs(monkeypatch, chunk):
 def test_rms_norm(shape, dtype, tolerance):
     inputs = random(*shape, dtype=dtype), random(12, dtype=dtype)
     assert_twins(lambda *xw: rms_norm(*xw, 0.01), lambda *xw: plain_rms_norm(*xw, 0.01), *inputs, tolerance=tolerance)
+
+
+@pytest.mark.parametrize("name", ACTIVATIONS)
+def test_an_activation_replays_as_under_autograd(name):
+    activation, pre = ACTIVATIONS[name], random(5, 12)
+    output, pull_back = activation.replay(pre)
+    expected = value_and_gradients(lambda pre: activation(*pre.chunk(2, dim=1)), pre)
+    tiny.assert_close({"0": output, "1": pull_back(random(5, 6))}, expected)
 
 
 def test_rotation():

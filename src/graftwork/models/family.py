@@ -12,8 +12,9 @@ from pydantic import BaseModel, ConfigDict, PositiveFloat, PositiveInt, field_va
 from graftwork.models.decoder import DecoderSpec, LayerSpec
 from graftwork.models.rope import RopeParameters
 from graftwork.nn.attention import AttentionSpec, Rope
-from graftwork.nn.mlp import ACTIVATIONS, MlpSpec
+from graftwork.nn.mlp import MlpSpec
 from graftwork.nn.moe import MoeSpec
+from graftwork.ops.activation import ACTIVATIONS
 
 LayerType = Literal["full_attention", "sliding_attention"]
 ExpertLayout = Literal["per_expert", "fused"]

@@ -1,33 +1,14 @@
 """The gated feed-forward block."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from graftwork.batch.layout import AdapterUse
 from graftwork.nn.linear import Linear
 from graftwork.nn.recompute import call
+from graftwork.ops.activation import GatedActivation
 from graftwork.ops.runtime import Runtime
-from graftwork.ops.streamed_experts import GatedActivation
-
-
-def _gated(function: Callable[[Tensor], Tensor]) -> GatedActivation:
-    return lambda gate, up: function(gate) * up
-
-
-_SWIGLU, _TANH_GEGLU = _gated(F.silu), _gated(partial(F.gelu, approximate="tanh"))
-# By the names that `hidden_act` takes.
-ACTIVATIONS = {
-    "silu": _SWIGLU,
-    "swish": _SWIGLU,
-    "gelu": _gated(F.gelu),
-    "gelu_new": _TANH_GEGLU,
-    "gelu_pytorch_tanh": _TANH_GEGLU,
-    "relu": _gated(F.relu),
-}
 
 
 @dataclass(frozen=True)

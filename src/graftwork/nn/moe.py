@@ -12,9 +12,10 @@ from graftwork.batch.layout import AdapterUse
 from graftwork.batch.noise import draw
 from graftwork.nn.linear import GroupedLinear, Linear
 from graftwork.nn.recompute import call
+from graftwork.ops.activation import GatedActivation
 from graftwork.ops.grouped import Routes
 from graftwork.ops.runtime import ExpertKernel, Runtime
-from graftwork.ops.streamed_experts import GatedActivation, streamed_experts
+from graftwork.ops.streamed_experts import streamed_experts
 
 GATE, UP = "gate_proj", "up_proj"
 

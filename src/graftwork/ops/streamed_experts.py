@@ -6,7 +6,7 @@ the input, the gate/up pre-activation and the rank-r products. Its twin is the `
 Shapes: T tokens, K experts a token, N = T * K routed rows, E experts, H hidden, I intermediate.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate, islice
 from typing import Any, Self
@@ -15,10 +15,9 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from graftwork.ops.activation import GatedActivation
 from graftwork.ops.grouped import Routes
 from graftwork.ops.low_rank import LowRankTerm
-
-GatedActivation = Callable[[Tensor, Tensor], Tensor]
 
 
 @dataclass(frozen=True)
@@ -126,13 +125,11 @@ class _Streamed(torch.autograd.Function):
         dx, d_gates = torch.zeros_like(x, dtype=torch.float32), torch.empty_like(gates)
         for expert, rows in _expert_rows(routes):
             tokens = routes.tokens[rows]
-            halves = [half.detach().requires_grad_() for half in pre[rows].chunk(2, dim=1)]
-            with torch.enable_grad():
-                hidden = activation(*halves)
+            hidden, pull_back = activation.replay(pre[rows])
             dy = d_total.index_select(0, tokens)
             d_gated = down.backward(expert, rows, hidden * gates[rows], down_products, dy, down_grads)
-            torch.linalg.vecdot(d_gated, hidden, out=d_gates[rows, 0])
-            d_pre = torch.cat(torch.autograd.grad(hidden, halves, d_gated.mul_(gates[rows])), dim=1)
+            torch.sum(hidden.mul_(d_gated), 1, keepdim=True, out=d_gates[rows])
+            d_pre = pull_back(d_gated.mul_(gates[rows]))
             d_rows = gate_up.backward(expert, rows, x.index_select(0, tokens), up_products, d_pre, up_grads)
             dx.index_add_(0, tokens, d_rows.float())
         return None, None, None, None, dx.to(x.dtype), d_gates, *up_grads.tensors, *down_grads.tensors

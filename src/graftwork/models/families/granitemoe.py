@@ -7,8 +7,8 @@ from pydantic import PositiveFloat, PositiveInt
 from graftwork.models.decoder import DecoderSpec
 from graftwork.models.family import Family, Stored
 from graftwork.nn.attention import AttentionSpec
-from graftwork.nn.mlp import ACTIVATIONS
 from graftwork.nn.moe import MoeSpec
+from graftwork.ops.activation import ACTIVATIONS
 
 
 class GraniteMoe(Family):

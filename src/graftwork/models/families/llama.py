@@ -4,7 +4,8 @@ from dataclasses import replace
 
 from graftwork.models.family import Family
 from graftwork.nn.attention import AttentionSpec
-from graftwork.nn.mlp import ACTIVATIONS, MlpSpec
+from graftwork.nn.mlp import MlpSpec
+from graftwork.ops.activation import ACTIVATIONS
 
 
 class Llama(Family):

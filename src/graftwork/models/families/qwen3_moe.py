@@ -4,8 +4,9 @@ from pydantic import AliasChoices, Field, NonNegativeInt, PositiveInt
 
 from graftwork.models.families.qwen3 import Qwen3
 from graftwork.models.family import Stored
-from graftwork.nn.mlp import ACTIVATIONS, MlpSpec
+from graftwork.nn.mlp import MlpSpec
 from graftwork.nn.moe import MoeSpec
+from graftwork.ops.activation import ACTIVATIONS
 
 
 class Qwen3Moe(Qwen3):
