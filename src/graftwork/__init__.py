@@ -13,11 +13,17 @@ from graftwork.errors import RunError, UserError
 if TYPE_CHECKING:
     from graftwork.batch.example import Example
     from graftwork.engine.engine import BatchResult, Engine
+    from graftwork.rollout.sample import Sample
 
-__all__ = ["BatchResult", "Engine", "Example", "RunError", "Settings", "UserError", "load_settings"]
+__all__ = ["BatchResult", "Engine", "Example", "RunError", "Sample", "Settings", "UserError", "load_settings"]
 
 # Imported on first use, so that `graftwork --help` does not wait for torch.
-_LAZY = {"BatchResult": "engine.engine", "Engine": "engine.engine", "Example": "batch.example"}
+_LAZY = {
+    "BatchResult": "engine.engine",
+    "Engine": "engine.engine",
+    "Example": "batch.example",
+    "Sample": "rollout.sample",
+}
 
 if not TYPE_CHECKING:
 

@@ -12,6 +12,10 @@ class RunError(RuntimeError):
     """A run cannot go on although its input was good: a full disk, a loss that diverged. The command exits 1."""
 
 
+class NotFiniteError(RunError):
+    """A loss, a gradient or a weight has overflowed."""
+
+
 def suggest(word: str, known: Iterable[str]) -> str:
     """A sentence to append to a message, naming the nearest known word if one is near."""
     nearest = difflib.get_close_matches(word, list(known), n=1)

@@ -21,7 +21,7 @@ def examples(draw):
 
 def path_to(batch, token):
     """The flat tokens that `token` sees, itself too, by walking up the segments."""
-    segments = batch.layout.segments
+    segments = batch.layout.context
     ends = np.cumsum([segment.length for segment in segments])
     index, seen = int(np.searchsorted(ends, token, side="right")), []
     while index is not None:
@@ -34,9 +34,11 @@ def path_to(batch, token):
 def test_each_weighted_token_is_scored_once_in_its_own_context(batch, budget, share):
     found = {}
     for micro in Packer(budget, CPU, share_prefixes=share).pack(batch):
-        assert len(micro.tokens) <= budget or len(micro.examples) == 1
-        owners = np.repeat(micro.examples, micro.counts)
-        for owner, output, target, weight in zip(owners, micro.outputs, micro.targets, micro.weights, strict=True):
+        assert len(micro.tokens) <= budget or len(micro.units) == 1
+        owners = np.repeat(micro.units, micro.counts)
+        for owner, output, target, weight in zip(
+            owners, micro.outputs, micro.targets.tokens, micro.weights, strict=True
+        ):
             path = path_to(micro, int(output))
             assert micro.layout.positions[path].tolist() == list(range(len(path)))
             found.setdefault(owner, []).append(([*micro.tokens[path].tolist(), int(target)], float(weight)))

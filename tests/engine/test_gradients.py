@@ -89,13 +89,13 @@ def test_accumulation_is_one_large_batch(model, budget):
 def test_dropout_acts_in_training_alone_and_changes_each_step(model, targets):
     live = tiny.randomized(tiny.engine(model("granitemoe"), lora={"dropout": 0.5, "targets": targets}))
     batch = tiny.examples()
-    clean = live.summed_loss(batch)
+    clean = -torch.cat(live.score(batch, weighted_only=True)).sum().item()
     first, again = (live.forward_backward(batch, normalizer=1).loss for _ in range(2))
     live.optim_step(lr=0)
     second = live.forward_backward(batch, normalizer=1).loss
     assert first == again
     assert min(abs(first - clean), abs(second - clean), abs(first - second)) > 1e-3
-    assert live.summed_loss(batch) == clean
+    assert -torch.cat(live.score(batch, weighted_only=True)).sum().item() == clean
 
 
 def test_the_auxiliary_loss_balances_the_whole_batch(model):

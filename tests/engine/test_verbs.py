@@ -29,9 +29,9 @@ def test_the_public_names_exist():
 def test_a_fresh_adapter_changes_nothing_and_training_leaves_the_base(model, family):
     live, batch = tiny.engine(model(family), lora={"targets": "*"}, optim={"lr": 0.01}), tiny.examples()
     tiny.assert_same_scores(live, tiny.oracle(model(family)))
-    base, start = live.score(batch, adapter=False), snapshot(live)
+    base, start = live.score(batch, policy="base"), snapshot(live)
     step(live), step(live)
-    assert_identical(live.score(batch, adapter=False), base)
+    assert_identical(live.score(batch, policy="base"), base)
     assert all(".lora_" in name and not torch.equal(each, start[name]) for name, each in snapshot(live).items())
 
 

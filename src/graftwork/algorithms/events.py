@@ -1,8 +1,9 @@
 """What a training loop tells those who watch it."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 from graftwork.config.settings import Settings
 
@@ -23,6 +24,7 @@ class RunStart:
 class RunState:
     history: list[Metrics]  # every step so far, those before a resume too
     expert_load: dict[int, list[int]]  # layer -> tokens routed to each expert so far; empty for a dense model
+    samples: Sequence[Mapping[str, Any]] = ()  # prompt, text and reward of the last step's best, then its worst
 
 
 class Observer(Protocol):

@@ -15,7 +15,17 @@ ADAPTER_SHAPE = tuple(f"lora.{key}" for key in SHAPE_KEYS)
 # The saved state means something else, or nothing, under another value of these.
 _FIXED = ("algorithm", "tuning", "seed", "data.holdout", "data.shuffle", "train.batch_size", "optim.name")
 # These may change, and change the result from there on.
-_NOTED = ("dtype", "optim.", "lora.dropout", "moe.aux_loss_coef", "train.steps", "train.epochs")
+_NOTED = (
+    "dtype",
+    "optim.",
+    "lora.dropout",
+    "moe.aux_loss_coef",
+    "train.steps",
+    "train.epochs",
+    "rl.",
+    "dpo.",
+    "sampling.",
+)
 
 
 def check_settings(saved: Mapping[str, Any], settings: Settings) -> None:
@@ -37,6 +47,8 @@ def check_data(saved: Mapping[str, str], fingerprints: Mapping[str, str]) -> Non
     """Validation rows may be added or left out, but not swapped: one curve would then mix two measures."""
     for key, fingerprint in fingerprints.items():
         if saved.get(key, fingerprint) != fingerprint:
+            if key == "adapter":
+                raise UserError("adapter= is this run's reference policy, and it has changed. Restore the first one.")
             raise UserError(
                 f"{key} does not give the tokens that this run was started on: its rows, the tokenizer, the template "
                 "or data.max_length have changed. Restore them, or choose another output."

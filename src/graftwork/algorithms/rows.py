@@ -1,81 +1,119 @@
-"""Which rows train and which validate, and the batch that each step takes."""
+"""Which rows train and which validate, and the order in which they are taken."""
 
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import count
-from typing import Self
+from typing import Generic, Protocol, Self, TypeVar
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from graftwork.batch.example import Example
 from graftwork.batch.noise import draw, key_of
-from graftwork.config.settings import Settings, TrainSettings
-from graftwork.data.dataset import Dataset
+from graftwork.config.settings import Settings
 from graftwork.errors import UserError
 
-OpenDataset = Callable[[str], Dataset]
+Item = TypeVar("Item", covariant=True)
+
+
+class Source(Protocol[Item]):
+    """A `Dataset` of examples, or a `PromptSet`."""
+
+    @property
+    def source(self) -> str: ...
+    @property
+    def trainable(self) -> NDArray[np.int64]: ...
+    @property
+    def fingerprint(self) -> str: ...
+    def __getitem__(self, row: int) -> Item: ...
+    def summary(self) -> str: ...
+    def require_trainable(self) -> None: ...
 
 
 @dataclass(frozen=True)
-class Rows:
-    dataset: Dataset
+class Rows(Generic[Item]):
+    data: Source[Item]
     indices: NDArray[np.int64]
 
     @classmethod
-    def trainable(cls, dataset: Dataset) -> Self:
-        dataset.require_trainable()
-        return cls(dataset, dataset.trainable)
+    def trainable(cls, data: Source[Item]) -> Self:
+        data.require_trainable()
+        return cls(data, data.trainable)
 
     def __len__(self) -> int:
         return len(self.indices)
 
-    def steps_an_epoch(self, batch_size: int) -> int:
-        return math.ceil(len(self) / batch_size)
-
-    def total_steps(self, train: TrainSettings) -> int:
-        return train.steps or math.ceil(round((train.epochs or 1) * self.steps_an_epoch(train.batch_size), 9))
-
-    def batches(self, size: int, seed: int | None, skip: int = 0) -> Iterator[list[Example]]:
-        """Endless batches after the first `skip`, shuffled unless `seed` is None. An epoch's last may be short."""
-        first_epoch, skipped = divmod(skip, self.steps_an_epoch(size))
+    def stream(self, seed: int | None, position: int) -> Iterator[Item]:
+        """Epoch after epoch, from the row at `position` on. Each epoch is shuffled, unless `seed` is None."""
+        first_epoch, skipped = divmod(position, len(self))
         for epoch in count(first_epoch):
             order = self.indices if seed is None else _shuffled(self.indices, key_of(seed, "order", epoch))
-            for start in range(skipped * size if epoch == first_epoch else 0, len(order), size):
-                yield [example for row in order[start : start + size] for example in self.dataset[int(row)]]
+            yield from (self.data[int(row)] for row in order[skipped if epoch == first_epoch else 0 :])
 
-    def windows(self, tokens: int) -> Iterator[list[tuple[int, Example]]]:
-        """Every example with its row's number, in order, about `tokens` at a time."""
-        window, used = [], 0
+    def windows(self, limit: int, size: Callable[[Item], int] = lambda _: 1) -> Iterator[dict[int, Item]]:
+        """Every row by its number, in order, in runs whose sizes add up to about `limit`."""
+        window, used = {}, 0
         for row in map(int, self.indices):
-            for example in self.dataset[row]:
-                window.append((row, example))
-                used += len(example.tokens)
-            if used >= tokens:
+            window[row] = self.data[row]
+            used += size(window[row])
+            if used >= limit:
                 yield window
-                window, used = [], 0
+                window, used = {}, 0
         if window:
             yield window
 
 
-def split(settings: Settings, open_dataset: OpenDataset) -> tuple[Rows, Rows | None]:
-    """The rows to train on, and those to validate on."""
-    data = settings.data
-    if data.train is None:
-        raise UserError("data.train is not set. Give a file, a glob or a hub data set.")
-    if data.eval and data.holdout:
-        raise UserError("data.eval and data.holdout both give validation rows. Keep one.")
-    rows = Rows.trainable(open_dataset(data.train))
-    if not data.holdout:
-        return rows, Rows.trainable(open_dataset(data.eval)) if data.eval else None
+@dataclass(frozen=True)
+class Split(Generic[Item]):
+    train: Rows[Item]
+    held_out: Rows[Item] | None
 
-    held = int(data.holdout) if data.holdout >= 1 else max(1, round(data.holdout * len(rows)))
-    if held >= len(rows):
-        raise UserError(f"data.holdout={data.holdout:g} leaves nothing to train among {len(rows)} rows. Lower it.")
-    order = _shuffled(rows.indices, key_of(settings.seed, "holdout"))
-    return Rows(rows.dataset, np.sort(order[held:])), Rows(rows.dataset, np.sort(order[:held]))
+    @classmethod
+    def open(cls, settings: Settings, open_source: Callable[[str], Source[Item]]) -> Self:
+        data = settings.data
+        if data.train is None:
+            raise UserError("data.train is not set. Give a file, a glob or a hub data set.")
+        if data.eval and data.holdout:
+            raise UserError("data.eval and data.holdout both give validation rows. Keep one.")
+        rows = Rows.trainable(open_source(data.train))
+        if not data.holdout:
+            return cls(rows, Rows.trainable(open_source(data.eval)) if data.eval else None)
+
+        held = int(data.holdout) if data.holdout >= 1 else max(1, round(data.holdout * len(rows)))
+        if held >= len(rows):
+            raise UserError(f"data.holdout={data.holdout:g} leaves nothing to train among {len(rows)} rows. Lower it.")
+        order = _shuffled(rows.indices, key_of(settings.seed, "holdout"))
+        return cls(Rows(rows.data, np.sort(order[held:])), Rows(rows.data, np.sort(order[:held])))
+
+    @property
+    def _sources(self) -> dict[str, Source[Item]]:
+        own = self.held_out is not None and self.held_out.data is not self.train.data
+        return {"data.train": self.train.data} | ({"data.eval": self.held_out.data} if own and self.held_out else {})
+
+    @property
+    def fingerprints(self) -> dict[str, str]:
+        return {key: data.fingerprint for key, data in self._sources.items()}
+
+    @property
+    def facts(self) -> dict[str, str]:
+        lines = [f"{data.source}: {data.summary()}" for data in self._sources.values()]
+        if self.held_out and len(lines) == 1:
+            lines.append(f"{len(self.held_out):,} of those rows, held out")
+        return dict(zip(("Data", "Validation"), lines, strict=False))
+
+
+def evaluation_rows(settings: Settings, open_source: Callable[[str], Source[Item]]) -> Rows[Item]:
+    """`data.eval`, or else the rows that training holds out."""
+    if settings.data.eval:
+        return Rows.trainable(open_source(settings.data.eval))
+    if settings.data.holdout and (rows := Split.open(settings, open_source).held_out):
+        return rows
+    raise UserError("data.eval is not set. Give a file, a glob or a hub data set.")
+
+
+def total_steps(settings: Settings, steps_an_epoch: float) -> int:
+    return settings.train.steps or max(1, math.ceil(round((settings.train.epochs or 1) * steps_an_epoch, 9)))
 
 
 def _shuffled(indices: NDArray[np.int64], key: int) -> NDArray[np.int64]:

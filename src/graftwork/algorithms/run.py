@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from datetime import datetime
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,12 +17,23 @@ from graftwork.algorithms.run_folder import RunFolder
 from graftwork.algorithms.signals import Interrupted, StopSignals
 from graftwork.config.parse import flatten, to_recipe, updated
 from graftwork.config.settings import Settings
+from graftwork.config.training import unused_prefixes
 from graftwork.engine.blueprint import Blueprint, max_length
 from graftwork.engine.engine import Engine
+from graftwork.engine.passes import add_loads
 from graftwork.errors import RunError, UserError
 from graftwork.train.schedule import warmup_steps
 
 log = logging.getLogger(__name__)
+
+
+class Step(NamedTuple):
+    """What one step leaves on record."""
+
+    metrics: Metrics
+    expert_load: dict[int, Tensor]
+    rollouts: Sequence[Mapping[str, Any]] = ()
+    samples: Sequence[Mapping[str, Any]] = ()  # for the report
 
 
 def output_path(settings: Settings) -> Path:
@@ -38,7 +50,8 @@ class Run:
         self._saved = folder.last_checkpoint()
         self._notes = self._saved.notes if self._saved else {}
         self.steps_done: int = self._notes.get("step", 0)
-        self._saved_step = self.steps_done
+        self.position: int = self._notes.get("position", 0)  # rows taken, over all epochs
+        self._saved_step, self._samples = self.steps_done, self._notes.get("samples", ())
         # Chat templates may print the date. A resumed run keeps its first, and so its tokens.
         self.clock = datetime.fromisoformat(self._notes["clock"]) if self._saved else datetime.now()
         self._expert_load = {
@@ -61,6 +74,8 @@ class Run:
         `data` holds a fingerprint for each data setting.
         """
         settings = self._settings = self._resolve(total_steps)
+        if settings.tuning == "lora" and (settings.algorithm == "dpo" or settings.rl.kl_coef):
+            data = {**data, "adapter": self._blueprint.start_fingerprint()}
         self._data = {**self._notes.get("data", {}), **data}
         if self._saved:
             resume.check_settings(self._notes["settings"], settings)
@@ -78,7 +93,9 @@ class Run:
         with ExitStack() as stack:
             stack.enter_context(self.signals)
             self._folder.write_recipe(self._recipe())
-            self._history = self._folder.rewind_metrics(self.steps_done)
+            self._folder.rollouts.rewind(self.steps_done)
+            self._folder.metrics.rewind(self.steps_done)
+            self._history = list(self._folder.metrics.read())
             for observer in self._observers:
                 observer.started(RunStart(settings, self._folder.path, facts, self.steps_done, total_steps))
                 stack.callback(lambda observer=observer: observer.closed(self._state))  # type: ignore[misc]
@@ -92,17 +109,17 @@ class Run:
                     raise
                 self._finish()
             except RunError as error:
-                raise RunError(f"{error} {self._whereabouts()}") from error
+                raise RunError(f"{error}{'' if str(error)[-1].isspace() else ' '}{self._whereabouts()}") from error
 
-    def record(self, metrics: Metrics, expert_load: Mapping[int, Tensor]) -> None:
+    def record(self, step: Step, position: int) -> None:
         """Ends a step."""
-        self._folder.append_metrics(metrics)
-        self.steps_done += 1
-        self._history.append(metrics)
-        for layer, counts in expert_load.items():
-            self._expert_load[layer] = counts.long() + self._expert_load.get(layer, 0)
+        self._folder.rollouts.append(step.rollouts)
+        self._folder.metrics.append([step.metrics])
+        self.steps_done, self.position, self._samples = self.steps_done + 1, position, step.samples
+        self._history.append(step.metrics)
+        self._expert_load = add_loads(self._expert_load, step.expert_load)
         for observer in self._observers:
-            observer.stepped(metrics)
+            observer.stepped(step.metrics)
         if (every := self._settings.train.save_every) and self.steps_done % every == 0:
             self._save()
 
@@ -114,12 +131,15 @@ class Run:
     def _save(self) -> None:
         notes = {
             "step": self.steps_done,
+            "position": self.position,
+            "samples": self._samples,
             "clock": self.clock.isoformat(),
             "settings": flatten(self._settings),
             "data": self._data,
             "expert_load": self._state.expert_load,
         }
-        self._folder.sync_metrics()
+        self._folder.rollouts.sync()
+        self._folder.metrics.sync()
         self._engine.save(self._folder.checkpoint(self.steps_done), notes, overwrite=True)
         self._saved_step = self.steps_done
         self._folder.prune(self.steps_done, self._settings.train.keep_checkpoints)
@@ -128,7 +148,9 @@ class Run:
 
     @property
     def _state(self) -> RunState:
-        return RunState(self._history, {layer: counts.tolist() for layer, counts in self._expert_load.items()})
+        return RunState(
+            self._history, {layer: counts.tolist() for layer, counts in self._expert_load.items()}, self._samples
+        )
 
     def _whereabouts(self) -> str:
         stopped = f"The run stopped after step {self.steps_done}"
@@ -152,5 +174,5 @@ class Run:
     def _recipe(self) -> str:
         """Leaves out the keys that had no say: a warm start's adapter has its own shape."""
         settings = self._settings
-        unused = ("lora.",) if settings.tuning == "full" else resume.ADAPTER_SHAPE if settings.adapter else ()
+        unused = unused_prefixes(settings) + (resume.ADAPTER_SHAPE if settings.adapter else ())
         return to_recipe({key: value for key, value in flatten(settings).items() if not key.startswith(unused)})

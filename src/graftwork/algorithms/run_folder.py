@@ -1,31 +1,30 @@
 """A run's folder: who may write to it, its checkpoints, and its metrics."""
 
-import json
 import logging
-import os
 import re
 import shutil
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Self
 
 from filelock import FileLock, Timeout
 
-from graftwork.algorithms.events import Metrics
-from graftwork.checkpoint.files import sync, writing
+from graftwork.algorithms.json_log import JsonLog
+from graftwork.checkpoint.files import writing
 from graftwork.checkpoint.state import NewerFormatError, SavedState
 from graftwork.errors import UserError
 
 log = logging.getLogger(__name__)
 
-_RUN_ENTRIES = ("metrics.jsonl", "recipe.yaml", "checkpoints", "adapter", "model", "report.html")
+_RUN_ENTRIES = ("metrics.jsonl", "rollouts.jsonl", "recipe.yaml", "checkpoints", "adapter", "model", "report.html")
 
 
 class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
-        self._checkpoints, self._metrics = path / "checkpoints", path / "metrics.jsonl"
+        self.metrics, self.rollouts = JsonLog(path / "metrics.jsonl"), JsonLog(path / "rollouts.jsonl")
+        self._checkpoints = path / "checkpoints"
 
     @classmethod
     @contextmanager
@@ -81,30 +80,6 @@ class RunFolder:
         with writing(path):
             scratch.write_text(text, encoding="utf-8")
             scratch.replace(path)
-
-    def rewind_metrics(self, step: int) -> list[Metrics]:
-        """Drops the lines after `step`, which will be trained again. Returns the others."""
-        history: list[Metrics] = []
-        with writing(self._metrics), self._metrics.open("a+b") as file:
-            file.seek(0)
-            end = 0
-            with suppress(ValueError):  # a line cut by a kill
-                for line in file:
-                    if (metrics := json.loads(line))["step"] > step:
-                        break
-                    history.append(metrics)
-                    end += len(line)
-            os.ftruncate(file.fileno(), end)
-        return history
-
-    def append_metrics(self, metrics: Metrics) -> None:
-        with writing(self._metrics), self._metrics.open("a") as file:
-            file.write(json.dumps(metrics) + "\n")
-
-    def sync_metrics(self) -> None:
-        """Before a checkpoint, so that none is ahead of the lines on disk."""
-        with writing(self._metrics):
-            sync(self._metrics)
 
     def _steps(self) -> list[int]:
         names = (re.fullmatch(r"step-(\d+)", path.name) for path in self._checkpoints.glob("step-*"))

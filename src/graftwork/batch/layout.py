@@ -1,5 +1,6 @@
 """What a forward pass must know about its flat tokens. It is always an argument, never global state."""
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
 
@@ -24,8 +25,36 @@ class AdapterUse:
         return self if self.noise is None else replace(self, noise=self.noise[rows])
 
 
+class Prefill(NamedTuple):
+    """A run of tokens that ends a path through the cache."""
+
+    length: int
+    path: Tensor  # [path] cache slots, the run's own last
+
+
+class DecodeBlock(NamedTuple):
+    """One new token for each of B samples. They lie in a grid of G prompts by N samples, padded with repeats."""
+
+    prompt_slots: Tensor  # [G, P] each prompt's one copy, padded
+    own_slots: Tensor  # [B, C] each sample's completion so far, padded
+    distances: Tensor  # [B, P + C] from the new token back to each of those slots; negative at padding
+    grid: Tensor  # [G * N] the sample in each cell
+    cells: Tensor  # [B] the cell of each sample
+
+
+@dataclass(frozen=True)
+class CacheUse:
+    """Where the tokens' keys and values go, and what each attends to. Prefills come first among the tokens."""
+
+    layers: Mapping[int, Sequence[Tensor]]  # layer -> what its mixer caches, each [heads, slots, width]
+    slots: Tensor  # [tokens]
+    prefills: tuple[Prefill, ...]
+    decodes: tuple[DecodeBlock, ...]
+
+
 @dataclass(frozen=True)
 class Layout:
     positions: Tensor  # [tokens]
-    segments: tuple[Segment, ...]  # in the tokens' order
+    context: tuple[Segment, ...] | CacheUse  # a tree in the tokens' order for training, a cache for sampling
     adapter: AdapterUse
+    routes: Tensor | None = None  # [tokens, layers, top-k] experts to use; -1 leaves the choice to the router

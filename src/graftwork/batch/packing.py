@@ -1,7 +1,8 @@
 """Packs examples into micro-batches of flat tokens, with no padding and each common prefix held once."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import pairwise
 
 import numpy as np
@@ -10,13 +11,17 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from graftwork.batch.example import Example
-from graftwork.batch.layout import AdapterUse, Layout, Segment
+from graftwork.batch.layout import AdapterUse, Layout
 from graftwork.batch.noise import prefix_keys
+from graftwork.batch.targets import KeptTokens, Targets
+from graftwork.batch.tree import MIN_SAVED_TOKENS, prefix_tree
 
-# A shorter common prefix saves less than its extra attention call costs.
-MIN_SHARED_TOKENS = 16
+# One example, or several that one loss reads together and that so share a micro-batch.
+Unit = Example | tuple[Example, ...]
 
-Indices = NDArray[np.int64]
+
+def members(unit: Unit) -> tuple[Example, ...]:
+    return unit if isinstance(unit, tuple) else (unit,)
 
 
 @dataclass(frozen=True)
@@ -24,105 +29,121 @@ class MicroBatch:
     tokens: Tensor  # [tokens]
     layout: Layout
     outputs: Tensor  # [scored] the token whose hidden state predicts each target
-    targets: Tensor  # [scored]
+    targets: Targets
     weights: Tensor  # [scored]
-    examples: tuple[int, ...]  # indices into the batch, in the order of `outputs`
+    units: tuple[int, ...]  # indices into the batch, in the order of `outputs`
     counts: tuple[int, ...]  # scored tokens of each
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class _Sequence:
-    index: int
     example: Example
-    scored: Indices  # positions whose next token is scored
+    scored: NDArray[np.int64]  # positions whose next token is scored
+    routes: NDArray[np.int16] | None
 
-    @property
-    def inputs(self) -> Indices:
+    @cached_property
+    def inputs(self) -> NDArray[np.int64]:
         return self.example.tokens[: self.scored[-1] + 1]
+
+    @cached_property
+    def order(self) -> bytes:
+        """Sorted by this, the sequences with a common prefix are neighbours."""
+        return self.inputs.tobytes()
+
+    def kept(self) -> tuple[NDArray[np.int64], NDArray[np.int32]]:
+        counts, ids = self.example.replay.kept_counts, self.example.replay.kept_ids
+        if counts is None or ids is None:
+            return np.zeros(len(self.scored), np.int64), np.zeros(0, np.int32)
+        return counts[self.scored], ids[np.isin(np.arange(len(counts)), self.scored).repeat(counts)]
 
 
 @dataclass(frozen=True)
 class Packer:
-    budget: int  # tokens in one micro-batch; a longer example goes alone
+    budget: int  # tokens in one micro-batch; a longer unit goes alone
     device: torch.device
     slot: str | None = None
     dropout_key: int | None = None
     score_all: bool = False  # score tokens of weight 0 too
     share_prefixes: bool = True
+    replay_routes: bool = True
 
-    def pack(self, examples: Sequence[Example]) -> Iterator[MicroBatch]:
-        """Examples with nothing to score are in no micro-batch."""
+    def pack(self, units: Sequence[Unit]) -> Iterator[MicroBatch]:
+        """Units with nothing to score are in no micro-batch."""
+        found = {index: sequences for index, unit in enumerate(units) if (sequences := self._sequences(unit))}
+        taken: dict[int, list[_Sequence]] = {}
+        used, previous = 0, None
+        for index, sequences in sorted(found.items(), key=lambda item: item[1][0].order):
+            cost = self._cost(previous, sequences)
+            if taken and used + cost > self.budget:
+                yield self._assemble(taken)
+                taken, used, cost = {}, 0, self._cost(None, sequences)
+            taken[index], used, previous = sequences, used + cost, sequences[-1]
+        if taken:
+            yield self._assemble(taken)
+
+    def _sequences(self, unit: Unit) -> list[_Sequence]:
         sequences = []
-        for index, example in enumerate(examples):
+        for example in members(unit):
             scored = np.arange(len(example.weights)) if self.score_all else np.flatnonzero(example.weights)
             if scored.size:
-                sequences.append(_Sequence(index, example, scored))
-        # Sorted, the sequences with a common prefix are neighbours.
-        sequences.sort(key=lambda sequence: sequence.inputs.tobytes())
-        shared = [0, *(self._common_prefix(*pair) for pair in pairwise(sequences))]
+                sequences.append(_Sequence(example, scored, example.replay.routes if self.replay_routes else None))
+        return sequences
 
-        start, used = 0, 0
-        for index, sequence in enumerate(sequences):
-            # The tree may leave up to MIN_SHARED_TOKENS - 1 common tokens unshared.
-            cost = len(sequence.inputs) - max(0, shared[index] - MIN_SHARED_TOKENS + 1)
-            if index > start and used + cost > self.budget:
-                yield self._assemble(sequences[start:index], shared[start:index])
-                start, used, cost = index, 0, len(sequence.inputs)
-            used += cost
-        if sequences:
-            yield self._assemble(sequences[start:], shared[start:])
+    def _cost(self, previous: _Sequence | None, sequences: list[_Sequence]) -> int:
+        """At most what they add to the tree, which may leave a few common tokens unshared."""
+        return sum(
+            len(sequence.inputs) - max(0, self._common_prefix(before, sequence) - MIN_SAVED_TOKENS + 1)
+            for before, sequence in zip([previous, *sequences], sequences, strict=False)
+        )
 
-    def _common_prefix(self, first: _Sequence, second: _Sequence) -> int:
-        if not self.share_prefixes:
+    def _common_prefix(self, first: _Sequence | None, second: _Sequence) -> int:
+        """Tokens are the same only if they also go to the same experts."""
+        if first is None or not self.share_prefixes or (first.routes is None) != (second.routes is None):
             return 0
         length = min(len(first.inputs), len(second.inputs))
-        differences = np.flatnonzero(first.inputs[:length] != second.inputs[:length])
-        return int(differences[0]) if differences.size else length
+        differs = first.inputs[:length] != second.inputs[:length]
+        if first.routes is not None and second.routes is not None:
+            differs |= (first.routes[:length] != second.routes[:length]).any((1, 2))
+        return int(differs.argmax()) if differs.any() else length
 
-    def _assemble(self, sequences: list[_Sequence], shared: list[int]) -> MicroBatch:
-        segments, places = _prefix_tree([len(sequence.inputs) for sequence in sequences], shared)
+    def _assemble(self, units: dict[int, list[_Sequence]]) -> MicroBatch:
+        sequences = [sequence for unit in units.values() for sequence in unit]
+        ordered = sorted(sequences, key=lambda sequence: sequence.order)
+        shared = [0, *(self._common_prefix(*pair) for pair in pairwise(ordered))]
+        segments, found = prefix_tree([len(sequence.inputs) for sequence in ordered], shared)
+        places = dict(zip(ordered, found, strict=True))
+
         size = sum(segment.length for segment in segments)
         tokens, positions, noise = (np.zeros(size, np.int64) for _ in range(3))
-        for sequence, place in zip(sequences, places, strict=True):
+        routes = next(
+            (np.full((size, *s.routes.shape[1:]), -1, np.int16) for s in ordered if s.routes is not None), None
+        )
+        for sequence, place in places.items():
             tokens[place], positions[place] = sequence.inputs, np.arange(len(place))
             if self.dropout_key is not None:
                 noise[place] = prefix_keys(torch.tensor(sequence.inputs), self.dropout_key).numpy()
+            if routes is not None and sequence.routes is not None:
+                routes[place] = sequence.routes[: len(place)]
 
-        def join(*arrays: NDArray) -> Tensor:
-            return torch.from_numpy(np.concatenate(arrays)).to(self.device)
-
-        adapter = AdapterUse(self.slot, None if self.dropout_key is None else join(noise))
+        adapter = AdapterUse(self.slot, None if self.dropout_key is None else self._join([noise]))
         return MicroBatch(
-            tokens=join(tokens),
-            layout=Layout(join(positions), segments, adapter),
-            outputs=join(*(place[sequence.scored] for sequence, place in zip(sequences, places, strict=True))),
-            targets=join(*(sequence.example.tokens[sequence.scored + 1] for sequence in sequences)),
-            weights=join(*(sequence.example.weights[sequence.scored] for sequence in sequences)),
-            examples=tuple(sequence.index for sequence in sequences),
-            counts=tuple(len(sequence.scored) for sequence in sequences),
+            tokens=self._join([tokens]),
+            layout=Layout(self._join([positions]), segments, adapter, None if routes is None else self._join([routes])),
+            outputs=self._join(places[sequence][sequence.scored] for sequence in sequences),
+            targets=self._targets(sequences),
+            weights=self._join(sequence.example.weights[sequence.scored] for sequence in sequences),
+            units=tuple(units),
+            counts=tuple(sum(len(sequence.scored) for sequence in unit) for unit in units.values()),
         )
 
+    def _targets(self, sequences: list[_Sequence]) -> Targets:
+        counts, ids = zip(*(sequence.kept() for sequence in sequences), strict=True)
+        starts = np.concatenate([[0], *counts]).cumsum()
+        return Targets(
+            self._join(sequence.example.tokens[sequence.scored + 1] for sequence in sequences),
+            self._join(np.full(len(s.scored), s.example.replay.temperature, np.float32) for s in sequences),
+            KeptTokens(self._join(ids), starts) if starts[-1] else None,
+        )
 
-def _prefix_tree(lengths: list[int], shared: list[int]) -> tuple[tuple[Segment, ...], list[Indices]]:
-    """Segments for sorted sequences, and where each sequence's tokens lie among the flat ones.
-
-    `shared[i]` is the length of the prefix that sequence i has in common with sequence i - 1.
-    """
-    segments: list[Segment] = []
-    places = [np.empty(length, np.int64) for length in lengths]
-    size = 0
-    pending: list[tuple[int, int, int, int | None]] = [(0, len(lengths), 0, None)]
-    while pending:
-        first, last, depth, parent = pending.pop()  # sequences [first, last) agree up to `depth`
-        cuts = [index for index in range(first + 1, last) if shared[index] < depth + MIN_SHARED_TOKENS]
-        for low, high in pairwise([first, *cuts, last]):
-            end = min(shared[low + 1 : high], default=lengths[low])
-            if end == depth:
-                continue
-            for place in places[low:high]:
-                place[depth:end] = np.arange(size, size + end - depth)
-            size += end - depth
-            segments.append(Segment(end - depth, parent))
-            if high - low > 1:
-                pending.append((low, high, end, len(segments) - 1))
-    return tuple(segments), places
+    def _join(self, arrays: Iterable[NDArray]) -> Tensor:
+        return torch.from_numpy(np.concatenate(list(arrays))).to(self.device)

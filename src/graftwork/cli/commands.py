@@ -2,28 +2,37 @@
 
 import json
 import logging
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import closing, contextmanager
+from functools import partial
+from typing import Any
 
 import torch
 import typer
 from rich.console import Console
 
-from graftwork.algorithms import sft
-from graftwork.algorithms.evaluate import mean_loss, score_lines
-from graftwork.algorithms.rows import OpenDataset, Rows, split
+from graftwork.algorithms import evaluate as measures
+from graftwork.algorithms.dpo import Dpo
+from graftwork.algorithms.events import Metrics
+from graftwork.algorithms.rl import Rl
+from graftwork.algorithms.rows import Rows, Split, evaluation_rows
 from graftwork.algorithms.run import Run, output_path
 from graftwork.algorithms.run_folder import RunFolder
+from graftwork.algorithms.sft import Sft
 from graftwork.algorithms.signals import Interrupted
+from graftwork.batch.noise import key_of
+from graftwork.cli.inputs import Inputs
 from graftwork.cli.terminal import console, counting
 from graftwork.config.settings import Settings
+from graftwork.config.training import for_training
 from graftwork.data import preview
-from graftwork.data.dataset import Dataset
 from graftwork.data.encoder import RowEncoder
-from graftwork.engine.blueprint import Blueprint, row_encoder
+from graftwork.data.readers import Row, read_rows
+from graftwork.data.shapes import is_multiple_choice
+from graftwork.engine.blueprint import Blueprint
 from graftwork.engine.engine import Engine
+from graftwork.engine.policies import PolicyName
 from graftwork.errors import RunError, UserError
-from graftwork.models.source import ModelSource
 from graftwork.report.observers import observers_for
 
 log = logging.getLogger(__name__)
@@ -43,11 +52,17 @@ def _explaining_stops() -> Iterator[None]:
 
 @_explaining_stops()
 def train(settings: Settings) -> None:
+    settings = for_training(settings)
     with RunFolder.claim(output_path(settings), settings.resume) as folder:
         blueprint = Blueprint(settings)
         run = Run(blueprint, folder, observers_for(settings, console))
-        with _datasets(row_encoder(blueprint.source, settings, run.clock)) as open_dataset:
-            sft.train(settings, run, *split(settings, open_dataset))
+        with closing(Inputs(blueprint, run.clock)) as inputs:
+            if settings.is_rl:
+                Rl(settings, run, Split.open(settings, inputs.prompts), inputs.collector()).train()
+            else:
+                (Dpo if settings.algorithm == "dpo" else Sft)(
+                    settings, run, Split.open(settings, inputs.examples)
+                ).train()
     print(run.result)
 
 
@@ -56,51 +71,92 @@ def score(settings: Settings) -> None:
     if settings.data.eval is None:
         raise UserError("data.eval is not set. Give the rows to score.")
     blueprint = Blueprint(settings, trainable=False)
-    with _datasets(row_encoder(blueprint.source, settings)) as open_dataset:
-        dataset = open_dataset(settings.data.eval)
-        log.info("%s: %s", dataset.source, dataset.summary())
-        for line in score_lines(Engine(blueprint), dataset):
-            print(json.dumps(line), flush=True)
+    with closing(Inputs(blueprint)) as inputs:
+        dataset = inputs.examples(settings.data.eval)
+        rows = _announced(Rows(dataset, torch.arange(len(dataset)).numpy()))
+        _print_lines(measures.score_lines(Engine(blueprint), rows))
+
+
+@_explaining_stops()
+def generate(settings: Settings) -> None:
+    if not (settings.prompt or settings.data.eval or settings.data.holdout):
+        raise UserError('There is nothing to answer. Give prompt="..." or data.eval=FILE.')
+    blueprint = Blueprint(settings, trainable=False)
+    with closing(Inputs(blueprint)) as inputs:
+        if settings.prompt is None:
+            rows = _announced(evaluation_rows(settings, inputs.prompts))
+            _print_lines(measures.sample_lines(Engine(blueprint), rows))
+            return
+        ids = inputs.encoder.encode_prompt(Row({"prompt": settings.prompt}, "prompt"), named=False).ids
+        blueprint.completion_limit(len(ids), settings.sampling.max_new_tokens, "prompt")
+    engine = Engine(blueprint)
+    for place in range(settings.sampling.n or 1):
+        print("\n" * bool(place), end="")
+        for piece in engine.stream(ids, seed=key_of(settings.seed, "prompt", place)):
+            print(
+                preview.printable(piece, console.encoding) if typer.get_text_stream("stdout").isatty() else piece,
+                end="",
+                flush=True,
+            )
+        print()
 
 
 @_explaining_stops()
 def evaluate(settings: Settings, as_json: bool) -> None:
     blueprint = Blueprint(settings, trainable=False)
-    with _datasets(row_encoder(blueprint.source, settings)) as open_dataset:
-        if settings.data.eval:
-            rows: Rows | None = Rows.trainable(open_dataset(settings.data.eval))
-        else:
-            rows = split(settings, open_dataset)[1] if settings.data.holdout else None
-        if rows is None:
-            raise UserError("data.eval is not set. Give the rows to evaluate on.")
-        log.info("%s: %s", rows.dataset.source, rows.dataset.summary())
-        engine, losses = Engine(blueprint), {}
-        for name in ("base", "adapter") if settings.adapter else ("base",):
+    with closing(Inputs(blueprint)) as inputs:
+        rows, measure = _measure(settings, inputs)
+        engine, results = Engine(blueprint), {}
+        policies: dict[str, PolicyName] = {"base": "base", "adapter": "live"} if settings.adapter else {"base": "base"}
+        for name, policy in policies.items():
             with counting(f"Evaluating the {name}"):
-                losses[name], tokens = mean_loss(engine, rows, adapter=name == "adapter")
-    results = {name: {"loss": loss, "perplexity": float(torch.tensor(loss).exp())} for name, loss in losses.items()}
+                results[name] = measure(engine, _announced(rows) if name == "base" else rows, policy=policy)
     if as_json:
-        print(json.dumps({"rows": len(rows), "trained_tokens": tokens, **results}))
+        print(json.dumps({"rows": len(rows), **results}))
         return
-    print(f"{len(rows):,} rows, {tokens:,} trained tokens\n{'':8}{'loss':>9}{'perplexity':>13}")
+    widths = {key: max(len(key), 8) + 2 for key in results["base"]}
+    print(f"{f'{len(rows):,} rows':12}", *(f"{key:>{width}}" for key, width in widths.items()))
     for name, result in results.items():
-        print(f"{name:8}{result['loss']:9.4f}{result['perplexity']:13.3f}")
+        print(
+            f"{name:12}",
+            *(
+                f"{result[key]:{width}{'d' if isinstance(result[key], int) else '.4f'}}"
+                for key, width in widths.items()
+            ),
+        )
 
 
 def data(settings: Settings, rows: int) -> None:
     if not (sources := [source for source in (settings.data.train, settings.data.eval) if source]):
         raise UserError("data.train is not set. Give the rows to show.")
-    encoder = row_encoder(ModelSource.open(settings.model), settings)
-    with _datasets(encoder) as open_dataset:
+    with closing(Inputs(Blueprint(settings.model_copy(update={"adapter": None}), trainable=False))) as inputs:
         for source in sources:
-            preview.show(open_dataset(source), encoder, rows, Console())
+            if settings.is_rl:
+                preview.show_prompts(inputs.prompts(source), inputs.encoder, rows, Console())
+            else:
+                preview.show(inputs.examples(source), inputs.encoder, rows, Console())
 
 
-@contextmanager
-def _datasets(encoder: RowEncoder) -> Iterator[OpenDataset]:
-    def open_dataset(source: str) -> Dataset:
-        with counting(f"Reading {source}") as on_progress:
-            return stack.enter_context(Dataset.build(source, encoder, on_progress))
+def _measure(settings: Settings, inputs: Inputs) -> tuple[Rows[Any], Callable[..., Metrics]]:
+    """What `eval` reports follows from the settings and the first row."""
+    if settings.rl.reward or settings.rl.environment:
+        prompts = evaluation_rows(settings, inputs.prompts)
+        return prompts, partial(measures.mean_reward, collector=inputs.collector(), n=settings.sampling.n or 1)
+    if settings.algorithm == "dpo":
+        return evaluation_rows(settings, inputs.examples), partial(measures.preference_margin, reference="base")
+    source = settings.data.eval or settings.data.train
+    if source and is_multiple_choice(next(read_rows(source, inputs.encoder.columns)).fields):
+        return evaluation_rows(
+            settings, partial(inputs.examples, encode=RowEncoder.encode_choices)
+        ), measures.choice_accuracy
+    return evaluation_rows(settings, inputs.examples), measures.mean_loss
 
-    with ExitStack() as stack:
-        yield open_dataset
+
+def _announced(rows: Rows[Any]) -> Rows[Any]:
+    log.info("%s: %s", rows.data.source, rows.data.summary())
+    return rows
+
+
+def _print_lines(lines: Iterable[dict[str, Any]]) -> None:
+    for line in lines:
+        print(json.dumps(line), flush=True)

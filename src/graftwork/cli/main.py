@@ -36,15 +36,21 @@ def train(arguments: Arguments = None) -> None:
 
 @app.command(epilog=settings_help())
 def score(arguments: Arguments = None) -> None:
-    """Print each token's log-probability for data.eval, a JSON line a row."""
+    """Print each token's log-probability for the rows of data.eval."""
     _run("score", arguments)
+
+
+@app.command(epilog=settings_help())
+def generate(arguments: Arguments = None) -> None:
+    """Stream an answer to prompt=, or sample for each row of data.eval."""
+    _run("generate", arguments)
 
 
 @app.command("eval", epilog=settings_help())
 def evaluate(
     arguments: Arguments = None, as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False
 ) -> None:
-    """Print the loss on data.eval, base beside adapter."""
+    """Print loss, reward or accuracy on data.eval, base beside adapter."""
     _run("evaluate", arguments, as_json=as_json)
 
 

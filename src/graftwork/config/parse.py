@@ -3,6 +3,7 @@
 import codecs
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from functools import cache
 from os import PathLike
 from pathlib import Path
@@ -67,6 +68,11 @@ def flatten(settings: Settings) -> Flat:
 
 def updated(settings: Settings, changes: Flat) -> Settings:
     return _validate(dict(_flatten(settings.model_dump(exclude_unset=True))) | changes)
+
+
+def changed_keys(settings: Settings, *prefixes: str) -> list[str]:
+    """The keys under `prefixes` whose values are not the default."""
+    return [key for key, _ in _flatten(settings.model_dump(exclude_defaults=True)) if key.startswith(prefixes)]
 
 
 def to_recipe(values: Flat) -> str:
@@ -146,14 +152,21 @@ def _takes_text(annotation: Any) -> bool:
 def _parse_value(key: str, text: str) -> Any:
     field = fields().get(key)
     if field is not None and _takes_text(field.annotation):
-        if get_origin(field.annotation) is tuple and text.startswith("[") and text.endswith("]"):
-            # Not through YAML, to which a glob's * is an alias.
-            return [entry.strip().strip("'\"") for entry in text[1:-1].split(",") if text[1:-1].strip()]
+        if get_origin(field.annotation) is tuple:
+            return _parse_texts(text)
         return None if text in ("", "null") and field.default is None else text
     try:
         return yaml.load(text, _Loader)
     except yaml.YAMLError as error:
         raise UserError(f"{key}={text} is not a YAML value{_describe_yaml_error(error)}") from None
+
+
+def _parse_texts(text: str) -> str | list[str]:
+    if not (text.startswith("[") and text.endswith("]")):
+        return text or []
+    with suppress(yaml.YAMLError):
+        return yaml.load(text, yaml.BaseLoader)  # which takes every scalar as text
+    return [entry.strip().strip("'\"") for entry in text[1:-1].split(",")]  # to YAML, a glob's * is an alias
 
 
 def _mapping_of(key: str) -> str | None:

@@ -32,6 +32,9 @@ PositiveAmount = Annotated[float, Field(gt=0), _Number]
 Fraction = Annotated[float, Field(ge=0, lt=1), _Number]
 Rank = Annotated[int, Field(gt=0, le=4096), _Number]
 Recompute = Literal["none", "selective", "full"]
+Texts = Annotated[tuple[Text, ...], BeforeValidator(lambda value: (value,) if isinstance(value, str) else value)]
+
+RL_ALGORITHMS = ("grpo", "gspo", "dapo", "dr_grpo", "cispo")
 
 
 def _setting(default: Any, description: str) -> Any:
@@ -65,7 +68,7 @@ class DataSettings(Section):
 class TrainSettings(Section):
     steps: PositiveCount | None = _setting(None, "Batches to train on, instead of train.epochs")
     epochs: PositiveAmount | None = _setting(None, "Passes over the data. Unset: 1")
-    batch_size: PositiveCount = _setting(8, "Rows in one batch")
+    batch_size: PositiveCount = _setting(8, "Rows (prompts in RL) in one batch")
     micro_batch_tokens: PositiveCount = _setting(2048, "Tokens in one forward pass. Changes memory, never results")
     recompute: Recompute = _setting("none", "What the backward pass recomputes to save memory")
     save_every: Count = _setting(100, "Steps between checkpoints; 0 saves the last step alone")
@@ -118,6 +121,64 @@ class MoeSettings(Section):
     aux_loss_coef: Amount = _setting(0.0, "Weight of the router's load-balancing loss, for tuning=full")
 
 
+class SamplingSettings(Section):
+    n: Annotated[PositiveCount, Field(le=65_536)] | None = _setting(
+        None, "Samples a prompt: the group size in RL. Unset: 8 in RL, 1 elsewhere"
+    )
+    max_new_tokens: PositiveCount = _setting(256, "Tokens in a completion, or in one turn of an episode")
+    temperature: Amount = _setting(1.0, "0 is greedy")
+    top_p: Annotated[PositiveAmount, Field(le=1)] = _setting(
+        1.0, "Sample among the likeliest tokens of this total mass"
+    )
+    top_k: Count = _setting(0, "Sample among this many likeliest tokens; 0 is off")
+    stop: Texts = _setting((), "A text, or a list of texts, that ends a completion")
+    max_batch: PositiveCount = _setting(256, "Samples decoded together")
+    cache_gib: PositiveAmount = _setting(4.0, "Most memory for the key/value cache, which grows as it is needed")
+
+    @field_validator("temperature")
+    @classmethod
+    def _check_temperature(cls, value: float) -> float:
+        if 0 < value < 1e-4:
+            raise ValueError("should be 0, for greedy, or at least 1e-4")
+        return value
+
+
+class RlSettings(Section):
+    reward: Names = _setting((), "exact_match, number, regex, math or file.py:function; a list is summed")
+    regex: Text | None = _setting(None, "What the regex reward searches for. Unset: each row's pattern column")
+    environment: Text | None = _setting(None, "file.py:Class, which answers each turn of an episode")
+    max_turns: PositiveCount = _setting(8, "The model's turns in an episode")
+    timeout: PositiveAmount = _setting(120.0, "Seconds for one call of a reward or an environment")
+    epochs: PositiveCount = _setting(1, "Passes over a rollout batch")
+    minibatches: PositiveCount = _setting(1, "Optimizer steps a pass")
+    clip_low: Annotated[Amount, Field(le=1)] | None = _setting(
+        None, "Ratios are clipped at 1 - this. Unset: 0.2; GSPO 3e-4"
+    )
+    clip_high: Amount | None = _setting(None, "And at 1 + this. Unset: 0.2; GSPO 4e-4; DAPO 0.28")
+    kl_coef: Amount = _setting(0.0, "Weight of the KL divergence from the starting policy")
+    routing_replay: bool = _setting(True, "The trainer reuses the sampler's expert choices")
+    resample: Count | None = _setting(
+        None, "Further rollouts a step, to replace groups whose rewards are all equal. Unset: 0; DAPO 3"
+    )
+    overlong_tokens: Count | None = _setting(
+        None, "Last tokens of the limit over which a penalty grows to -1. Unset: 0; DAPO a fifth of the limit"
+    )
+    mask_truncated: bool = _setting(False, "Do not train on completions that were cut at the limit")
+    offload_optimizer: bool = _setting(False, "Keep optimizer state on the host during rollout")
+
+    @model_validator(mode="after")
+    def _check_companions(self) -> Self:
+        if self.regex and "regex" not in self.reward:
+            raise ValueError("rl.regex is the pattern of the regex reward; add regex to rl.reward")
+        if not self.environment and self.max_turns != RlSettings.model_fields["max_turns"].default:
+            raise ValueError("rl.max_turns bounds episodes, and needs rl.environment")
+        return self
+
+
+class DpoSettings(Section):
+    beta: PositiveAmount = _setting(0.1, "Scale of the log-ratios; a larger one stays nearer the starting policy")
+
+
 class ReportSettings(Section):
     tensorboard: bool = _setting(False, "Write TensorBoard events to the run's tensorboard/ folder")
     wandb: Text | None = _setting(None, "The Weights & Biases project to log to")
@@ -128,25 +189,31 @@ class Settings(Section):
 
     model: Text = Field(description="Hub id or folder")
     adapter: Text | None = _setting(None, "A PEFT adapter: the warm start for train, the adapter in use elsewhere")
-    algorithm: Literal["sft"] = _setting("sft", "The training objective")
+    algorithm: Literal["sft", "grpo", "gspo", "dapo", "dr_grpo", "cispo", "dpo"] = _setting(
+        "sft", "The training objective"
+    )
     tuning: Literal["lora", "full"] = _setting("lora", "Train adapters, or every weight")
     dtype: Literal["auto", "float32", "bfloat16"] = _setting("auto", "Compute type; trained state is always fp32")
     device: Literal["auto", "cpu", "cuda"] = _setting("auto", "Where to compute")
-    seed: Count = _setting(0, "Fixes initialisation, data order and dropout")
+    seed: Count = _setting(0, "Fixes initialisation, data order, dropout and sampling")
     output: Text | None = _setting(None, "The run's folder. Unset: runs/MODEL-DATA")
     resume: bool = _setting(False, "Continue the run in output from its last whole checkpoint")
+    prompt: Text | None = _setting(None, "The text that generate answers, instead of the rows of data.eval")
     data: DataSettings = DataSettings()
     train: TrainSettings = TrainSettings()
     optim: OptimSettings = OptimSettings()
     lora: LoraSettings = LoraSettings()
     moe: MoeSettings = MoeSettings()
+    sampling: SamplingSettings = SamplingSettings()
+    rl: RlSettings = RlSettings()
+    dpo: DpoSettings = DpoSettings()
     report: ReportSettings = ReportSettings()
 
     @field_validator("algorithm", mode="before")
     @classmethod
     def _refuse_ppo(cls, value: Any) -> Any:
         if value == "ppo":
-            raise ValueError("PPO needs a critic, and graftwork has none")
+            raise ValueError("PPO needs a critic, and graftwork has none; grpo uses the same clipped objective")
         return value
 
     @model_validator(mode="after")
@@ -158,6 +225,15 @@ class Settings(Section):
         if self.tuning == "full" and (changed := self.lora.model_dump(exclude_defaults=True)):
             raise ValueError(f"lora.{next(iter(changed))} has no effect under tuning=full; remove it")
         return self
+
+    @property
+    def is_rl(self) -> bool:
+        return self.algorithm in RL_ALGORITHMS
+
+    @property
+    def token_limit(self) -> int:
+        """The most tokens that the model writes in one completion, over all its turns."""
+        return self.sampling.max_new_tokens * (self.rl.max_turns if self.rl.environment else 1)
 
     @property
     def learning_rate(self) -> float:

@@ -7,9 +7,12 @@ from graftwork.data.audit import Audit
 from graftwork.data.messages import Conversation
 from graftwork.data.shapes import Tokens
 from graftwork.data.stops import Stops
-from graftwork.data.template import ChatTemplate
+from graftwork.data.template import ANSWER, CALL, PROBE, QUESTION, RESULT, ChatTemplate
 from graftwork.data.tokenizer import Tokenizer
 from graftwork.data.turns import split_turn
+from graftwork.errors import UserError
+
+_MARK = "Zq7observation7qZ"
 
 
 class ChatFormat:
@@ -32,6 +35,23 @@ class ChatFormat:
         text = self._template.render(messages, conversation.tools, prompt=True)
         self._audit.check(Conversation(messages, conversation.tools), as_prompt=True)
         return self._encode(text)
+
+    def observation(self, last_token: int, role: str, text: str) -> list[int]:
+        """The tokens between a sampled turn that ended in `last_token` and the next: `text` as a message of `role`.
+
+        They are cut from a small chat, so the tokens that were sampled are never decoded and encoded again.
+        """
+        message = replace(RESULT if role == "tool" else QUESTION, content=text)
+        for turn in (ANSWER, CALL):  # some templates take a tool's result only after a call
+            marked, tail = (
+                self._template.probe(QUESTION, turn, each, prompt=True).partition(PROBE)[2]
+                for each in (replace(message, content=_MARK), message)
+            )
+            if _MARK in marked:
+                tokens = self._encode(tail)
+                end = next((index for index, token in enumerate(tokens) if token in self.stop_ids), None)
+                return tokens if end is None else tokens[end + (last_token in self.stop_ids) :]
+        raise UserError(f'the chat template has no place for a {role} message. Give the environment role = "user".')
 
     def branches(self, conversation: Conversation) -> list[Tokens]:
         """Sequences that train each turn once. A turn joins the sequence with which its prompt starts, if any."""

@@ -9,12 +9,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from graftwork.batch.example import Example
-from graftwork.data.encoder import RowEncoder
-from graftwork.data.readers import read_rows
+from graftwork.data.encoder import EncodedRow, RowEncoder
+from graftwork.data.readers import Row, read_rows
 from graftwork.data.store import ExampleStore
 from graftwork.errors import UserError
 
-_PROGRESS_ROWS = 100
+PROGRESS_ROWS = 100
 _PERCENTILES = (0, 50, 90, 99, 100)
 
 
@@ -44,21 +44,27 @@ class Dataset:
     _store: ExampleStore
 
     @classmethod
-    def build(cls, source: str, encoder: RowEncoder, on_progress: Callable[[int], None] | None = None) -> Self:
+    def build(
+        cls,
+        source: str,
+        encoder: RowEncoder,
+        on_progress: Callable[[int], None] | None = None,
+        encode: Callable[[RowEncoder, Row], EncodedRow] = RowEncoder.encode,
+    ) -> Self:
         """Stops at the first bad row. `on_progress` is told now and then how many rows have been read."""
         store, trainable = ExampleStore(), array("q")
         trained_tokens = rows_cut = 0
         shortest: int | None = None
         try:
             for index, row in enumerate(read_rows(source, encoder.columns)):
-                encoded = encoder.encode(row)
+                encoded = encode(encoder, row)
                 store.append(encoded.branches)
                 if trained := sum(branch.trained_tokens for branch in encoded.branches):
                     trainable.append(index)
                 trained_tokens += trained
                 rows_cut += encoded.cut
                 shortest = min(filter(None, (shortest, encoded.shortest_trainable)), default=None)
-                if on_progress and len(store) % _PROGRESS_ROWS == 0:
+                if on_progress and len(store) % PROGRESS_ROWS == 0:
                     on_progress(len(store))
             fingerprint = store.seal()
             if on_progress:

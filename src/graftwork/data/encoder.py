@@ -1,9 +1,12 @@
 """Turns a row of any shape into the examples that the model is trained on."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import datetime
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -12,7 +15,19 @@ from graftwork.config.settings import DataSettings
 from graftwork.data.chat import ChatFormat
 from graftwork.data.messages import Conversation
 from graftwork.data.readers import Row
-from graftwork.data.shapes import Choice, Completion, Document, Shape, Tokens, known_columns, recognise
+from graftwork.data.shapes import (
+    Choice,
+    Completion,
+    Document,
+    Question,
+    Shape,
+    Tokens,
+    known_columns,
+    recognise,
+    recognise_choices,
+    recognise_preference,
+    recognise_prompt,
+)
 from graftwork.data.template_source import template_sources, with_clock
 from graftwork.data.tokenizer import Tokenizer, configured_eos_ids, has_tokenizer
 from graftwork.errors import UserError
@@ -23,6 +38,14 @@ class EncodedRow:
     branches: list[Example]  # at least one; a branch with nothing to train is kept only if it is the only one
     cut: bool
     shortest_trainable: int | None  # the least max_length that leaves a trained token; None if none does
+
+
+@dataclass(frozen=True)
+class Prompt:
+    ids: list[int]
+    value: str | list[dict[str, Any]]  # as a reward is given it: the row's text, or its messages
+    columns: dict[str, Any]  # the row's fields
+    templated: bool  # whether `ids` are under the chat template
 
 
 class RowEncoder:
@@ -46,10 +69,14 @@ class RowEncoder:
         """Loaded on first use, which takes seconds."""
         return Tokenizer(self.folder)
 
-    @property
+    @cached_property
+    def optional_tokenizer(self) -> Tokenizer | None:
+        return self.tokenizer if has_tokenizer(self.folder) else None
+
+    @cached_property
     def stop_ids(self) -> frozenset[int]:
         """Every token that ends a completion: the configs' and the tokenizer's EOS, and the template's turn ends."""
-        if not has_tokenizer(self.folder):
+        if self.optional_tokenizer is None:
             return frozenset(configured_eos_ids(self.folder))
         return frozenset(self.tokenizer.eos_ids).union(*(chat.stop_ids for chat in self._chat_formats))
 
@@ -59,14 +86,69 @@ class RowEncoder:
         return self._chat_formats[-1 if conversation.tools else 0]
 
     def encode(self, row: Row) -> EncodedRow:
-        try:
-            shape = recognise(row.fields, self.settings)
-            branches = self._tokenise(shape)
-            for branch in branches:
-                self._check_ids(branch.ids, given=isinstance(shape, Tokens))
-        except UserError as error:
-            raise UserError(f"{row.origin}: {error}") from error
+        with _naming(row):
+            return self._cut(self._checked(recognise(row.fields, self.settings)))
 
+    def encode_preference(self, row: Row) -> EncodedRow:
+        """Two examples, the chosen and the rejected."""
+        with _naming(row):
+            return self._alternatives(recognise_preference(row.fields, self.settings.prompt))
+
+    def encode_choices(self, row: Row) -> EncodedRow:
+        """An example for each choice, the right one first."""
+        with _naming(row):
+            return self._alternatives(recognise_choices(row.fields, self.settings.prompt))
+
+    def encode_prompt(self, row: Row, *, named: bool = True) -> Prompt:
+        """A prompt is never cut. Without `named`, data.prompt does not apply."""
+        value: str | list[dict[str, Any]]
+        with _naming(row):
+            shape = recognise_prompt(row.fields, self.settings.prompt if named else None)
+            templated = isinstance(shape, Conversation) or (isinstance(shape, Question) and bool(self._chat_formats))
+            match shape:
+                case Tokens(ids):
+                    self._check_ids(ids, given=True)
+                    decoded = self.optional_tokenizer.decode(ids) if self.optional_tokenizer else ""
+                    value = row.fields.get("prompt") or decoded
+                case Conversation(messages):
+                    ids = self.chat_format(shape).prompt(shape)
+                    value = [{"role": message.role, "content": message.content} for message in messages]
+                case Question(_, value, conversation) if templated:
+                    ids = self.chat_format(conversation).prompt(conversation)
+                case Question(system, value):
+                    ids = self._opened(self.tokenizer.encode(_after_system(system, value)))
+                case Document(value):
+                    ids = self._opened(self.tokenizer.encode(value))
+            self._check_ids(ids, given=False)
+        return Prompt(ids, value, row.fields, templated)
+
+    def encode_observation(self, prompt: Prompt, last_token: int, role: str, text: str) -> list[int]:
+        """What goes between two turns of an episode. After a plain prompt, that is the text alone."""
+        if not prompt.templated:
+            return self.tokenizer.encode(text)
+        return self._chat_formats[-1 if prompt.columns.get("tools") else 0].observation(last_token, role, text)
+
+    def _checked(self, shape: Shape) -> list[Tokens]:
+        branches = self._tokenise(shape)
+        for branch in branches:
+            self._check_ids(branch.ids, given=isinstance(shape, Tokens))
+        return branches
+
+    def _alternatives(self, shapes: list[Shape]) -> EncodedRow:
+        """Answers that are compared with one another. If one is left with nothing, the row is."""
+        if len(shapes) < 2:
+            raise UserError("there is only one answer, and nothing to compare it with.")
+        rows = [self._cut(self._checked(shape)) for shape in shapes]
+        if any(len(row.branches) > 1 for row in rows):
+            raise UserError(
+                "an answer has several turns that the chat template splits. Move all but the last to the prompt."
+            )
+        examples, needs = [row.branches[0] for row in rows], [row.shortest_trainable or 0 for row in rows]
+        if not all(example.trained_tokens for example in examples):
+            examples = [Example(examples[0].tokens, np.zeros_like(examples[0].weights))]
+        return EncodedRow(examples, any(row.cut for row in rows), max(needs) if all(needs) else None)
+
+    def _cut(self, branches: list[Tokens]) -> EncodedRow:
         limit = self.max_length
         # Nothing predicts a sequence's first token, so it is never trained.
         needs = [branch.trained.index(True, 1) + 1 if any(branch.trained[1:]) else None for branch in branches]
@@ -101,8 +183,7 @@ class RowEncoder:
             case Completion() if self._chat_formats:
                 return self._tokenise(shape.as_conversation())
             case Completion(system, prompt, completion):
-                context = f"{system}\n\n{prompt}" if system.strip() else prompt
-                return [self._plain_text(*self.tokenizer.encode_pair(context, completion))]
+                return [self._plain_text(*self.tokenizer.encode_pair(_after_system(system, prompt), completion))]
             case Document(text):
                 plain = self._plain_text([], self.tokenizer.encode(text))
                 return [plain if text else _joined(plain.ids, [])]
@@ -115,6 +196,10 @@ class RowEncoder:
         if (context + trained)[: len(opening)] != opening:
             context = opening + context
         return _joined(context, trained if trained[-1:] == [eos] else [*trained, eos])
+
+    def _opened(self, ids: list[int]) -> list[int]:
+        opening = self.tokenizer.opening
+        return ids if ids[: len(opening)] == opening else opening + ids
 
     def _check_ids(self, ids: list[int], *, given: bool) -> None:
         if not ids:
@@ -129,6 +214,18 @@ class RowEncoder:
             f"the tokenizer gives token id {token} ({self.tokenizer.decode([token])!r}), {fault}. "
             "Use the tokenizer that belongs to the model, or remove that text."
         )
+
+
+@contextmanager
+def _naming(row: Row) -> Iterator[None]:
+    try:
+        yield
+    except UserError as error:
+        raise UserError(f"{row.origin}: {error}") from error
+
+
+def _after_system(system: str, prompt: str) -> str:
+    return f"{system}\n\n{prompt}" if system.strip() else prompt
 
 
 def _joined(context: list[int], trained: list[int]) -> Tokens:

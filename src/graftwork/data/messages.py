@@ -41,6 +41,11 @@ class Conversation:
     messages: tuple[Message, ...]
     tools: tuple[dict[str, Any], ...] = ()  # each {"type": "function", "function": schema}
 
+    def asking(self) -> "Conversation":
+        """Without the assistant turns that end it."""
+        asked = [index for index, message in enumerate(self.messages) if message.role != "assistant"]
+        return Conversation(self.messages[: max(asked, default=-1) + 1], self.tools)
+
 
 def read_messages(value: Any, column: str) -> list[Message]:
     """A column's messages. Assistant turns are trained, unless their weight is 0."""

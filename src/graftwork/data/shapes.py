@@ -2,10 +2,12 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from itertools import takewhile
+from string import ascii_uppercase
 from typing import Any
 
 from graftwork.config.settings import DataSettings
-from graftwork.data.cells import as_list, as_text, describe
+from graftwork.data.cells import as_list, as_text, describe, from_json
 from graftwork.data.messages import Conversation, Message, read_messages, read_tools
 from graftwork.errors import UserError, suggest
 
@@ -24,7 +26,21 @@ _PAIRS = (
     ("problem", "solution"),
     ("input", "output"),
 )
-_OTHER_COLUMNS = ("tools", "history", "ctx", "endings", "label", "text", "input_ids", "labels", "chosen", "rejected")
+_OTHER_COLUMNS = (
+    "tools",
+    "history",
+    "ctx",
+    "endings",
+    "label",
+    "text",
+    "input_ids",
+    "labels",
+    "chosen",
+    "rejected",
+    "choices",
+)
+_PROMPT_COLUMNS = (*dict.fromkeys(prompt for prompt, _ in _PAIRS), *_CHAT_COLUMNS)
+_ANSWER = "the answer"  # a column of our own, for a completion that the row does not hold as such
 
 
 @dataclass(frozen=True)
@@ -59,6 +75,15 @@ class Completion:
         return Conversation(_with_system(self.system, turns))
 
 
+@dataclass(frozen=True)
+class Question:
+    """A text prompt, to be asked as plain text or as `conversation`."""
+
+    system: str
+    text: str
+    conversation: Conversation
+
+
 Shape = Tokens | Document | Choice | Completion | Conversation
 
 
@@ -70,10 +95,8 @@ def known_columns(settings: DataSettings) -> frozenset[str]:
 
 
 def recognise(fields: dict[str, Any], settings: DataSettings) -> Shape:
-    # Columns match in any case, the exact spelling first. Null is a column that this row does not use.
-    present = {name: value for name, value in fields.items() if value is not None}
-    row = {name.lower(): value for name, value in present.items()} | present
-
+    """A row to train on."""
+    row = _columns(fields)
     if settings.prompt or settings.completion:
         return _exchange(row, *_named_pair(row, fields, settings), with_details=not settings.prompt)
     if _filled(row, "input_ids"):
@@ -81,7 +104,7 @@ def recognise(fields: dict[str, Any], settings: DataSettings) -> Shape:
     if _filled(row, "chosen") and _filled(row, "rejected"):
         raise UserError(
             "this is a preference row (chosen, rejected), which algorithm=sft does not train on. "
-            "To train on the preferred answers alone, set data.completion=chosen."
+            "Set algorithm=dpo, or train on the preferred answers alone with data.completion=chosen."
         )
     for column in _CHAT_COLUMNS:
         if _filled(row, column):
@@ -101,6 +124,79 @@ def recognise(fields: dict[str, Any], settings: DataSettings) -> Shape:
     )
 
 
+def recognise_prompt(fields: dict[str, Any], named: str | None) -> Tokens | Document | Question | Conversation:
+    """What a row asks. An answer that it also holds is left out, but `input_ids` are used whole."""
+    row = _columns(fields)
+    if not named and _filled(row, "input_ids"):
+        return _tokens({"input_ids": row["input_ids"]})
+    if not named and not any(_filled(row, column) for column in _PROMPT_COLUMNS):
+        for column in ("ctx", "text"):
+            if _filled(row, column):
+                return Document(as_text(row[column], column))
+    column = _prompt_column(row, fields, named)
+    shape = _exchange(row | {_ANSWER: ""}, column, _ANSWER, with_details=not named and column != "prompt")
+    if isinstance(shape, Completion):
+        if not shape.prompt.strip():
+            raise UserError(f"{column} is empty. Fill it, or remove the row.")
+        return Question(shape.system, shape.prompt, shape.as_conversation().asking())
+    if not shape.asking().messages:
+        raise UserError(f"{column} has no message for the assistant to answer.")
+    return shape.asking()
+
+
+def recognise_preference(fields: dict[str, Any], named: str | None) -> list[Shape]:
+    """The chosen exchange, then the rejected one."""
+    row = _columns(fields)
+    if not (_filled(row, "chosen") and _filled(row, "rejected")):
+        raise UserError(
+            f"algorithm=dpo needs the columns chosen and rejected, and the row has {_list_columns(fields)}."
+        )
+    if not named and not any(_filled(row, column) for column in _PROMPT_COLUMNS) and isinstance(row["chosen"], list):
+        # Each side is a whole chat, and the prompt is what they have in common.
+        pairs = zip(row["chosen"][:-1], as_list(row["rejected"], "rejected", "messages")[:-1], strict=False)
+        row["prompt"] = [first for first, _ in takewhile(lambda pair: pair[0] == pair[1], pairs)]
+    column = _prompt_column(row, fields, named)
+    return [
+        _exchange(row, column, side, with_details=not named and column != "prompt") for side in ("chosen", "rejected")
+    ]
+
+
+def is_multiple_choice(fields: dict[str, Any]) -> bool:
+    return any(_filled(_columns(fields), column) for column in ("endings", "choices"))
+
+
+def recognise_choices(fields: dict[str, Any], named: str | None) -> list[Shape]:
+    """The row with each of its choices as the answer, the right one first."""
+    row = _columns(fields)
+    if "ctx" in row and "endings" in row:
+        right, endings = _choice(row), as_list(row["endings"], "endings", "texts")
+        wrong = [as_text(ending, "an ending") for index, ending in enumerate(endings) if str(index) != _label(row)]
+        return [right, *(replace(right, ending=ending) for ending in wrong)]
+
+    listed = from_json(row.get("choices"), "choices")
+    labels = as_list(listed.get("label"), "choices.label", "texts") if isinstance(listed, dict) else []  # as in ARC
+    texts = as_list(listed.get("text") if isinstance(listed, dict) else listed, "choices", "texts")
+    choices = [as_text(text, "a choice") for text in texts]
+    key = next((row[column] for column in ("answerkey", "label", "answer") if column in row), None)
+    indices, letters = [str(index) for index in range(len(choices))], list(ascii_uppercase[: len(choices)])
+    # A number is an index. Text is first a label, then a choice itself.
+    for names in (indices,) if type(key) is int else ([*map(str, labels)], choices, letters, indices):
+        if (name := str(key).strip()) in names and len(names) == len(choices):
+            choices.insert(0, choices.pop(names.index(name)))
+            column = _prompt_column(row, fields, named)
+            return [_exchange(row | {_ANSWER: choice}, column, _ANSWER, with_details=not named) for choice in choices]
+    raise UserError(
+        f"answer (or label) should pick one of the {len(choices)} choices by its index from 0, its letter or its "
+        f"text, but is {describe(key)}."
+    )
+
+
+def _columns(fields: dict[str, Any]) -> dict[str, Any]:
+    """Columns match in any case, the exact spelling first. Null is a column that this row does not use."""
+    present = {name: value for name, value in fields.items() if value is not None}
+    return {name.lower(): value for name, value in present.items()} | present
+
+
 def _filled(row: dict[str, Any], column: str) -> bool:
     return row.get(column, "") != ""
 
@@ -109,28 +205,35 @@ def _list_columns(fields: dict[str, Any]) -> str:
     return ", ".join(repr(name) + (" (null)" if fields[name] is None else "") for name in fields) or "(none)"
 
 
-def _named_pair(row: dict[str, Any], fields: dict[str, Any], settings: DataSettings) -> tuple[str, str]:
-    """The columns that data.prompt and data.completion name. The one left unset takes a usual name."""
-
-    def find(key: str, named: str | None, usual: Iterable[str], taken: str | None) -> str:
-        candidates = (named, named.lower()) if named else [name for name in usual if name != (taken or "").lower()]
-        for name in candidates:
-            if name in row:
-                return name
-        fault = f"data.{key}={named} names no column with a value" if named else f"no column holds the {key}"
-        raise UserError(
-            f"{fault}; the row has {_list_columns(fields)}. Set data.{key} to one of them."
-            + suggest(named or key, (name for name in fields if name in row))
-        )
-
-    prompts, completions = zip(*_PAIRS, strict=True)
-    return (
-        find("prompt", settings.prompt, (*prompts, *_CHAT_COLUMNS), settings.completion),
-        find("completion", settings.completion, completions, settings.prompt),
+def _find(row: dict[str, Any], fields: dict[str, Any], key: str, named: str | None, usual: Iterable[str]) -> str:
+    """The column that `data.{key}` names, or else the first of the `usual` ones."""
+    for name in (named, named.lower()) if named else usual:
+        if name in row:
+            return name
+    fault = f"data.{key}={named} names no column with a value" if named else f"no column holds the {key}"
+    raise UserError(
+        f"{fault}; the row has {_list_columns(fields)}. Set data.{key} to one of them."
+        + suggest(named or key, (name for name in fields if name in row))
     )
 
 
-def _exchange(row: dict[str, Any], prompt_column: str, completion_column: str, *, with_details: bool) -> Shape:
+def _prompt_column(row: dict[str, Any], fields: dict[str, Any], named: str | None, taken: str | None = None) -> str:
+    usual = [name for name in _PROMPT_COLUMNS if name != (taken or "").lower()]
+    return _find(row, fields, "prompt", named, sorted(usual, key=lambda name: not _filled(row, name)))
+
+
+def _named_pair(row: dict[str, Any], fields: dict[str, Any], settings: DataSettings) -> tuple[str, str]:
+    """The columns that data.prompt and data.completion name. The one left unset takes a usual name."""
+    usual = [name for _, name in _PAIRS if name != (settings.prompt or "").lower()]
+    return (
+        _prompt_column(row, fields, settings.prompt, taken=settings.completion),
+        _find(row, fields, "completion", settings.completion, usual),
+    )
+
+
+def _exchange(
+    row: dict[str, Any], prompt_column: str, completion_column: str, *, with_details: bool
+) -> Completion | Conversation:
     prompt, completion = _side(row, prompt_column), _side(row, completion_column)
     if with_details and isinstance(prompt, str):
         columns = [name for name in _DETAIL_COLUMNS if name not in (prompt_column, completion_column.lower())]
@@ -177,10 +280,14 @@ def _history(row: dict[str, Any]) -> list[Message]:
     return messages
 
 
+def _label(row: dict[str, Any]) -> str:
+    return str(row.get("label")).strip().removesuffix(".0")
+
+
 def _choice(row: dict[str, Any]) -> Choice:
     endings, label = as_list(row["endings"], "endings", "texts"), row.get("label")
     by_label = {str(index): ending for index, ending in enumerate(endings)}
-    key = str(label).strip().removesuffix(".0")
+    key = _label(row)
     if key not in by_label:
         raise UserError(
             f"label should pick one of the {len(endings)} endings, counting from 0, but is {describe(label)}. "

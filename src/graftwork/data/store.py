@@ -1,4 +1,4 @@
-"""Rows of examples in an anonymous temporary file. Memory holds only where each starts."""
+"""Rows in an anonymous temporary file. Memory holds only where each starts."""
 
 import contextlib
 import hashlib
@@ -6,7 +6,6 @@ import os
 import tempfile
 from array import array
 from collections.abc import Iterator, Sequence
-from itertools import pairwise
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,55 +16,76 @@ from graftwork.errors import RunError
 _TOKEN = np.dtype([("id", "<u4"), ("trained", "?")])
 
 
-class ExampleStore:
-    """Append every row, `seal`, then read. A weight is stored as a flag: trained or not."""
+class RecordFile:
+    """Append every record, `seal`, then read by number."""
 
     def __init__(self) -> None:
         with _explained():
             self._file = tempfile.TemporaryFile(prefix="graftwork-")  # noqa: SIM115 (open until `close`)
-        self._row_starts = array("q", [0])  # [rows + 1], in examples
-        self._example_starts = array("q", [0])  # [examples + 1], in tokens
+        self._starts = array("q", [0])  # [records + 1], in bytes
         self._hash = hashlib.sha256()
+
+    def append(self, record: bytes) -> None:
+        with _explained():
+            self._file.write(record)
+        self._hash.update(record)
+        self._starts.append(self._starts[-1] + len(record))
+
+    def seal(self, more: bytes | memoryview = b"") -> str:
+        """Ends writing. Returns a hash of the records, their bounds and `more`."""
+        with _explained():
+            self._file.flush()
+        self._hash.update(self._starts)
+        self._hash.update(more)
+        return self._hash.hexdigest()
+
+    def sizes(self) -> NDArray[np.int64]:
+        return np.diff(self._starts)
+
+    def __len__(self) -> int:
+        return len(self._starts) - 1
+
+    def __getitem__(self, number: int) -> bytes:
+        start, end = self._starts[number], self._starts[number + 1]
+        return os.pread(self._file.fileno(), end - start, start)
+
+    def close(self) -> None:
+        with contextlib.suppress(OSError):  # on a full disk, closing retries the write that failed
+            self._file.close()
+
+
+class ExampleStore:
+    """Rows of examples, an example a record. A weight is stored as a flag: trained or not."""
+
+    def __init__(self) -> None:
+        self._records = RecordFile()
+        self._row_starts = array("q", [0])  # [rows + 1], in examples
 
     def append(self, examples: Sequence[Example]) -> None:
         for example in examples:
             record = np.zeros(example.tokens.size, _TOKEN)
             record["id"], record["trained"][1:] = example.tokens, example.weights
-            data = record.tobytes()
-            with _explained():
-                self._file.write(data)
-            self._hash.update(data)
-            self._example_starts.append(self._example_starts[-1] + record.size)
-        self._row_starts.append(self._row_starts[-1] + len(examples))
+            self._records.append(record.tobytes())
+        self._row_starts.append(len(self._records))
 
     def seal(self) -> str:
         """Ends writing. Returns a hash of the tokens, their weights and their division into examples and rows."""
-        with _explained():
-            self._file.flush()
-        self._hash.update(self._example_starts)
-        self._hash.update(self._row_starts)
-        return self._hash.hexdigest()
+        return self._records.seal(memoryview(self._row_starts))
 
     def lengths(self) -> NDArray[np.int64]:
         """The number of tokens in each example."""
-        return np.diff(self._example_starts)
+        return self._records.sizes() // _TOKEN.itemsize
 
     def __len__(self) -> int:
         return len(self._row_starts) - 1
 
     def __getitem__(self, row: int) -> list[Example]:
         row = range(len(self))[row]
-        starts = self._example_starts[self._row_starts[row] : self._row_starts[row + 1] + 1]
-        return [self._read(start, end) for start, end in pairwise(starts)]
+        records = (np.frombuffer(self._records[each], _TOKEN) for each in range(*self._row_starts[row : row + 2]))
+        return [Example(record["id"], record["trained"][1:]) for record in records]
 
     def close(self) -> None:
-        with contextlib.suppress(OSError):  # on a full disk, closing retries the write that failed
-            self._file.close()
-
-    def _read(self, start: int, end: int) -> Example:
-        data = os.pread(self._file.fileno(), (end - start) * _TOKEN.itemsize, start * _TOKEN.itemsize)
-        record = np.frombuffer(data, _TOKEN)
-        return Example(record["id"], record["trained"][1:])
+        self._records.close()
 
 
 @contextlib.contextmanager

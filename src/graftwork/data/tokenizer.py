@@ -68,8 +68,8 @@ class Tokenizer:
             ) from None
         return self._backend.encode(text, add_special_tokens=False).ids
 
-    def decode(self, tokens: Sequence[int]) -> str:
-        return self._backend.decode(tokens, skip_special_tokens=False)
+    def decode(self, tokens: Sequence[int], *, special: bool = True) -> str:
+        return self._backend.decode(tokens, skip_special_tokens=not special)
 
     def knows(self, token: int) -> bool:
         return self._backend.id_to_token(token) is not None

@@ -1,9 +1,12 @@
 """All of an engine but the base's weights. Making one finds most mistakes in seconds, whatever the model's size."""
 
+import hashlib
 import logging
 from datetime import datetime
 from functools import cached_property
 from pathlib import Path
+
+from torch import nn
 
 from graftwork.checkpoint.base import BaseWeights
 from graftwork.checkpoint.peft_import import read_adapter
@@ -16,6 +19,7 @@ from graftwork.models.source import ModelSource
 from graftwork.nn.adapter import Adapter
 from graftwork.nn.linear import GroupedLinear
 from graftwork.ops.runtime import choose_runtime
+from graftwork.rollout.cache import PAGE, page_budget, pages_for
 from graftwork.targets.plan import check_warm_start, describe, initialize, plan_adapter
 
 log = logging.getLogger(__name__)
@@ -27,6 +31,7 @@ DEFAULT_MAX_LENGTH = 4096
 class Blueprint:
     def __init__(self, settings: Settings, trainable: bool = True) -> None:
         self.settings, self.trainable = settings, trainable
+        self.tunes_base = trainable and settings.tuning == "full"
         self.source = ModelSource.open(settings.model)
         self.runtime = choose_runtime(settings)
         self.decoder = Decoder(self.source.family.decoder(), self.runtime)
@@ -34,7 +39,7 @@ class Blueprint:
             self._check_trainable()
         adapter: Adapter = {}
         if settings.adapter:
-            adapter = read_adapter(settings.adapter, self.decoder, lambda name: self.base.read(name))
+            adapter = self.read_adapter()
             if trainable:
                 check_warm_start(self.decoder, settings.lora, adapter)
         elif trainable and settings.tuning == "lora":
@@ -59,11 +64,56 @@ class Blueprint:
         path = Path(self.source.name).expanduser()
         return str(path.resolve()) if path.is_dir() else self.source.name
 
+    def read_adapter(self) -> Adapter:
+        assert self.settings.adapter
+        return read_adapter(self.settings.adapter, self.decoder, lambda name: self.base.read(name))
+
+    def start_fingerprint(self) -> str:
+        """Of the adapter that training starts from. Take it before anything is trained or loaded."""
+        digest = hashlib.sha256()
+        for site, factors in self.decoder.adapter(SLOT).items() if self.settings.adapter else ():
+            digest.update(f"{site.name} {factors.scale:.9g}".encode())
+            for factor in (factors.a, factors.b):
+                digest.update(factor.detach().cpu().numpy().tobytes())
+        return digest.hexdigest()
+
+    def trainable_parameters(self) -> dict[str, nn.Parameter]:
+        if self.tunes_base:
+            return self.decoder.base_parameters()
+        parameters = {}
+        for site, factors in self.decoder.adapter(SLOT).items():
+            assert isinstance(factors.a, nn.Parameter) and isinstance(factors.b, nn.Parameter)
+            parameters[f"{site.name}.lora_A"], parameters[f"{site.name}.lora_B"] = factors.a, factors.b
+        return parameters
+
+    def completion_limit(self, prompt_tokens: int, max_new_tokens: int, origin: str) -> int:
+        """The new tokens that a prompt may get. One that fits neither context nor cache is refused."""
+        context, gib = self.source.family.context, self.settings.sampling.cache_gib
+        if prompt_tokens >= context:
+            raise UserError(
+                f"{origin}: the prompt has {prompt_tokens:,} tokens, and the model's context of {context:,} must also "
+                "hold an answer. Shorten it, or set a lower data.max_length to leave such rows out."
+            )
+        limit = min(max_new_tokens, context - prompt_tokens)
+        pages = page_budget(self.decoder.spec, self.runtime, gib)
+        if pages_for(prompt_tokens) + pages_for(limit - 1) > pages:
+            raise UserError(
+                f"{origin}: the prompt's {prompt_tokens:,} tokens and {limit:,} new ones do not fit in the cache of "
+                f"{pages * PAGE:,}. Raise sampling.cache_gib from {gib:g}, or lower sampling.max_new_tokens."
+            )
+        return limit
+
+    def longest_prompt(self) -> int:
+        """A length up to which `completion_limit` refuses no prompt."""
+        sampling = self.settings.sampling
+        pages = page_budget(self.decoder.spec, self.runtime, sampling.cache_gib)
+        return min(self.source.family.context - 1, (pages - pages_for(sampling.max_new_tokens - 1)) * PAGE)
+
     def facts(self) -> dict[str, str]:
         """What a run will train, and with which kernels, for people to read."""
         decoder, runtime, adapter = self.decoder, self.runtime, self.decoder.adapter(SLOT)
         total = sum(parameter.numel() for parameter in decoder.base_parameters().values())
-        trained = sum(factors.a.numel() + factors.b.numel() for factors in adapter.values()) or total
+        trained = sum(parameter.numel() for parameter in self.trainable_parameters().values())
         kernel = f", {runtime.experts} experts" if decoder.spec.moe else ""
         return {
             "Model": f"{self.source.name} ({self.source.family.model_type}, {total:,} parameters)",
@@ -96,7 +146,7 @@ def max_length(source: ModelSource, settings: Settings) -> int:
     context, asked = source.family.context, settings.data.max_length
     if asked is not None and asked > context:
         raise UserError(f"data.max_length={asked} is past the model's context. Set it to {context} or less.")
-    return asked or min(context, DEFAULT_MAX_LENGTH)
+    return asked or (context if settings.is_rl else min(context, DEFAULT_MAX_LENGTH))
 
 
 def row_encoder(source: ModelSource, settings: Settings, now: datetime | None = None) -> RowEncoder:

@@ -2,9 +2,8 @@
 
 import math
 import shutil
-from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from contextlib import contextmanager
 from functools import cached_property
 from os import PathLike
 from pathlib import Path
@@ -15,28 +14,29 @@ from torch import Tensor, nn
 
 from graftwork.batch.example import Example
 from graftwork.batch.noise import key_of
-from graftwork.batch.packing import MicroBatch, Packer
+from graftwork.batch.packing import Packer, Unit, members
 from graftwork.checkpoint.files import atomic_folder
 from graftwork.checkpoint.peft_export import write_adapter
 from graftwork.checkpoint.state import SavedState, write_state
+from graftwork.config.parse import updated
 from graftwork.config.settings import Settings
 from graftwork.data.encoder import RowEncoder
 from graftwork.data.readers import Row
+from graftwork.engine import passes
 from graftwork.engine.blueprint import SLOT, Blueprint, row_encoder
-from graftwork.errors import RunError, UserError
-from graftwork.nn.moe import Routing
-from graftwork.train.losses import Loss, cross_entropy, load_balance
+from graftwork.engine.passes import BatchResult
+from graftwork.engine.policies import Policies, PolicyName
+from graftwork.errors import NotFiniteError, UserError
+from graftwork.rollout.requests import Generation, Request
+from graftwork.rollout.sample import Sample
+from graftwork.rollout.scheduler import Scheduler
+from graftwork.rollout.text import TextRules
+from graftwork.train.losses import Loss, cross_entropy
 from graftwork.train.optimizer import Optimizer
 
 Folder = str | PathLike[str]
-
-
-@dataclass(frozen=True)
-class BatchResult:
-    loss: float  # the summed loss over the normalizer
-    trained_tokens: int
-    aux_loss: float | None  # the router's load-balancing loss, before its coefficient
-    expert_load: dict[int, Tensor]  # layer -> tokens that each expert computed
+# Token ids, a text, or a row of any shape that holds a prompt.
+PromptLike = Sequence[int] | str | Mapping[str, Any]
 
 
 class Engine:
@@ -44,12 +44,13 @@ class Engine:
 
     def __init__(self, settings: Settings | Blueprint) -> None:
         self._blueprint = blueprint = settings if isinstance(settings, Blueprint) else Blueprint(settings)
-        self._decoder, self._settings = blueprint.decoder, blueprint.settings
-        self._tunes_base = blueprint.trainable and self._settings.tuning == "full"
-        self._fingerprint = blueprint.base.load(torch.float32 if self._tunes_base else blueprint.runtime.dtype)
-        for parameter in self.trainable_parameters().values():
+        self._decoder, self._settings, self._policies = blueprint.decoder, blueprint.settings, Policies(blueprint)
+        self._fingerprint = blueprint.base.load(torch.float32 if blueprint.tunes_base else blueprint.runtime.dtype)
+        self._parameters = blueprint.trainable_parameters()
+        for parameter in self._parameters.values():
             parameter.requires_grad_()
-        self._steps = 0
+        self._steps = self._unseeded_calls = 0
+        self._schedulers: dict[PolicyName, Scheduler] = {}
 
     @property
     def settings(self) -> Settings:
@@ -62,65 +63,115 @@ class Engine:
 
     def trainable_parameters(self) -> dict[str, nn.Parameter]:
         """The live fp32 parameters: `NAME.lora_A` and `NAME.lora_B` for each target, or every weight."""
-        if self._tunes_base:
-            return self._decoder.base_parameters()
-        parameters = {}
-        for site, factors in self._decoder.adapter(SLOT).items():
-            assert isinstance(factors.a, nn.Parameter) and isinstance(factors.b, nn.Parameter)
-            parameters[f"{site.name}.lora_A"], parameters[f"{site.name}.lora_B"] = factors.a, factors.b
-        return parameters
+        return dict(self._parameters)
 
     def encode(self, row: Mapping[str, Any]) -> list[Example]:
         """A row of any shape that data files take, as one example for each branch of its conversation."""
         return self._encoder.encode(Row(dict(row), "The row")).branches
 
     def forward_backward(
-        self, examples: Sequence[Example], loss: Loss = cross_entropy, normalizer: float | None = None
+        self, examples: Sequence[Unit], loss: Loss = cross_entropy, normalizer: float | None = None
     ) -> BatchResult:
         """Adds the gradient of `sum(loss of each example) / normalizer` to that of earlier calls.
 
-        `normalizer` defaults to the number of tokens with a weight. After an error no gradient is left.
+        A tuple of examples reaches `loss` as one. `normalizer` defaults to the number of tokens with a weight.
+        After an error no gradient is left.
         """
-        self._check(examples)
-        trained_tokens = sum(example.trained_tokens for example in examples)
+        self._check([example for unit in examples for example in members(unit)])
+        trained_tokens = sum(example.trained_tokens for unit in examples for example in members(unit))
         if not trained_tokens:
             raise UserError("These examples have nothing to train: no token has a weight.")
         if normalizer is not None and not 0 < normalizer < math.inf:
             raise UserError(f"normalizer={normalizer} should be a positive number.")
+        self.free_cache()
+        settings, aux_coef = self._settings, self._settings.moe.aux_loss_coef
+        dropout_key = key_of(settings.seed, "dropout", self._steps) if settings.lora.dropout else None
+        # The load-balancing loss counts every token of every example, so under it none is shared.
+        batches = list(self._packer(SLOT, dropout_key=dropout_key, share_prefixes=not aux_coef).pack(examples))
         try:
-            return self._accumulate(examples, loss, normalizer or trained_tokens, trained_tokens)
+            return passes.accumulate(
+                self._decoder, batches, loss, normalizer or trained_tokens, settings.train.recompute, aux_coef
+            )
         except BaseException:
             self._optimizer.clear_gradients()
             raise
 
     def optim_step(self, lr: float | None = None) -> float:
         """Clips, applies and clears the gradient, at `lr` or at `optim.lr`. Returns its norm before clipping."""
-        if all(parameter.grad is None for parameter in self._optimizer.parameters.values()):
+        if all(parameter.grad is None for parameter in self._parameters.values()):
             raise UserError("There is no gradient to apply. Call forward_backward first.")
         if lr is not None and not 0 <= lr < math.inf:
             raise UserError(f"lr={lr} should be a number that is not negative.")
+        self.free_cache()
         norm = self._optimizer.step(self._settings.learning_rate if lr is None else lr)
         self._steps += 1
         return norm
 
-    def score(self, examples: Sequence[Example], *, adapter: bool = True) -> list[Tensor]:
-        """The log-probability of each token after an example's first, whatever its weight."""
+    @torch.no_grad()
+    def score(
+        self, examples: Sequence[Example], *, policy: PolicyName = "live", weighted_only: bool = False
+    ) -> list[Tensor]:
+        """The log-probability of each token after an example's first, or of those with a weight alone."""
+        self._check(examples)
+        decoder, slot = self._policies[policy]
         scores = [torch.empty(0) for _ in examples]
-        for batch, logprobs in self._infer(examples, adapter, score_all=True):
-            for index, values in zip(batch.examples, logprobs.cpu().split(batch.counts), strict=True):
+        # Recorded routes are the live policy's. Another policy makes its own choices.
+        for batch in self._packer(slot, score_all=not weighted_only, replay_routes=policy == "live").pack(examples):
+            logprobs = passes.forward(decoder, batch)[0].cpu()
+            for index, values in zip(batch.units, logprobs.split(batch.counts), strict=True):
                 scores[index] = values
         return scores
 
-    def summed_loss(self, examples: Sequence[Example], *, adapter: bool = True) -> float:
-        """Cross-entropy summed over the weighted tokens, which alone go through the head."""
-        batches = self._infer(examples, adapter, score_all=False)
-        return -math.fsum(float(logprobs.double() @ batch.weights.double()) for batch, logprobs in batches)
+    def sample(
+        self,
+        prompts: Sequence[PromptLike],
+        *,
+        seed: int | Sequence[int] | None = None,
+        policy: PolicyName = "live",
+        keep_cache: bool = False,
+        **sampling: Any,
+    ) -> list[list[Sample]]:
+        """`n` samples for each prompt. Keywords override `sampling.*`.
+
+        A sample's randomness follows from its prompt's seed and its place in the group. With `keep_cache`, a later
+        call continues these sequences without computing them again, until the weights change.
+        """
+        if isinstance(prompts, str | Mapping):
+            raise UserError("sample takes a list of prompts. Put this one in a list.")
+        with self._generating(prompts, seed, policy, keep_cache, sampling) as (scheduler, groups):
+            while scheduler.busy:
+                scheduler.step()
+        return [[each.sample for each in group if each.sample] for group in groups]
+
+    def stream(
+        self, prompt: PromptLike, *, seed: int | None = None, policy: PolicyName = "live", **sampling: Any
+    ) -> Iterator[str]:
+        """One sample's text, piece by piece."""
+        with self._generating([prompt], seed, policy, False, sampling | {"n": 1}) as (scheduler, ((generation,),)):
+            shown, version = 0, self._version
+            while scheduler.busy:
+                if self._version != version:
+                    raise UserError("The weights changed while a stream was being read. Finish it before an update.")
+                scheduler.step()
+                if generation.tokens:
+                    rules, sample = generation.request.rules, generation.sample
+                    text = sample.text if sample else rules.settled_text(generation.tokens)
+                    if piece := text[shown:]:
+                        shown = len(text)
+                        yield piece
+
+    def free_cache(self) -> None:
+        """Frees what `keep_cache` kept. Every update does this by itself."""
+        if self._schedulers and self._offloads:
+            self._optimizer.place_moments(on_host=False)
+        self._schedulers = {}
 
     def save(self, folder: Folder, notes: Mapping[str, Any] | None = None, *, overwrite: bool = False) -> None:
         """Writes what `load` needs to go on bit for bit, with any JSON `notes`. Pending gradients are not saved."""
         self._check_finite()
+        counters = {"steps": self._steps, "unseeded_calls": self._unseeded_calls}
         with atomic_folder(Path(folder), overwrite) as scratch:
-            write_state(scratch, self._optimizer.state(), self._identity | {"steps": self._steps}, dict(notes or {}))
+            write_state(scratch, self._optimizer.state(), self._identity | counters, dict(notes or {}))
 
     def load(self, folder: Folder) -> dict[str, Any]:
         """Restores what `save` wrote under the same model and adapter settings. Returns its notes."""
@@ -130,9 +181,10 @@ class Engine:
         for name, alpha in self._identity["alphas"].items():
             if not math.isclose(saved := state.engine["alphas"].get(name, alpha), alpha):
                 raise UserError(f"{folder} was saved under other settings: {name} has alpha {saved:g}, not {alpha:g}.")
+        self.free_cache()
         state.copy_into(self._optimizer.state())
         self._optimizer.clear_gradients()
-        self._steps = state.engine["steps"]
+        self._steps, self._unseeded_calls = state.engine["steps"], state.engine["unseeded_calls"]
         return state.notes
 
     def export(self, folder: Folder, *, overwrite: bool = False) -> None:
@@ -140,7 +192,7 @@ class Engine:
         self._check_finite()
         blueprint, settings = self._blueprint, self._settings
         with atomic_folder(Path(folder), overwrite) as scratch:
-            if not self._tunes_base:
+            if not blueprint.tunes_base:
                 adapter, layout = self._decoder.adapter(SLOT), blueprint.expert_layout
                 write_adapter(scratch, self._decoder, adapter, layout, blueprint.base_name, settings.lora.dropout)
                 return
@@ -150,7 +202,7 @@ class Engine:
 
     @cached_property
     def _optimizer(self) -> Optimizer:
-        return Optimizer(self.trainable_parameters(), self._settings.optim)
+        return Optimizer(self._parameters, self._settings.optim)
 
     @cached_property
     def _encoder(self) -> RowEncoder:
@@ -161,65 +213,61 @@ class Engine:
         alphas = {site.name: factors.alpha for site, factors in self._decoder.adapter(SLOT).items()}
         return {"model": self._fingerprint, "alphas": alphas}
 
-    def _accumulate(self, examples: Sequence[Example], loss: Loss, normalizer: float, tokens: int) -> BatchResult:
-        settings, moe, aux_coef = self._settings, self._decoder.spec.moe, self._settings.moe.aux_loss_coef
-        dropout_key = key_of(settings.seed, "dropout", self._steps) if settings.lora.dropout else None
-        # The load-balancing loss counts every token of every example, so under it none is shared or skipped.
-        packer = Packer(self._budget, self._device, SLOT, dropout_key, share_prefixes=not aux_coef)
-        batches = list(packer.pack(examples))
-        batch_counts = self._count_routes(batches) if aux_coef and len(batches) > 1 else None
-
-        totals = torch.zeros(2, dtype=torch.float64, device=self._device)  # the loss and the auxiliary loss
-        load: Counter[int] = Counter()
-        for batch in batches:
-            logprobs, routings = self._forward(batch, every_token=bool(aux_coef))
-            terms = zip(logprobs.split(batch.counts), batch.weights.split(batch.counts), batch.examples, strict=True)
-            objective = torch.stack([loss(*term) for term in terms]).sum() / normalizer
-            totals[0] += objective.detach()
-            counts = {layer: routing.counts for layer, routing in routings.items()}
-            if aux_coef and moe:
-                balance = load_balance(routings, batch_counts or counts, moe.top_k)
-                totals[1] += balance.detach()
-                objective = objective + aux_coef * balance
-            objective.backward()
-            load.update(counts)
-        mean, aux_loss = totals.tolist()
-        if not math.isfinite(mean):
-            raise RunError(f"The loss is {mean}.")
-        expert_load = {layer: torch.as_tensor(counts).cpu() for layer, counts in load.items()}
-        return BatchResult(mean, tokens, aux_loss if aux_coef else None, expert_load)
-
-    def _forward(self, batch: MicroBatch, every_token: bool = False) -> tuple[Tensor, dict[int, Routing]]:
-        outputs = None if every_token else batch.outputs
-        hidden, routings = self._decoder(batch.tokens, batch.layout, outputs, self._settings.train.recompute)
-        if every_token:
-            hidden = hidden.index_select(0, batch.outputs)
-        return self._decoder.logprobs(hidden, batch.targets, batch.layout.adapter.at(batch.outputs)), routings
-
-    @torch.no_grad()
-    def _count_routes(self, batches: Sequence[MicroBatch]) -> dict[int, Tensor]:
-        """A pass ahead of the gradient's: each micro-batch's balancing loss needs the whole batch's counts."""
-        passes = [self._decoder(batch.tokens, batch.layout)[1] for batch in batches]
-        return {layer: torch.stack([routings[layer].counts for routings in passes]).sum(0) for layer in passes[0]}
-
-    @torch.no_grad()
-    def _infer(
-        self, examples: Sequence[Example], adapter: bool, score_all: bool
-    ) -> Iterator[tuple[MicroBatch, Tensor]]:
-        self._check(examples)
-        if self._tunes_base and not adapter:
-            raise UserError("adapter=False needs a frozen base, and tuning=full trains it.")
-        packer = Packer(self._budget, self._device, SLOT if adapter else None, score_all=score_all)
-        for batch in packer.pack(examples):
-            yield batch, self._forward(batch)[0]
+    @property
+    def _version(self) -> tuple[int, int]:
+        """Changes with the live weights, also when a caller edits them in place."""
+        return self._steps, sum(parameter._version for parameter in self._parameters.values())
 
     @property
-    def _budget(self) -> int:
-        return self._settings.train.micro_batch_tokens
+    def _offloads(self) -> bool:
+        return self._blueprint.trainable and self._settings.rl.offload_optimizer
 
-    @property
-    def _device(self) -> torch.device:
-        return self._blueprint.runtime.device
+    def _packer(self, slot: str | None, **options: Any) -> Packer:
+        return Packer(self._settings.train.micro_batch_tokens, self._blueprint.runtime.device, slot, **options)
+
+    @contextmanager
+    def _generating(
+        self,
+        prompts: Sequence[PromptLike],
+        seed: int | Sequence[int] | None,
+        policy: PolicyName,
+        keep_cache: bool,
+        overrides: Mapping[str, Any],
+    ) -> Iterator[tuple[Scheduler, list[list[Generation]]]]:
+        settings, blueprint, encoder = self._settings, self._blueprint, self._encoder
+        sampling = updated(settings, {f"sampling.{key}": value for key, value in overrides.items()}).sampling
+        for key in overrides.keys() & {"max_batch", "cache_gib"}:
+            raise UserError(f"sampling.{key} is fixed for an engine. Give it to load_settings.")
+        rules, version = TextRules(encoder.optional_tokenizer, encoder.stop_ids, sampling.stop), self._version
+        requests = []
+        for index, prompt in enumerate(prompts):
+            ids = encoder.encode_prompt(_prompt_row(prompt, f"Prompt {index}"), named=isinstance(prompt, Mapping)).ids
+            limit = blueprint.completion_limit(len(ids), sampling.max_new_tokens, f"Prompt {index}")
+            requests.append(Request(ids, sampling, rules, limit, version, keep_cache, blueprint.trainable))
+        seeds = self._seeds(seed, len(requests))
+
+        if policy not in self._schedulers:
+            (decoder, slot), chunk = self._policies[policy], settings.train.micro_batch_tokens
+            self._schedulers[policy] = Scheduler(decoder, slot, settings.sampling, chunk, settings.rl.routing_replay)
+            if self._offloads:
+                self._optimizer.place_moments(on_host=True)
+        scheduler = self._schedulers[policy]
+        try:
+            keys = ([key_of(each, place) for place in range(sampling.n or 1)] for each in seeds)
+            yield scheduler, [scheduler.submit(*pair) for pair in zip(requests, keys, strict=True)]
+        finally:
+            if scheduler.busy or not keep_cache:
+                self.free_cache()
+
+    def _seeds(self, seed: int | Sequence[int] | None, prompts: int) -> Sequence[int]:
+        if seed is None:
+            seed = key_of(self._settings.seed, "sample", self._unseeded_calls)
+            self._unseeded_calls += 1
+        if not isinstance(seed, Sequence):
+            return [key_of(seed, index) for index in range(prompts)]
+        if len(seed) != prompts:
+            raise UserError(f"There are {len(seed)} seeds for {prompts} prompts. Give one seed, or one for each.")
+        return seed
 
     def _check(self, examples: Sequence[Example]) -> None:
         family = self._blueprint.source.family
@@ -232,6 +280,14 @@ class Engine:
                 raise UserError(f"Example {index} has {len(example.tokens)} tokens; the context is {family.context}.")
 
     def _check_finite(self) -> None:
-        for name, parameter in self.trainable_parameters().items():
+        for name, parameter in self._parameters.items():
             if not parameter.isfinite().all():
-                raise RunError(f"{name} is no longer finite, so nothing was written.")
+                raise NotFiniteError(f"{name} is not finite, so nothing was written.")
+
+
+def _prompt_row(prompt: PromptLike, origin: str) -> Row:
+    if isinstance(prompt, Mapping):
+        return Row(dict(prompt), origin)
+    entries = prompt if isinstance(prompt, str) else prompt.tolist() if hasattr(prompt, "tolist") else list(prompt)
+    is_ids = not isinstance(entries, str) and not any(isinstance(entry, Mapping) for entry in entries)
+    return Row({"input_ids" if is_ids else "prompt": entries}, origin)

@@ -1,6 +1,6 @@
 """The decoder that every family configures. Its modules carry their Hugging Face names.
 
-Shapes: T flat tokens, N scored rows, H hidden.
+Shapes: T flat tokens, N scored rows, H hidden, V vocabulary.
 """
 
 from dataclasses import dataclass
@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from graftwork.batch.layout import AdapterUse, Layout
+from graftwork.batch.targets import Targets
 from graftwork.config.settings import Recompute
 from graftwork.nn.adapter import Adapter, LowRank, Site
 from graftwork.nn.attention import AttentionSpec
@@ -48,11 +49,12 @@ class DecoderSpec:
 
 
 class Layer(nn.Module):
-    def __init__(self, spec: LayerSpec, decoder: DecoderSpec, runtime: Runtime) -> None:
+    def __init__(self, index: int, decoder: DecoderSpec, runtime: Runtime) -> None:
         super().__init__()
-        self.spec, self.residual_scale = spec, decoder.residual_scale
+        spec = decoder.layers[index]
+        self.index, self.spec, self.residual_scale = index, spec, decoder.residual_scale
         self.input_layernorm = RMSNorm(decoder.hidden, decoder.norm_eps)
-        self.add_module(spec.mixer.name, spec.mixer.build(decoder.hidden))
+        self.add_module(spec.mixer.name, spec.mixer.build(decoder.hidden, index))
         self.post_attention_layernorm = RMSNorm(decoder.hidden, decoder.norm_eps)
         self.add_module(spec.feed_forward.name, spec.feed_forward.build(decoder.hidden, runtime))
 
@@ -62,10 +64,12 @@ class Layer(nn.Module):
         """With `outputs`, only those tokens go through the feed-forward block, and only they are returned."""
         mixed = self.get_submodule(self.spec.mixer.name)(self.input_layernorm(x), layout)
         x, use = x.add(mixed, alpha=self.residual_scale), layout.adapter
+        replayed = None if layout.routes is None else layout.routes[:, self.index]
         if outputs is not None:
             x, use = x.index_select(0, outputs), use.at(outputs)
+            replayed = None if replayed is None else replayed[outputs]
         feed_forward = self.get_submodule(self.spec.feed_forward.name)
-        update, routing = feed_forward(self.post_attention_layernorm(x), use, selective)
+        update, routing = feed_forward(self.post_attention_layernorm(x), use, replayed, selective)
         return x.add(update, alpha=self.residual_scale), routing
 
 
@@ -84,7 +88,7 @@ class Trunk(nn.Module):
         super().__init__()
         self.embed_tokens = Embedding(spec)
         # Keyed by global index, so that a run of layers keeps its names without the others.
-        self.layers = nn.ModuleDict({str(i): Layer(layer, spec, runtime) for i, layer in enumerate(spec.layers)})
+        self.layers = nn.ModuleDict({str(i): Layer(i, spec, runtime) for i in range(len(spec.layers))})
         self.norm = RMSNorm(spec.hidden, spec.norm_eps)
 
 
@@ -113,12 +117,22 @@ class Decoder(nn.Module):
                 routings[int(key)] = routing
         return self.model.norm(x), routings
 
-    def logprobs(self, hidden: Tensor, targets: Tensor, use: AdapterUse) -> Tensor:
-        """hidden [N, H] and targets [N] -> fp32 [N]."""
-        head, hidden = self.lm_head, hidden * self.spec.logit_scale
+    def logits(self, hidden: Tensor, temperatures: Tensor, use: AdapterUse) -> Tensor:
+        """hidden [N, H] and temperatures [N] -> fp32 [N, V]."""
+        return self.lm_head(self._tempered(hidden, temperatures), use).float()
+
+    def logprobs(self, hidden: Tensor, targets: Targets, use: AdapterUse) -> Tensor:
+        """hidden [N, H] -> fp32 [N]."""
+        head, hidden = self.lm_head, self._tempered(hidden, targets.temperatures)
         if head.attached(use.slot) or (head.weight.requires_grad and torch.is_grad_enabled()):
-            return recomputed_logprobs(lambda x, rows: head(x, use.at(rows)), hidden, targets, self.spec.vocabulary)
-        return frozen_head_logprobs(hidden, head.weight.to(hidden.dtype), targets)
+            return recomputed_logprobs(
+                lambda x, rows: head(x, use.at(rows)), hidden, targets.tokens, self.spec.vocabulary, targets.kept
+            )
+        return frozen_head_logprobs(hidden, head.weight.to(hidden.dtype), targets.tokens, targets.kept)
+
+    def _tempered(self, hidden: Tensor, temperatures: Tensor) -> Tensor:
+        """The head is linear, so its small input is scaled instead of its logits."""
+        return (hidden * (self.spec.logit_scale / temperatures)[:, None]).to(hidden.dtype)
 
     def projections(self) -> dict[str, Projection]:
         return {name: module for name, module in self.named_modules() if isinstance(module, Projection)}

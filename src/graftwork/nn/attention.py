@@ -5,10 +5,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from graftwork.batch.layout import Layout
+from graftwork.batch.layout import CacheUse, Layout
 from graftwork.nn.linear import Linear
 from graftwork.nn.norm import RMSNorm
 from graftwork.ops.attention import tree_attention
+from graftwork.ops.cached_attention import cached_attention
 from graftwork.ops.rotary import rotate
 
 
@@ -31,14 +32,19 @@ class AttentionSpec:
     qk_norm_eps: float | None = None  # None: queries and keys are not normalised
     name: str = "self_attn"
 
-    def build(self, hidden: int) -> nn.Module:
-        return Attention(self, hidden)
+    @property
+    def cached(self) -> tuple[tuple[int, int], ...]:
+        """Heads and width of each tensor that a token leaves in the cache."""
+        return ((self.kv_heads, self.head_dim),) * 2
+
+    def build(self, hidden: int, layer: int) -> nn.Module:
+        return Attention(self, hidden, layer)
 
 
 class Attention(nn.Module):
-    def __init__(self, spec: AttentionSpec, hidden: int) -> None:
+    def __init__(self, spec: AttentionSpec, hidden: int, layer: int) -> None:
         super().__init__()
-        self.spec = spec
+        self.spec, self.layer = spec, layer
         self.q_proj = Linear(hidden, spec.heads * spec.head_dim, spec.qkv_bias)
         self.k_proj = Linear(hidden, spec.kv_heads * spec.head_dim, spec.qkv_bias)
         self.v_proj = Linear(hidden, spec.kv_heads * spec.head_dim, spec.qkv_bias)
@@ -58,5 +64,8 @@ class Attention(nn.Module):
         angles = layout.positions[:, None, None] * self.frequencies
         cos, sin = ((wave * spec.rope.magnitude).to(x.dtype) for wave in (angles.cos(), angles.sin()))
         q, k = rotate(self.q_norm(q), cos, sin), rotate(self.k_norm(k), cos, sin)
-        mixed = tree_attention(q, k, v, layout.segments, spec.scale, spec.window)
+        if isinstance(layout.context, CacheUse):
+            mixed = cached_attention(q, k, v, layout.context, self.layer, spec.scale, spec.window)
+        else:
+            mixed = tree_attention(q, k, v, layout.context, spec.scale, spec.window)
         return self.o_proj(mixed.flatten(1), layout.adapter)

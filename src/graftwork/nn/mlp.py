@@ -30,8 +30,8 @@ class Mlp(nn.Module):
         self.up_proj = Linear(hidden, spec.width, spec.bias)
         self.down_proj = Linear(spec.width, hidden, spec.bias)
 
-    def forward(self, x: Tensor, use: AdapterUse, recompute: bool) -> tuple[Tensor, None]:
-        """Returns what `Moe` does, with no routing to report."""
+    def forward(self, x: Tensor, use: AdapterUse, replayed: Tensor | None, recompute: bool) -> tuple[Tensor, None]:
+        """As `Moe`, with no routing to replay or to report."""
         return call(self._transform, x, use, recompute=recompute), None
 
     def _transform(self, x: Tensor, use: AdapterUse) -> Tensor:

@@ -35,10 +35,11 @@ class MoeSpec:
 
 
 class Routing(NamedTuple):
-    """What one layer's router did, summed over tokens."""
+    """What one layer's router did."""
 
+    choices: Tensor  # [T, K]
     counts: Tensor  # [E] tokens sent to each expert
-    probabilities: Tensor  # [E] carries the router's gradient
+    probabilities: Tensor  # [E] summed over tokens; carries the router's gradient
 
 
 class Router(Linear):
@@ -69,12 +70,17 @@ class Moe(nn.Module):
         self.add_module(spec.router_name, Router(hidden, spec.experts))
         self.experts = Experts(spec, hidden, kernel)
 
-    def forward(self, x: Tensor, use: AdapterUse, recompute: bool) -> tuple[Tensor, Routing]:
-        """`recompute` covers the experts alone: the router's choices are made once."""
+    def forward(self, x: Tensor, use: AdapterUse, replayed: Tensor | None, recompute: bool) -> tuple[Tensor, Routing]:
+        """`replayed` [T, K] overrides the router's choices where it is not negative. Gates are always live.
+
+        `recompute` covers the experts alone: the choices are made once.
+        """
         logits = self.get_submodule(self.spec.router_name)(x, use).float()  # [T, E]
         probabilities = logits.softmax(1)
-        chosen_logits, choices = logits.topk(self.spec.top_k, dim=1)
-        gates = chosen_logits.softmax(1) if self.spec.renormalize else probabilities.gather(1, choices)
+        choices = logits.detach().topk(self.spec.top_k, dim=1).indices
+        if replayed is not None:
+            choices = replayed.where(replayed >= 0, choices)
+        gates = logits.gather(1, choices).softmax(1) if self.spec.renormalize else probabilities.gather(1, choices)
         routes = Routes.sort(choices, self.spec.experts)
         output = call(self.experts, x, gates, routes, use, recompute=recompute)
-        return output, Routing(routes.counts, probabilities.sum(0))
+        return output, Routing(choices, routes.counts, probabilities.sum(0))

@@ -26,11 +26,11 @@ def tree_attention(
         if segment.parent is not None:
             keys[index] = torch.cat([keys[segment.parent], keys[index]])
             values[index] = torch.cat([values[segment.parent], values[index]])
-        outputs += _attend_to_path(queries, keys[index], values[index], scale, window or len(keys[index]))
+        outputs += attend_to_path(queries, keys[index], values[index], scale, window or len(keys[index]))
     return torch.cat(outputs)
 
 
-def _attend_to_path(q: Tensor, k: Tensor, v: Tensor, scale: float, window: int) -> list[Tensor]:
+def attend_to_path(q: Tensor, k: Tensor, v: Tensor, scale: float, window: int) -> list[Tensor]:
     """The queries are the last tokens of the path that k and v cover. Returns their outputs in blocks."""
     inherited = len(k) - len(q)
     if window >= len(k) and inherited <= len(q):

@@ -19,7 +19,15 @@ class Plot(NamedTuple):
 
 # A plot is drawn when its key occurs in the metrics. The first gets the page's full width.
 PLOTS = (
+    Plot("reward", "Reward", validation_key="eval_reward"),
     Plot("loss", "Loss", validation_key="eval_loss"),
+    Plot("margin", "Margin of the chosen answer", validation_key="eval_margin"),
+    Plot("accuracy", "Share of pairs with a positive margin", validation_key="eval_accuracy"),
+    Plot("length", "Completion length", validation_key="eval_length"),
+    Plot("entropy", "Entropy"),
+    Plot("clip_share", "Share of tokens clipped"),
+    Plot("kl", "KL from the starting policy"),
+    Plot("logprob_gap", "Sampler/trainer log-probability gap", smoothed=False),
     Plot("aux_loss", "Load-balancing loss"),
     Plot("lr", "Learning rate", smoothed=False),
     Plot("grad_norm", "Gradient norm"),

@@ -3,20 +3,27 @@
 from collections.abc import Iterable, Iterator, Sequence
 
 from graftwork.algorithms.events import Metrics
+from graftwork.config.settings import Settings
 
 
 def readings(metrics: Metrics) -> Iterator[tuple[int, dict[str, float]]]:
-    """A metrics line as (step, values). The validation before any training becomes `eval_loss` at step 0."""
+    """A metrics line as (step, values). The validation before any training comes at step 0, as `eval_*`."""
     values = dict(metrics)
     step = int(values.pop("step"))
-    if "initial_eval_loss" in values:
-        yield 0, {"eval_loss": values.pop("initial_eval_loss")}
+    if initial := {key.removeprefix("initial_"): values.pop(key) for key in metrics if key.startswith("initial_eval_")}:
+        yield 0, initial
     yield step, values
 
 
-def validations(history: Iterable[Metrics]) -> list[tuple[int, float]]:
-    """(step, held-out loss), in order."""
-    return [(step, values["eval_loss"]) for line in history for step, values in readings(line) if "eval_loss" in values]
+def main_measure(settings: Settings) -> str:
+    """The metric that shows a run's progress."""
+    return "reward" if settings.is_rl else "loss"
+
+
+def validations(history: Iterable[Metrics], measure: str) -> list[tuple[int, float]]:
+    """(step, held-out value), in order."""
+    key = f"eval_{measure}"
+    return [(step, values[key]) for line in history for step, values in readings(line) if key in values]
 
 
 def tokens_per_second(lines: Sequence[Metrics]) -> float:
@@ -29,7 +36,7 @@ def when_text(step: int) -> str:
 
 
 def loss_text(loss: float) -> str:
-    return f"{loss:.4f}" if 1e-3 <= abs(loss) < 1e4 else f"{loss:.3g}"
+    return f"{loss:.4f}" if 1e-3 <= abs(loss) < 1e4 or not loss else f"{loss:.3g}"
 
 
 def rate_text(rate: float) -> str:

@@ -1,6 +1,7 @@
 """Writes report.html: a whole run on one page that needs no network and no scripts."""
 
 import logging
+import math
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -9,9 +10,18 @@ import yaml
 
 from graftwork.algorithms.events import Metrics, RunStart, RunState
 from graftwork.config.settings import Settings
+from graftwork.config.training import unused_prefixes
 from graftwork.report.charts import charts_of
 from graftwork.report.expert_load import LEGEND, layer_loads
-from graftwork.report.figures import duration_text, loss_text, rate_text, tokens_per_second, validations, when_text
+from graftwork.report.figures import (
+    duration_text,
+    loss_text,
+    main_measure,
+    rate_text,
+    tokens_per_second,
+    validations,
+    when_text,
+)
 
 logger = logging.getLogger(__name__)
 
@@ -51,7 +61,8 @@ class ReportPage:
         page = self._template.render(
             name=run.folder.resolve().name,
             model=run.settings.model,
-            headlines=_headlines(state.history, run.total_steps),
+            headlines=_headlines(state.history, run.total_steps, main_measure(run.settings)),
+            samples=state.samples,
             charts=charts_of(state.history),
             layers=layer_loads(state.expert_load),
             load_legend=LEGEND,
@@ -68,23 +79,24 @@ class ReportPage:
                 partial.unlink()
 
 
-def _headlines(history: list[Metrics], total_steps: int) -> list[Headline]:
+def _headlines(history: list[Metrics], total_steps: int, measure: str) -> list[Headline]:
     if not history:
         return [Headline("Steps", "0", f"of {total_steps:,}")]
     last = history[-1]
-    recent = history[-min(max(1, len(history) // 20), 100) :]
+    values = [line[measure] for line in history if measure in line] or [math.nan]
+    recent = values[-min(max(1, len(values) // 20), 100) :]
     headlines = [
         Headline("Steps", f"{last['step']:,.0f}", f"of {total_steps:,} · epoch {last['epoch']:.3g}"),
         Headline(
-            "Training loss",
-            loss_text(sum(line["loss"] for line in recent) / len(recent)),
+            f"Training {measure}",
+            loss_text(sum(recent) / len(recent)),
             f"mean of the last {len(recent)} steps" if len(recent) > 1 else "at the last step",
         ),
     ]
-    if results := validations(history):
+    if results := validations(history, measure):
         (first_step, first_loss), (last_step, last_loss) = results[0], results[-1]
         note = f"from {loss_text(first_loss)} {when_text(first_step)}" if len(results) > 1 else when_text(last_step)
-        headlines.append(Headline("Held-out loss", loss_text(last_loss), note))
+        headlines.append(Headline(f"Held-out {measure}", loss_text(last_loss), note))
     tokens, trained, seconds = (sum(line[key] for line in history) for key in ("tokens", "trained_tokens", "seconds"))
     return [
         *headlines,
@@ -101,7 +113,8 @@ def _count_text(count: float) -> str:
 
 def _settings_blocks(settings: Settings) -> list[str]:
     """The recipe as YAML: the top-level keys, then a block for each section."""
-    recipe = settings.model_dump(mode="json")
+    unused = {prefix.rstrip(".") for prefix in unused_prefixes(settings)}
+    recipe = settings.model_dump(mode="json", exclude=unused)
     top_level = {key: value for key, value in recipe.items() if not isinstance(value, dict)}
     sections = [{key: value} for key, value in recipe.items() if key not in top_level]
     return [yaml.safe_dump(block, sort_keys=False, allow_unicode=True) for block in (top_level, *sections)]

@@ -15,7 +15,7 @@ def cross_entropy(logprobs: Tensor, weights: Tensor, index: int) -> Tensor:
     return -(logprobs * weights).sum()
 
 
-def load_balance(routings: Mapping[int, Routing], counts: Mapping[int, Tensor], top_k: int) -> Tensor:
+def load_balance(routings: Mapping[int, Routing], counts: Mapping[int, Tensor]) -> Tensor:
     """One micro-batch's share of the Switch Transformer's loss, averaged over layers.
 
     A layer's loss is E * sum_e(f_e * p_e): f_e is the share of the batch's tokens that chose expert e, and p_e its
@@ -23,6 +23,6 @@ def load_balance(routings: Mapping[int, Routing], counts: Mapping[int, Tensor], 
     """
     losses = []
     for layer, routing in routings.items():
-        tokens = counts[layer].sum() / top_k
+        tokens = counts[layer].sum() / routing.choices.shape[1]
         losses.append(len(counts[layer]) * (counts[layer] / tokens) @ (routing.probabilities / tokens))
     return torch.stack(losses).mean()

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from graftwork.config.settings import OptimSettings
-from graftwork.errors import RunError
+from graftwork.errors import NotFiniteError
 
 
 class Optimizer:
@@ -36,7 +36,7 @@ class Optimizer:
         try:
             norm = nn.utils.get_total_norm([each.grad for each in parameters if each.grad is not None])
             if not math.isfinite(norm):
-                raise RunError(f"The gradient's norm is {float(norm)}, so the step was not taken.")
+                raise NotFiniteError(f"The gradient's norm is not finite ({float(norm)}), so the step was not taken.")
             if self._settings.clip:
                 nn.utils.clip_grads_with_norm_(parameters, self._settings.clip, norm)
             for group in self._torch.param_groups:
@@ -48,6 +48,12 @@ class Optimizer:
 
     def clear_gradients(self) -> None:
         self._torch.zero_grad()
+
+    def place_moments(self, on_host: bool) -> None:
+        """Moves AdamW's moments to the host, or back beside their parameters."""
+        for parameter, state in self._torch.state.items():
+            for kind in state.keys() - {"step"}:
+                state[kind] = state[kind].to("cpu" if on_host else parameter.device)
 
     def state(self) -> dict[str, Tensor]:
         """The live parameters and moments, by name."""

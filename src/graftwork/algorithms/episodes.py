@@ -1,0 +1,62 @@
+"""Multi-turn episodes: the model and an environment take turns, and sampled tokens are never encoded again."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from graftwork.batch.noise import key_of
+from graftwork.data.encoder import Prompt, RowEncoder
+from graftwork.engine.engine import Engine
+from graftwork.engine.policies import PolicyName
+from graftwork.rewards.environment import Environments
+from graftwork.rewards.rewards import Scores
+from graftwork.rewards.worker import CallError
+from graftwork.rollout.sample import Sample
+
+
+def play(
+    engine: Engine,
+    environments: Environments,
+    encoder: RowEncoder,
+    prompts: Sequence[Prompt],
+    samples: list[Sample],
+    seeds: Sequence[int],
+    policy: PolicyName,
+    longest_prompt: int,
+) -> Scores:
+    """Continues each first turn in `samples`, in place, and returns the environment's rewards.
+
+    `prompts` and `seeds` have an entry for each episode. One that outgrows `longest_prompt` is unfinished.
+    """
+    scores, max_turns = Scores([None] * len(samples)), engine.settings.rl.max_turns
+    turns = dict(enumerate(samples))
+    for number in range(1, max_turns + 1):
+        shown: dict[int, tuple[list[int], str]] = {}
+        for index, turn in turns.items():
+            # With its special tokens, since some models mark tool calls with them.
+            ids = turn.completion_ids
+            reply = encoder.tokenizer.decode(ids[:-1] if ids[-1] in encoder.stop_ids else ids)
+            columns = prompts[index].columns if number == 1 else None
+            outcome = environments.step(index, columns, reply, key_of(seeds[index], "environment", number))
+            if isinstance(outcome, CallError):
+                scores.failed.add(index)
+            elif not isinstance(outcome, str):
+                scores.values[index] = outcome
+            else:
+                between = encoder.encode_observation(prompts[index], ids[-1], environments.role, outcome)
+                length = len(turn.prompt_ids) + len(ids) + len(between)
+                if number < max_turns and turn.finish == "stop" and length <= longest_prompt:
+                    shown[index] = between, encoder.tokenizer.decode(between, special=False)
+                else:
+                    scores.values[index] = environments.unfinished_reward
+                    samples[index] = replace(samples[index], finish="length")
+        if not shown:
+            break
+        contexts = [turns[index].prompt_ids + turns[index].completion_ids + shown[index][0] for index in shown]
+        keys = [key_of(seeds[index], "turn", number) for index in shown]
+        groups = engine.sample(contexts, seed=keys, policy=policy, keep_cache=True, n=1)
+        turns = {index: turn for index, (turn,) in zip(shown, groups, strict=True)}
+        for index, turn in turns.items():
+            samples[index] = samples[index].continued(*shown[index], turn)
+    scores.failures = len(scores.failed)
+    environments.end_batch(len(samples))
+    return scores

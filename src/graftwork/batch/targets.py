@@ -1,0 +1,32 @@
+"""The tokens that a micro-batch scores, and the distribution that each is scored under."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class KeptTokens:
+    """For each scored row, the tokens that top-k and top-p left to the sampler. A row with none is unrestricted."""
+
+    ids: Tensor  # row after row
+    starts: NDArray[np.int64]  # [rows + 1]
+
+    def excluded(self, rows: slice, vocabulary: int) -> Tensor:
+        """[rows, vocabulary], true where a token could not be sampled."""
+        starts = self.starts[rows.start : rows.stop + 1]
+        counts = torch.from_numpy(np.diff(starts)).to(self.ids.device)
+        mask = (counts > 0)[:, None].repeat(1, vocabulary)
+        owners = torch.repeat_interleave(counts, output_size=int(starts[-1] - starts[0]))
+        mask[owners, self.ids[starts[0] : starts[-1]]] = False
+        return mask
+
+
+@dataclass(frozen=True)
+class Targets:
+    tokens: Tensor  # [rows]
+    temperatures: Tensor  # [rows]
+    kept: KeptTokens | None

@@ -1,0 +1,48 @@
+"""Opens a command's data and rewards, with a status line while it reads, and closes them all at the end."""
+
+from collections.abc import Callable
+from contextlib import ExitStack, closing
+from datetime import datetime
+
+from graftwork.algorithms.collector import Collector
+from graftwork.cli.terminal import counting
+from graftwork.data.dataset import Dataset
+from graftwork.data.encoder import EncodedRow, RowEncoder
+from graftwork.data.prompts import PromptSet
+from graftwork.data.readers import Row
+from graftwork.engine.blueprint import Blueprint, row_encoder
+
+
+class Inputs:
+    def __init__(self, blueprint: Blueprint, now: datetime | None = None) -> None:
+        self._blueprint, self._settings = blueprint, blueprint.settings
+        self.encoder = row_encoder(blueprint.source, blueprint.settings, now)
+        self._stack = ExitStack()
+        self._columns: set[str] = set()
+
+    def examples(self, source: str, encode: Callable[[RowEncoder, Row], EncodedRow] | None = None) -> Dataset:
+        usual = RowEncoder.encode_preference if self._settings.algorithm == "dpo" else RowEncoder.encode
+        with counting(f"Reading {source}") as on_progress:
+            return self._stack.enter_context(Dataset.build(source, self.encoder, on_progress, encode or usual))
+
+    def prompts(self, source: str) -> PromptSet:
+        blueprint, asked = self._blueprint, self._settings.data.max_length
+        with counting(f"Reading {source}") as on_progress:
+            prompts = PromptSet.build(
+                source,
+                self.encoder,
+                on_progress,
+                max_length=asked if asked and asked < blueprint.source.family.context else None,
+                check=lambda tokens, origin: blueprint.completion_limit(
+                    tokens, self._settings.sampling.max_new_tokens, origin
+                ),
+            )
+        self._columns |= prompts.columns
+        return self._stack.enter_context(closing(prompts))
+
+    def collector(self) -> Collector:
+        """For the columns of the prompts that were opened before it."""
+        return self._stack.enter_context(closing(Collector(self._blueprint, self.encoder, self._columns)))
+
+    def close(self) -> None:
+        self._stack.close()

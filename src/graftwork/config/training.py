@@ -1,0 +1,57 @@
+"""Settings as `train` needs them: checked against the algorithm, and with its defaults filled in.
+
+These checks are not part of `Settings`, since other commands read the same recipe with other needs.
+"""
+
+from graftwork.config.parse import changed_keys, updated
+from graftwork.config.settings import Settings
+from graftwork.errors import UserError
+
+_CLIP_RANGES = {"gspo": (3e-4, 4e-4), "dapo": (0.2, 0.28)}
+
+
+def unused_prefixes(settings: Settings) -> tuple[str, ...]:
+    """The keys that have no say in this training run."""
+    return (
+        "prompt",
+        *(() if settings.is_rl else ("rl.", "sampling.")),
+        *(() if settings.algorithm == "dpo" else ("dpo.",)),
+        *(("data.completion",) if settings.algorithm == "dpo" else ()),
+        *(("lora.",) if settings.tuning == "full" else ()),
+    )
+
+
+def for_training(settings: Settings) -> Settings:
+    for key in changed_keys(settings, *unused_prefixes(settings)):
+        raise UserError(
+            f"{key} has no effect in training with algorithm={settings.algorithm}. Remove it, or change that."
+        )
+    if not settings.is_rl:
+        return settings
+
+    algorithm, rl, is_dapo = f"algorithm={settings.algorithm}", settings.rl, settings.algorithm == "dapo"
+    if not (rl.reward or rl.environment):
+        raise UserError(f"{algorithm} needs rl.reward: exact_match, number, regex, math or file.py:function.")
+    if settings.sampling.n == 1:
+        raise UserError(f"sampling.n=1: {algorithm} compares the samples of a group. Set a group size of 2 or more.")
+    if settings.sampling.temperature == 0 or settings.sampling.top_k == 1:
+        key = "sampling.top_k=1" if settings.sampling.temperature else "sampling.temperature=0"
+        raise UserError(f"{key} makes a group's samples all alike, and {algorithm} would learn nothing. Raise it.")
+    if settings.lora.dropout:
+        raise UserError(f"lora.dropout would make the trainer disagree with the sampler. Remove it for {algorithm}.")
+    if rl.minibatches > settings.train.batch_size:
+        raise UserError(f"rl.minibatches={rl.minibatches} is more than train.batch_size, and each needs a prompt.")
+    if (rl.overlong_tokens or 0) > settings.token_limit:
+        raise UserError(
+            f"rl.overlong_tokens={rl.overlong_tokens} is more than a completion's {settings.token_limit} tokens."
+        )
+
+    low, high = _CLIP_RANGES.get(settings.algorithm, (0.2, 0.2))
+    given_and_default = {
+        "sampling.n": (settings.sampling.n, 8),
+        "rl.clip_low": (rl.clip_low, low),
+        "rl.clip_high": (rl.clip_high, high),
+        "rl.resample": (rl.resample, 3 * is_dapo),
+        "rl.overlong_tokens": (rl.overlong_tokens, settings.token_limit // 5 * is_dapo),
+    }
+    return updated(settings, {key: default for key, (given, default) in given_and_default.items() if given is None})

@@ -1,0 +1,50 @@
+"""Attention over a paged cache. Its twin is `tree_attention` over the same tokens.
+
+Shapes: T tokens, V key/value heads, R query heads for each, D head width; the rest as in `DecodeBlock`.
+"""
+
+import torch
+from torch import Tensor
+
+from graftwork.batch.layout import CacheUse, DecodeBlock
+from graftwork.ops.attention import attend_to_path
+
+
+def cached_attention(
+    q: Tensor, k: Tensor, v: Tensor, cache: CacheUse, layer: int, scale: float, window: int | None
+) -> Tensor:
+    """Writes all tokens before any reads, so a prompt can continue one that is prefilled in the same pass."""
+    keys, values = cache.layers[layer]  # [V, slots, D]
+    keys.index_copy_(1, cache.slots, k.transpose(0, 1))
+    values.index_copy_(1, cache.slots, v.transpose(0, 1))
+
+    queries = iter(q.split([*(each.length for each in cache.prefills), *(len(each.cells) for each in cache.decodes)]))
+    outputs = []
+    for _, path in cache.prefills:
+        seen = (each.index_select(1, path).transpose(0, 1) for each in (keys, values))
+        outputs += attend_to_path(next(queries), next(seen), next(seen), scale, window or len(path))
+    outputs += [_decode(next(queries), keys, values, block, scale, window) for block in cache.decodes]
+    return outputs[0] if len(outputs) == 1 else torch.cat(outputs)
+
+
+def _decode(q: Tensor, keys: Tensor, values: Tensor, block: DecodeBlock, scale: float, window: int | None) -> Tensor:
+    """All of a group's samples meet their prompt's keys in one product, and one softmax spans prompt and completion."""
+    heads, (prompts, prompt_length) = len(keys), block.prompt_slots.shape
+
+    def read(cached: Tensor, slots: Tensor) -> Tensor:
+        return cached.index_select(1, slots.flatten()).unflatten(1, slots.shape).float()
+
+    def by_prompt(x: Tensor, matrices: Tensor) -> Tensor:
+        """x [V, B, R, in] times its prompt's matrix [V, G, in, out] -> [V, B, R, out]."""
+        product = x.index_select(1, block.grid).view(heads, prompts, -1, x.shape[-1]) @ matrices
+        return product.view(heads, len(block.grid), x.shape[2], -1).index_select(1, block.cells)
+
+    grouped = (q.float() * scale).unflatten(1, (heads, -1)).transpose(0, 1).contiguous()  # [V, B, R, D]
+    scores = torch.cat(
+        [by_prompt(grouped, read(keys, block.prompt_slots).mT), grouped @ read(keys, block.own_slots).mT], dim=-1
+    )
+    hidden = block.distances < 0 if window is None else (block.distances < 0) | (block.distances >= window)
+    weights = scores.masked_fill_(hidden[:, None], -torch.inf).softmax(-1)
+    mixed = by_prompt(weights[..., :prompt_length], read(values, block.prompt_slots))
+    mixed += weights[..., prompt_length:] @ read(values, block.own_slots)
+    return mixed.transpose(0, 1).flatten(1, 2).to(q.dtype)

@@ -1,0 +1,1 @@
+"""Rewards and environments: users' code, run in a process of its own."""

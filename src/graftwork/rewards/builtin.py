@@ -1,0 +1,81 @@
+"""The built-in rewards. Each compares a completion's text with a reference, and gives None if that is unusable."""
+
+import re
+from collections.abc import Callable, Collection
+from fractions import Fraction
+from importlib.util import find_spec
+from typing import Any
+
+from graftwork.errors import UserError
+
+_ANSWER_COLUMNS = ("answer", "ground_truth", "solution", "completion", "output", "response", "target", "label")
+# A minus sign counts unless it follows a word or a bracket, as in 10-3.
+_NUMBER = re.compile(r"((?<![\w)])[-\u2212]\$?)?((?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)")
+_LONGEST_NUMBER = 1000  # characters; Python refuses to convert far longer ones
+
+
+def exact_match(completion: str, answer: str) -> float | None:
+    """Equal but for white space around them."""
+    return float(completion.strip() == answer.strip()) if answer.strip() else None
+
+
+def _final_number(text: str) -> Fraction | None:
+    """The first number after the last ####, or without that mark the last number."""
+    _, marked, tail = text.rpartition("####")
+    found = _NUMBER.findall(tail)
+    sign, digits = found[0 if marked else -1] if found else ("", "")
+    if not 0 < len(digits) <= _LONGEST_NUMBER:
+        return None
+    return Fraction(digits.replace(",", "")) * (-1 if sign else 1)
+
+
+def number(completion: str, answer: str) -> float | None:
+    wanted = _final_number(answer)
+    return None if wanted is None else float(_final_number(completion) == wanted)
+
+
+def regex(completion: str, pattern: str) -> float | None:
+    return float(re.search(pattern, completion) is not None) if pattern else None
+
+
+def math(completion: str, answer: str) -> float | None:
+    from math_verify import parse, verify
+
+    # A bare answer such as \frac{1}{2} or 2x is read as a formula only between dollar signs.
+    wanted = parse(answer if re.search(r"\$|\\boxed|####|[A-Za-z]{2,} [A-Za-z]{2,}", answer) else f"${answer}$")
+    return float(verify(wanted, parse(completion))) if wanted else None
+
+
+BUILTINS = {function.__name__: function for function in (exact_match, number, regex, math)}
+
+
+def as_reward(name: str, columns: Collection[str], answer: str | None, pattern: str | None) -> Callable[..., Any]:
+    """A built-in under TRL's signature. `answer` names the reference's column, and `pattern` serves every row."""
+    if name == "math" and find_spec("math_verify") is None:
+        raise UserError("rl.reward=math needs math-verify. Install graftwork with its `math` extra.")
+    if name == "regex" and pattern:
+        try:
+            re.compile(pattern)
+        except re.error as error:
+            raise UserError(f"rl.regex={pattern} is not a regular expression: {error}.") from None
+        return lambda completions, **_: [regex(_text(each), pattern) for each in completions]
+
+    wanted = ("pattern",) if name == "regex" else (answer,) if answer else _ANSWER_COLUMNS
+    column = next((each for one in wanted for each in sorted(columns) if each.lower() == one.lower()), None)
+    if column is None:
+        mend = "Set rl.regex" if name == "regex" else "Name the column with data.completion"
+        raise UserError(
+            f"rl.reward={name} needs the column {wanted[0]}, and the rows have {', '.join(sorted(columns))}. {mend}."
+        )
+
+    def reward(completions: list[Any], **given: list[Any]) -> list[float | None]:
+        return [BUILTINS[name](_text(one), _text(other)) for one, other in zip(completions, given[column], strict=True)]
+
+    return reward
+
+
+def _text(value: Any) -> str:
+    """Messages stand for the last one's content."""
+    if isinstance(value, list) and value and isinstance(value[-1], dict):
+        value = value[-1].get("content")
+    return "" if value is None else str(value)

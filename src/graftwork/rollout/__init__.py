@@ -1,0 +1,1 @@
+"""Sampling on the trainer's own modules: the cache, the scheduler, and the draw of each token."""

@@ -1,0 +1,125 @@
+"""Continuous batching: samples join the batch as the cache has room, and leave it as they finish.
+
+A sample is admitted only when the pages for its longest completion are promised, so none is ever pre-empted.
+"""
+
+from collections import deque
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+
+from graftwork.config.settings import SamplingSettings
+from graftwork.models.decoder import Decoder
+from graftwork.rollout.cache import PAGE, PagedCache, PrefixIndex, pages_for
+from graftwork.rollout.requests import Generation, Request
+from graftwork.rollout.runner import Runner
+from graftwork.rollout.sample import Finish
+
+
+class Scheduler:
+    def __init__(
+        self, decoder: Decoder, slot: str | None, limits: SamplingSettings, prefill_tokens: int, replay_routes: bool
+    ) -> None:
+        self.cache = PagedCache(decoder.spec, decoder.runtime, limits.cache_gib)
+        self.computed_tokens = 0
+        self._prefixes, self._runner = PrefixIndex(self.cache), Runner(decoder, slot, self.cache)
+        self._max_batch, self._prefill_tokens, self._replay_routes = limits.max_batch, prefill_tokens, replay_routes
+        self._waiting: deque[Generation] = deque()
+        self._running: list[Generation] = []  # in the order of arrival, which keeps a group together
+        self._promised = 0  # pages
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._waiting or self._running)
+
+    def submit(self, request: Request, keys: Sequence[int]) -> list[Generation]:
+        """A sample for each key. The prompt and one whole completion must fit in the cache."""
+        assert pages_for(len(request.prompt)) + request.completion_pages <= self.cache.budget
+        generations = [Generation(request, key) for key in keys]
+        request.unfinished = len(generations)
+        self._waiting += generations
+        return generations
+
+    @torch.no_grad()
+    def step(self) -> None:
+        """One forward pass, and one more token for every sample whose prompt is done."""
+        self._admit()
+        chunks = self._next_chunks()
+        decoding = [each for each in self._running if each.tokens]
+        for each in decoding:
+            if len(each.tokens) > len(each.slots):
+                each.slots = np.concatenate([each.slots, self.cache.take(PAGE)])
+                self._promised -= 1
+
+        states = {}
+        if chunks or decoding:
+            hidden = self._runner.forward(chunks, decoding)
+            self.computed_tokens += sum(length for _, length in chunks) + len(decoding)
+            states = dict(zip(decoding, hidden[len(chunks) :], strict=True))
+            for (request, length), state in zip(chunks, hidden, strict=False):
+                request.computed += length
+                request.hidden = state.clone() if request.computed == len(request.prompt) else None
+        ready = {each: state for each in self._running if (state := states.get(each, each.request.hidden)) is not None}
+        if ready:
+            for each, drawn in zip(ready, self._runner.draw(list(ready), torch.stack([*ready.values()])), strict=True):
+                if reason := each.append(drawn):
+                    self._finish(each, reason)
+            self._running = [each for each in self._running if each.sample is None]
+
+    def _admit(self) -> None:
+        while self._waiting and len(self._running) < self._max_batch:
+            request = self._waiting[0].request
+            if not (self._make_room(request.completion_pages) if len(request.slots) else self._place_prompt(request)):
+                assert self._running, "an idle cache has room for any one sample"
+                return
+            self._promised += request.completion_pages
+            self._running.append(self._waiting.popleft())
+
+    def _place_prompt(self, request: Request) -> bool:
+        """Finds slots for the prompt, and room for its first sample. Its last token is always computed anew."""
+        known = self._prefixes.find(request.version, request.prompt[:-1])
+        # Blocks of earlier completions straddle pages, and a prompt must fit with all that it holds.
+        if (
+            len(np.unique(known // PAGE)) + pages_for(len(request.prompt) - len(known)) + request.completion_pages
+            > self.cache.budget
+        ):
+            known = known[:0]
+        self.cache.hold(known)
+        if not self._make_room(pages_for(len(request.prompt) - len(known)) + request.completion_pages):
+            self.cache.release(known)
+            return False
+        request.slots = np.concatenate([known, self.cache.take(len(request.prompt) - len(known))])
+        request.computed = len(known)
+        # Prompts are prefilled in order, so these are written before any later prompt reads them.
+        request.indexed = self._prefixes.add(request.version, request.prompt, request.slots)
+        return True
+
+    def _make_room(self, pages: int) -> bool:
+        while self.cache.used + self._promised + pages > self.cache.budget:
+            if not self._prefixes.evict():
+                return False
+        return True
+
+    def _next_chunks(self) -> list[tuple[Request, int]]:
+        chunks, room = [], self._prefill_tokens
+        for request in dict.fromkeys(each.request for each in self._running):
+            if length := min(room, len(request.prompt) - request.computed):
+                chunks.append((request, length))
+                room -= length
+        return chunks
+
+    def _finish(self, generation: Generation, reason: Finish) -> None:
+        request, path, routes = generation.request, generation.path, self.cache.routes
+        generation.finish(
+            reason, routes[path] if routes is not None and request.records and self._replay_routes else None
+        )
+        if request.keep_cache:
+            self._prefixes.add(request.version, request.prompt + generation.tokens[:-1], path)
+        self._promised -= request.completion_pages - len(generation.slots) // PAGE
+        self.cache.release(generation.slots)
+        request.unfinished -= 1
+        if not request.unfinished:
+            self.cache.release(request.slots)
+            self._prefixes.drop([] if request.keep_cache else request.indexed)
+            request.hidden = None

@@ -1,0 +1,39 @@
+"""A completion's text, and the tokens and strings that end it."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+
+from graftwork.data.tokenizer import Tokenizer
+from graftwork.errors import UserError
+
+
+@dataclass(frozen=True)
+class TextRules:
+    tokenizer: Tokenizer | None  # without one, every text is empty
+    stop_ids: Collection[int]
+    stop_strings: Sequence[str]
+
+    def __post_init__(self) -> None:
+        if self.stop_strings and self.tokenizer is None:
+            raise UserError("sampling.stop needs a tokenizer, and the model has none.")
+
+    def ends(self, tokens: Sequence[int]) -> bool:
+        if tokens[-1] in self.stop_ids:
+            return True
+        if not self.stop_strings or self.tokenizer is None:
+            return False
+        # A token is at least a byte. A few more give the decoder its context.
+        tail = self.tokenizer.decode(tokens[-max(len(stop.encode()) for stop in self.stop_strings) - 4 :])
+        return any(stop in tail for stop in self.stop_strings)
+
+    def text(self, tokens: Sequence[int]) -> str:
+        if self.tokenizer is None:
+            return ""
+        text = self.tokenizer.decode(tokens[:-1] if tokens[-1] in self.stop_ids else tokens, special=False)
+        return text[: min((text.index(stop) for stop in self.stop_strings if stop in text), default=len(text))]
+
+    def settled_text(self, tokens: Sequence[int]) -> str:
+        """The part of `text` that no further token can change: not half a character, nor the start of a stop string."""
+        text = self.text(tokens).rstrip("\ufffd")
+        starts = [size for stop in self.stop_strings for size in range(1, len(stop)) if text.endswith(stop[:size])]
+        return text[: len(text) - max(starts, default=0)]
