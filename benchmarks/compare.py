@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import rows
-from workloads import ALPHA, BATCH_ROWS, LEARNING_RATE, RANK, WORKLOADS
+from workloads import ALPHA, GROUP, LEARNING_RATE, RANK, WORKLOADS
 
 # graftwork's command sets these for itself. The peer gets them too, so that no gain is the allocator's.
 ALLOCATOR = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**36), "MALLOC_TOP_PAD_": str(2**28)}
@@ -24,23 +24,32 @@ class Measurement(NamedTuple):
     peak_gib: float
     first_loss: float
     last_loss: float
+    tokens: float  # a step; in RL, each sample's prompt and completion
 
 
 def ours(name: str, data: Path, output: Path) -> list[str]:
+    workload = WORKLOADS[name]
     settings = {
-        "model": WORKLOADS[name].model,
+        "model": workload.model,
         "data.train": data,
         "output": output,
         "device": "cpu",
         "dtype": "float32",
         "data.shuffle": False,
-        "train.batch_size": BATCH_ROWS,
+        "train.batch_size": workload.batch_rows,
         "lora.rank": RANK,
         "lora.alpha": ALPHA,
         "optim.lr": LEARNING_RATE,
         "optim.schedule": "constant",
         "optim.warmup_steps": 0,
     }
+    if workload.new_tokens:
+        settings |= {
+            "algorithm": "grpo",
+            "rl.reward": f"{Path(__file__).with_name('workloads.py')}:reward",
+            "sampling.n": GROUP,
+            "sampling.max_new_tokens": workload.new_tokens,
+        }
     return ["-m", "graftwork", "train", *(f"{key}={value}" for key, value in settings.items())]
 
 
@@ -57,16 +66,15 @@ def measure(arguments: list[str], output: Path) -> Measurement:
             sys.exit(f"{' '.join(arguments)} failed:\n{log.read()[-3000:]}")
     steps = [json.loads(line) for line in (output / "metrics.jsonl").read_text().splitlines()]
     peak = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 2**30
-    return Measurement(
-        statistics.mean(step["seconds"] for step in steps[1:]), peak, steps[0]["loss"], steps[-1]["loss"]
-    )
+    seconds, tokens = (statistics.mean(step[key] for step in steps[1:]) for key in ("seconds", "tokens"))
+    return Measurement(seconds, peak, steps[0]["loss"], steps[-1]["loss"], tokens)
 
 
 def compare(name: str, steps: int, repeats: int, source: str | None) -> str:
     workload = WORKLOADS[name]
     made = list(rows.from_file(workload, steps, source) if source else rows.generated(workload, steps))
-    if len(made) < steps * BATCH_ROWS:
-        sys.exit(f"{source} has {len(made)} rows to train on, and {steps} steps need {steps * BATCH_ROWS}.")
+    if len(made) < (needed := steps * workload.batch_rows):
+        sys.exit(f"{source} has {len(made)} rows to train on, and {steps} steps need {needed}.")
     runs: dict[object, list[Measurement]] = {peer: [], ours: []}
     for _ in range(repeats):
         for side in (peer, ours):  # in turns, so that a slow spell of the machine falls on both
@@ -77,13 +85,13 @@ def compare(name: str, steps: int, repeats: int, source: str | None) -> str:
             print(name, side.__name__, runs[side][-1], file=sys.stderr)
 
     theirs, mine = (Measurement(*map(statistics.median, zip(*runs[side], strict=True))) for side in (peer, ours))
-    if abs(theirs.first_loss - mine.first_loss) > 1e-3:
+    if not workload.new_tokens and abs(theirs.first_loss - mine.first_loss) > 1e-3:
         sys.exit(f"The two sides do not compute the same loss: {theirs.first_loss} and {mine.first_loss}.")
-    tokens = sum(len(row["input_ids"]) for row in made[BATCH_ROWS:]) / (steps - 1)
+    losses = "" if workload.new_tokens else f"{theirs.last_loss:.3f} / {mine.last_loss:.3f}"
     return (
-        f"| `{name}` | {tokens:,.0f} | {theirs.seconds:.1f} s, {theirs.peak_gib:.1f} GiB "
+        f"| `{name}` | {theirs.tokens:,.0f} / {mine.tokens:,.0f} | {theirs.seconds:.1f} s, {theirs.peak_gib:.1f} GiB "
         f"| {mine.seconds:.1f} s, {mine.peak_gib:.1f} GiB | {theirs.seconds / mine.seconds:.2f}x "
-        f"| {mine.peak_gib / theirs.peak_gib:.0%} | {theirs.last_loss:.3f} / {mine.last_loss:.3f} |"
+        f"| {mine.peak_gib / theirs.peak_gib:.0%} | {losses} |"
     )
 
 
@@ -101,7 +109,7 @@ def main() -> None:
 
     versions = ", ".join(f"{package} {version(package)}" for package in ("torch", "transformers", "trl", "peft"))
     print(f"{platform.machine()}, {os.cpu_count()} cores; {versions}\n")
-    print("| Workload | Tokens a step | TRL + PEFT | graftwork | Speed | Memory | Last loss, theirs / ours |")
+    print("| Workload | Tokens, theirs / ours | TRL + PEFT | graftwork | Speed | Memory | Last loss, theirs / ours |")
     print("|---|---|---|---|---|---|---|", flush=True)
     for name in arguments.workloads or WORKLOADS:
         print(compare(name, arguments.steps + 1, arguments.repeats, arguments.data), flush=True)

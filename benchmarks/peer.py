@@ -1,16 +1,17 @@
-"""One workload under TRL + PEFT. Writes `metrics.jsonl` with each step's seconds and loss."""
+"""One workload under TRL + PEFT. Writes `metrics.jsonl` with each step's seconds, loss and tokens."""
 
 import argparse
 import json
 import time
+from itertools import pairwise
 from pathlib import Path
 
 import torch
 from datasets import Dataset
 from peft import LoraConfig
-from transformers import AutoModelForCausalLM, AutoTokenizer, TrainerCallback
-from trl import SFTConfig, SFTTrainer
-from workloads import ALPHA, BATCH_ROWS, LEARNING_RATE, RANK, WORKLOADS
+from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer, TrainerCallback
+from trl import GRPOConfig, GRPOTrainer, SFTConfig, SFTTrainer
+from workloads import ALPHA, GROUP, LEARNING_RATE, RANK, WORKLOADS, Workload, reward
 
 PROJECTIONS = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")
 EXPERTS = ("experts.gate_up_proj", "experts.down_proj")
@@ -27,6 +28,52 @@ class StepTimer(TrainerCallback):
         self.seconds.append(time.perf_counter() - self.start)
 
 
+def lora_config(model: torch.nn.Module) -> LoraConfig:
+    modules = {name.rpartition(".")[2] for name, module in model.named_modules() if isinstance(module, torch.nn.Linear)}
+    experts = [name for name in EXPERTS if any(key.endswith(name) for key in model.state_dict())]
+    return LoraConfig(
+        r=RANK,
+        lora_alpha=ALPHA,
+        target_modules=[name for name in PROJECTIONS if name in modules],
+        target_parameters=experts or None,
+        task_type="CAUSAL_LM",
+    )
+
+
+def make_trainer(workload: Workload, rows: list[dict], output: Path, micro_batch_rows: int) -> Trainer:
+    model = AutoModelForCausalLM.from_pretrained(workload.model, dtype=torch.float32)
+    tokenizer, dataset = AutoTokenizer.from_pretrained(workload.model), Dataset.from_list(rows)
+    parts = {"model": model, "processing_class": tokenizer, "peft_config": lora_config(model)}
+    sequences = workload.batch_rows * (GROUP if workload.new_tokens else 1)
+    common = {
+        "output_dir": str(output),
+        "use_cpu": True,
+        "bf16": False,
+        "gradient_checkpointing": False,
+        "per_device_train_batch_size": micro_batch_rows,
+        "gradient_accumulation_steps": sequences // micro_batch_rows,
+        "max_steps": len(rows) // workload.batch_rows,
+        "learning_rate": LEARNING_RATE,
+        "lr_scheduler_type": "constant",
+        "logging_steps": 1,
+        "save_strategy": "no",
+        "report_to": "none",
+        "disable_tqdm": True,
+    }
+    if not workload.new_tokens:
+        config = SFTConfig(padding_free=True, max_length=None, train_sampling_strategy="sequential", **common)
+        return SFTTrainer(args=config, train_dataset=dataset, **parts)
+    config = GRPOConfig(
+        num_generations=GROUP,
+        max_completion_length=workload.new_tokens,
+        beta=0.0,
+        loss_type="grpo",
+        shuffle_dataset=False,
+        **common,
+    )
+    return GRPOTrainer(args=config, train_dataset=dataset.select_columns("prompt"), reward_funcs=reward, **parts)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workload", choices=WORKLOADS)
@@ -34,52 +81,19 @@ def main() -> None:
     parser.add_argument("output", type=Path)
     parser.add_argument("--micro-batch-rows", type=int)
     arguments = parser.parse_args()
-    workload = WORKLOADS[arguments.workload]
-    micro_batch_rows = arguments.micro_batch_rows or workload.peer_micro_batch_rows
+    workload, timer = WORKLOADS[arguments.workload], StepTimer()
     rows = [json.loads(line) for line in arguments.rows.read_text().splitlines()]
-
-    model = AutoModelForCausalLM.from_pretrained(workload.model, dtype=torch.float32)
-    modules = {name.rpartition(".")[2] for name, module in model.named_modules() if isinstance(module, torch.nn.Linear)}
-    experts = [name for name in EXPERTS if any(key.endswith(name) for key in model.state_dict())]
-    timer = StepTimer()
-    trainer = SFTTrainer(
-        model=model,
-        processing_class=AutoTokenizer.from_pretrained(workload.model),
-        train_dataset=Dataset.from_list(rows),
-        peft_config=LoraConfig(
-            r=RANK,
-            lora_alpha=ALPHA,
-            target_modules=[name for name in PROJECTIONS if name in modules],
-            target_parameters=experts or None,
-            task_type="CAUSAL_LM",
-        ),
-        args=SFTConfig(
-            output_dir=str(arguments.output),
-            use_cpu=True,
-            bf16=False,
-            padding_free=True,
-            max_length=None,
-            gradient_checkpointing=False,
-            per_device_train_batch_size=micro_batch_rows,
-            gradient_accumulation_steps=BATCH_ROWS // micro_batch_rows,
-            max_steps=len(rows) // BATCH_ROWS,
-            learning_rate=LEARNING_RATE,
-            lr_scheduler_type="constant",
-            train_sampling_strategy="sequential",
-            logging_steps=1,
-            save_strategy="no",
-            report_to="none",
-            disable_tqdm=True,
-        ),
-        callbacks=[timer],
+    trainer = make_trainer(
+        workload, rows, arguments.output, arguments.micro_batch_rows or workload.peer_micro_batch_rows
     )
+    trainer.add_callback(timer)
     trainer.train()
 
-    trainable = sum(parameter.numel() for parameter in trainer.model.parameters() if parameter.requires_grad)
-    losses = [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
+    steps = [entry for entry in trainer.state.log_history if "loss" in entry]
+    totals = [0.0, *(float(entry["num_tokens"]) for entry in steps)]
     with (arguments.output / "metrics.jsonl").open("w") as file:
-        for seconds, loss in zip(timer.seconds, losses, strict=True):
-            print(json.dumps({"seconds": seconds, "loss": float(loss), "trainable": trainable}), file=file)
+        for seconds, entry, (before, after) in zip(timer.seconds, steps, pairwise(totals), strict=True):
+            print(json.dumps({"seconds": seconds, "loss": float(entry["loss"]), "tokens": after - before}), file=file)
 
 
 if __name__ == "__main__":

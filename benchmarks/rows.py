@@ -4,15 +4,15 @@ import random
 from collections.abc import Iterator
 from itertools import islice
 
-from transformers import AutoTokenizer
-from workloads import BATCH_ROWS, Workload
+from transformers import AutoTokenizer, PreTrainedTokenizerBase
+from workloads import Workload
 
 from graftwork import load_settings
 from graftwork.data.readers import read_rows
 from graftwork.engine.blueprint import row_encoder
 from graftwork.models.source import ModelSource
 
-TokenRow = dict[str, list[int]]
+TokenRow = dict[str, list[int] | str]
 
 TRAINED_SHARE = 0.58  # of a GSM8K row's tokens, under SmolLM2's template
 _NAMES = ["Ada", "Bruno", "Chen", "Dara", "Emil", "Farah", "Gus", "Hana", "Ivo", "Jun", "Kofi", "Lena"]
@@ -34,6 +34,12 @@ def _row(tokens: list[int], trained: list[bool]) -> TokenRow:
     }
 
 
+def _prompt(tokenizer: PreTrainedTokenizerBase, tokens: list[int]) -> TokenRow:
+    """TRL reads the text, and graftwork the tokens that TRL makes of it."""
+    text = tokenizer.decode(tokens)
+    return {"input_ids": tokenizer.encode(text), "prompt": text}
+
+
 def generated(workload: Workload, steps: int) -> Iterator[TokenRow]:
     """Word problems cut to GSM8K's lengths. They have no system turn, so sharing prefixes gains nothing on them."""
     tokenizer, rng = AutoTokenizer.from_pretrained(workload.model), random.Random(0)
@@ -43,16 +49,22 @@ def generated(workload: Workload, steps: int) -> Iterator[TokenRow]:
         return rng.choice(_SENTENCES).format(name=name, things=things, a=a, b=b, product=a * b, total=a + b)
 
     for _ in range(steps):
-        shares = [rng.lognormvariate(0, 0.3) for _ in range(BATCH_ROWS)]
+        shares = [rng.lognormvariate(0, 0.3) for _ in range(workload.batch_rows)]
         for share in shares:
             length = round(workload.step_tokens * share / sum(shares))
             tokens = tokenizer.encode(" ".join(sentence() for _ in range(length // 10)))[:length]
-            yield _row(tokens, [position >= (1 - TRAINED_SHARE) * length for position in range(length)])
+            trained = [position >= (1 - TRAINED_SHARE) * length for position in range(length)]
+            yield _prompt(tokenizer, tokens) if workload.new_tokens else _row(tokens, trained)
 
 
 def from_file(workload: Workload, steps: int, source: str) -> Iterator[TokenRow]:
     """The first rows of a data file, under the model's chat template."""
     encoder = row_encoder(ModelSource.open(workload.model), load_settings(model=workload.model))
-    examples = (each for row in read_rows(source, encoder.columns) for each in encoder.encode(row).branches)
-    for example in islice((each for each in examples if each.trained_tokens), steps * BATCH_ROWS):
+    rows, count = read_rows(source, encoder.columns), steps * workload.batch_rows
+    if workload.new_tokens:
+        tokenizer = AutoTokenizer.from_pretrained(workload.model)
+        yield from (_prompt(tokenizer, encoder.encode_prompt(row).ids) for row in islice(rows, count))
+        return
+    examples = (each for row in rows for each in encoder.encode(row).branches)
+    for example in islice((each for each in examples if each.trained_tokens), count):
         yield _row(example.tokens.tolist(), [False, *map(bool, example.weights)])

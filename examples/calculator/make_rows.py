@@ -1,0 +1,26 @@
+"""Writes products that are too hard for a small model, each after one worked episode."""
+
+import json
+import random
+from pathlib import Path
+
+WORKED = [
+    {"role": "system", "content": "Call calc() for arithmetic, then answer."},
+    {"role": "user", "content": "What is 412 times 37?"},
+    {"role": "assistant", "content": "calc(412 * 37)"},
+    {"role": "tool", "content": "15244"},
+    {"role": "assistant", "content": "It is 15244."},
+]
+
+
+def main() -> None:
+    pairs = random.Random(0).sample([(a, b) for a in range(101, 1000) for b in range(13, 100)], 160)
+    rows = (
+        {"messages": [*WORKED, {"role": "user", "content": f"What is {a} times {b}?"}], "answer": a * b}
+        for a, b in pairs
+    )
+    Path(__file__).with_name("rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+
+
+if __name__ == "__main__":
+    main()

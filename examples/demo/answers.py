@@ -1,0 +1,22 @@
+"""Shows the base model's and the trained adapter's answers to the first held-out notes."""
+
+import json
+import textwrap
+from pathlib import Path
+
+import graftwork
+
+SHOWN = 3
+
+
+def main() -> None:
+    engine = graftwork.Engine(graftwork.load_settings("recipes/demo.yaml", adapter="runs/demo/adapter"))
+    lines = Path(__file__).with_name("held_out.jsonl").read_text().splitlines()
+    notes = [json.loads(line)["prompt"] for line in lines[:SHOWN]]
+    before, after = (engine.sample(notes, policy=each, temperature=0, max_new_tokens=48) for each in ("base", "live"))
+    for note, (first,), (second,) in zip(notes, before, after, strict=True):
+        print(f"\nNote:   {note}\nBefore: {textwrap.shorten(first.text, 110)}\nAfter:  {second.text}")
+
+
+if __name__ == "__main__":
+    main()
