@@ -8,7 +8,7 @@ data:
   eval: examples/ages/held_out.jsonl
   template: examples/ages/chatml.jinja
 train:
-  steps: 30
+  steps: 20
   batch_size: 4
 optim:
   lr: 3e-4

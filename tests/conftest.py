@@ -1,4 +1,3 @@
-import itertools
 import os
 from dataclasses import dataclass
 
@@ -59,8 +58,35 @@ def command(capsys):
     logger.handlers, logger.propagate = [], True
 
 
+@pytest.fixture(scope="session")
+def chat_model(model, tmp_path_factory):
+    """A tiny MoE with a tokenizer of one token a byte, and ChatML."""
+    import tiny
+
+    return tiny.with_tokenizer(model("qwen3_moe"), tmp_path_factory.mktemp("chat") / "model")
+
+
 @pytest.fixture
-def fresh(tmp_path):
-    """Gives a new path each time it is called."""
-    numbers = itertools.count()
-    return lambda: tmp_path / f"new-{next(numbers)}"
+def rl_recipe(model, tmp_path):
+    """Its reward is the share of a completion's tokens that leave the row's `wanted` when divided by 3."""
+    import tiny
+
+    (tmp_path / "thirds.py").write_text(
+        "def reward(completion_ids, wanted, **_):\n"
+        "    return [sum(t % 3 == w for t in ids) / len(ids) for ids, w in zip(completion_ids, wanted)]\n"
+    )
+    rows = [{"input_ids": prompt, "wanted": 1} for prompt in tiny.prompts()]
+    return {
+        "model": model("qwen3_moe", eos_token_id=tiny.MANY_STOPS),
+        "data.train": tiny.write_rows(tmp_path / "prompts.jsonl", rows),
+        "output": tmp_path / "out",
+        "dtype": "float32",
+        "algorithm": "grpo",
+        "rl.reward": f"{tmp_path}/thirds.py:reward",
+        "train.steps": 2,
+        "train.batch_size": 2,
+        "optim.lr": 0.01,
+        "optim.schedule": "constant",
+        "sampling.n": 4,
+        "sampling.max_new_tokens": 10,
+    }

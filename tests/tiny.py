@@ -18,6 +18,7 @@ VOCABULARY = 272
 FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "qwen3_moe", "granitemoe")
 MOE_FAMILIES = ("qwen3_moe", "granitemoe")
 EXPERTS, TOP_K = 4, 2
+MANY_STOPS = list(range(2, 26))  # as EOS ids, they give completions of many lengths
 ONE_THREAD = os.environ | {"OMP_NUM_THREADS": "1"}  # as in this process, so that results agree bit for bit
 CHATML = (
     "{% for turn in messages %}{{ '<|im_start|>' + turn.role + '\\n' + turn.content + '<|im_end|>\\n' }}{% endfor %}"
@@ -124,9 +125,30 @@ def examples(lengths=(6, 47, 2, 21, 33), prefix=0, seed=0):
     return made
 
 
-def logprobs(reference, example):
+def prompts(lengths=(1, 37, 16, 5, 50), prefix=0, seed=0):
+    rng = random.Random(seed)
+    common = rng.choices(range(VOCABULARY), k=prefix)
+    return [common + rng.choices(range(VOCABULARY), k=length) for length in lengths]
+
+
+def logprobs(reference, example, temperature=1.0):
     tokens = torch.tensor(example.tokens)
-    return -torch.nn.functional.cross_entropy(reference(tokens[None]).logits[0, :-1], tokens[1:], reduction="none")
+    logits = reference(tokens[None]).logits[0, :-1] / temperature
+    return -torch.nn.functional.cross_entropy(logits, tokens[1:], reduction="none")
+
+
+def completion_logprobs(reference, prompt, completion, temperature=1.0):
+    return logprobs(reference, Example(prompt + completion), temperature)[len(prompt) - 1 :]
+
+
+def flat(groups):
+    return [sample for group in groups for sample in group]
+
+
+def gap(live, samples):
+    """The largest difference between the sampler and the trainer."""
+    scores = live.score([sample.example() for sample in samples], weighted_only=True)
+    return float((torch.cat(scores) - torch.tensor([x for each in samples for x in each.sampled_logprobs])).abs().max())
 
 
 def mean_loss(reference, batch):

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from graftwork.errors import UserError
+from graftwork.paths import user_path
 
 # Configs, tokenizer and chat templates: all that a model needs but its weights.
 SMALL_FILES = ("*.json", "*.jinja", "merges.txt", "vocab.txt", "*.model")
@@ -16,7 +17,7 @@ _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
 def locate(source: str, files: Sequence[str] = SMALL_FILES, setting: str = "model") -> Path:
     """The folder that `source` names. For a hub id, the `files` patterns are downloaded first."""
-    path = Path(source).expanduser()
+    path = user_path(source)
     if path.is_dir():
         return path
     if path.exists():

@@ -1,17 +1,11 @@
 import resource
 import shutil
 import signal
-import subprocess
-import sys
-import time
 from datetime import datetime
 
 import pytest
 import tiny
-import torch
-from safetensors.torch import load_file
-
-RESUME = {"resume": True}
+from runs import RESUME, assert_same_run, column, start, wait_for_steps
 
 
 @pytest.fixture
@@ -28,26 +22,6 @@ def recipe(model, tmp_path):
         "optim.warmup_steps": 2,
         "lora.dropout": 0.1,
     }
-
-
-def assert_same_run(first, second):
-    """Weights, moments and every line of metrics, bit for bit."""
-    states = (load_file(max(folder.glob("checkpoints/step-*")) / "tensors.safetensors") for folder in (first, second))
-    torch.testing.assert_close(*states, atol=0, rtol=0)
-    lines = [[line | {"seconds": 0} for line in tiny.read_rows(folder / "metrics.jsonl")] for folder in (first, second)]
-    assert lines[0] == lines[1]
-
-
-def start(*sections, **options):
-    argv = [sys.executable, "-m", "graftwork", "train", *tiny.arguments(*sections)]
-    return subprocess.Popen(argv, stderr=subprocess.PIPE, text=True, env=tiny.ONE_THREAD, **options)
-
-
-def wait_for_steps(process, folder, steps):
-    metrics = folder / "metrics.jsonl"
-    while not (metrics.exists() and metrics.read_text().count("\n") >= steps):
-        assert process.poll() is None, process.stderr.read()
-        time.sleep(0.01)
 
 
 @pytest.mark.parametrize(
@@ -158,3 +132,47 @@ def test_a_template_that_prints_the_time_resumes(command, recipe, tmp_path):
     assert str(datetime.now().year) in command("data", chat).out
     command("train", recipe, chat, {"train.steps": 1})
     command("train", recipe, chat, {"train.steps": 2}, RESUME)
+
+
+def test_a_checkpoint_that_has_diverged_is_set_aside(command, recipe):
+    sgd = {"optim.name": "sgd", "optim.clip": 0, "train.save_every": 1, "train.keep_checkpoints": 1}
+    command("train", recipe, sgd, {"train.steps": 3})
+    assert "step-0000003 is whole" in command("train", recipe, sgd, RESUME, {"optim.lr": 1e38}, expect=1).err
+    command("train", recipe, sgd, RESUME)
+    kept = sorted(path.name for path in (recipe["output"] / "checkpoints").iterdir())
+    assert kept == ["diverged-step-0000004", "step-0000008"]
+
+
+def test_a_last_step_that_diverges_in_validation_leaves_the_adapter(command, recipe):
+    sgd = {"optim.name": "sgd", "optim.clip": 0, "data.holdout": 2}
+    command("train", recipe, sgd, {"train.steps": 3})
+    content = (file := recipe["output"] / "adapter/adapter_model.safetensors").read_bytes()
+    assert "not finite" in command("train", recipe, sgd, RESUME, {"optim.lr": 1e38, "train.steps": 4}, expect=1).err
+    assert file.read_bytes() == content and column(recipe["output"], "step") == [1, 2, 3]
+
+
+def test_a_result_without_checkpoints_is_not_replaced_by_another_recipe(command, recipe, model):
+    command("train", recipe)
+    shutil.rmtree(recipe["output"] / "checkpoints")
+    assert "write over it" in command("train", recipe, RESUME, {"model": model("llama")}, expect=2).err
+    assert "starts again" in command("train", recipe, RESUME).err
+
+
+def test_a_resume_refuses_a_warm_start_that_it_would_ignore(command, recipe, tmp_path):
+    command("train", recipe, {"train.steps": 2})
+    other = {"adapter": shutil.copytree(recipe["output"] / "adapter", tmp_path / "other")}
+    assert "adapter= is not what" in command("train", recipe, RESUME, other, expect=2).err
+
+
+def test_an_extended_run_does_not_warm_up_again(command, recipe):
+    command("train", recipe, {"optim.warmup_steps": None, "train.steps": 1})
+    command("train", recipe, RESUME, {"optim.warmup_steps": None, "train.steps": 60, "train.batch_size": 2})
+    assert set(column(recipe["output"], "lr")) == {0.01}
+
+
+def test_a_validation_that_was_cut_short_is_made_up(command, recipe):
+    command("train", recipe, {"data.holdout": 2})
+    lines = tiny.read_rows(path := recipe["output"] / "metrics.jsonl")
+    tiny.write_rows(path, [*lines[:-1], {key: value for key, value in lines[-1].items() if key != "eval_loss"}])
+    command("train", recipe, RESUME, {"data.holdout": 2})
+    assert tiny.read_rows(path) == lines

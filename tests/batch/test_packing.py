@@ -60,3 +60,8 @@ def test_a_common_prefix_is_held_once():
 def test_a_malformed_example_is_refused(tokens, weights, named):
     with pytest.raises(UserError, match=named):
         Example(tokens, weights)
+
+
+def test_a_long_shared_prefix_does_not_let_a_micro_batch_grow_without_bound():
+    batch = [Example([*range(900), index, 0]) for index in range(50)]
+    assert max(len(micro.outputs) for micro in Packer(1200, CPU).pack(batch)) <= 16 * 1200

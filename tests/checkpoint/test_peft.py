@@ -208,3 +208,25 @@ def test_a_warm_start_refuses_settings_that_it_would_ignore(model, tmp_path, lor
     tiny.engine(folder, adapter=tmp_path, lora={"rank": 3, "alpha": 7, "targets": "attn,mlp", "experts": "fused"})
     with pytest.raises(UserError, match=f"Remove lora.{next(iter(lora))}"):
         tiny.engine(folder, adapter=tmp_path, lora=lora)
+
+
+@pytest.mark.parametrize("lost", ["layers.1.mlp.experts", r"layers.0.mlp.experts.\d.up_proj", "experts"])
+def test_a_per_expert_adapter_that_lost_whole_projections_is_refused(model, tmp_path, lost):
+    tiny.engine(model("qwen3_moe")).export(tmp_path)
+    tiny.edit_tensors(tmp_path / WEIGHTS, lambda all_: {k: v for k, v in all_.items() if not re.search(lost, k)})
+    with pytest.raises(UserError, match=r"targets model.layers.\d.mlp.experts.(gate|up)_proj"):
+        tiny.engine(model("qwen3_moe"), adapter=tmp_path)
+
+
+def test_a_linear_targeted_as_a_parameter_has_its_own_alpha(model, tmp_path):
+    options = {"target_modules": ["v_proj"], "target_parameters": ["o_proj.weight"]}
+    tiny.save_peft_adapter(tmp_path, model("llama"), alpha_pattern={"o_proj.weight": 2}, **options)
+    tiny.assert_same_scores(tiny.engine(model("llama"), adapter=tmp_path), tiny.oracle(model("llama"), tmp_path))
+
+
+def test_an_adapter_made_for_a_model_of_another_name_is_pointed_out(model, tmp_path, caplog):
+    tiny.engine(model("llama"), adapter=tiny.save_peft_adapter(tmp_path, model("llama")))
+    assert not caplog.text
+    tiny.edit_json(tmp_path / CONFIG, base_model_name_or_path="someone/instruct")
+    tiny.engine(model("llama"), adapter=tmp_path)
+    assert "was made for someone/instruct" in caplog.text

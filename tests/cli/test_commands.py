@@ -72,6 +72,8 @@ def test_a_model_overfitted_on_a_chat_stops_by_itself(command, model, tmp_path):
         ('{"input_ids": [1, 2]}\n', {"data.holdout": 1}, "data.holdout"),
         ('{"input_ids": [1, 2]}\n', {"data.train": None}, "data.train is not set"),
         ('{"input_ids": [1, 2]}\n', {"model": "./absent"}, "no such folder"),
+        ('{"input_ids": [1, 2]}\n', {"model": "~no-such-user/model"}, "no such folder"),
+        ('{"input_ids": [1, 2], "completion_mask": [1]}\n', {}, "completion_mask should hold"),
         ('{"input_ids": [1, 2]}\n', {"adapter": "./absent"}, "adapter=./absent"),
         ('{"input_ids": [1, 2]}\n', {"moe.experts": "loop"}, "has none"),
         ('{"input_ids": [1, 2]}\n', {"output": "rows.jsonl"}, "output=rows.jsonl"),
@@ -86,3 +88,18 @@ def test_a_mistake_exits_2_and_leaves_nothing_behind(command, model, tmp_path, m
     )
     assert named in outcome.err and not outcome.out
     assert [path.name for path in tmp_path.iterdir()] == ["rows.jsonl"]
+
+
+def test_what_would_pass_unnoticed_is_pointed_out(command, model, tmp_path):
+    rows, out = tiny.examples(), tmp_path / "out"
+    data = {
+        "data.train": tiny.write_rows(tmp_path / "train.jsonl", rows),
+        "data.eval": tiny.write_rows(tmp_path / "eval.jsonl", [*rows[:2], Example([1, 2, 3])]),
+    }
+    said = command("train", data, {"model": model("llama"), "output": out, "optim.warmup_steps": 9}).err
+    assert "2 of data.eval's 3" in said and "optim.warmup_steps=9 outlasts" in said
+    said = command(f"eval {out}/recipe.yaml", {"lora.rank": 16}).err
+    assert f"Add adapter={out}/adapter" in said and "does not read lora.rank" in said
+    assert "is a run's folder" in command("eval", data, {"model": out}, expect=2).err
+    checkpoint = {"adapter": out / "checkpoints/step-0000001"}
+    assert "is a checkpoint" in command(f"eval {out}/recipe.yaml", checkpoint, expect=2).err

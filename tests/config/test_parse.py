@@ -43,6 +43,11 @@ def test_overrides_win_over_a_recipe(tmp_path, encoding):
     assert (settings.lora.targets, settings.lora.rank, settings.lora.alpha) == (("attn", "lm_head"), 10, 4)
 
 
+def test_a_recipe_copied_from_a_web_page(tmp_path):
+    (tmp_path / "r.yaml").write_text("```yaml\nmodel:\xa0a\xa0b\nlora:\n\xa0\xa0rank:\xa02\n```\n")
+    assert load_settings(tmp_path / "r.yaml") == load_settings(model="a\xa0b", lora={"rank": 2})
+
+
 def test_a_written_recipe_reads_back(tmp_path):
     settings = load_settings(model=Path("007"), lora={"targets": "*", "alpha_pattern": {"z": 1, "*.a": 2.5}})
     (tmp_path / "recipe.yaml").write_text(to_recipe(flatten(settings)))
@@ -55,6 +60,8 @@ def test_a_written_recipe_reads_back(tmp_path):
     [
         ("lora.rnak=4", "lora.rnak is not a setting. Did you mean lora.rank?"),
         ("lr=1", "Did you mean optim.lr?"),
+        ("learning_rate=1", "Did you mean optim.lr?"),
+        ("lora.rank_pattern={mlp:4}", "space after the colon"),
         ("lora=4", "lora is a section"),
         ("lora.rank=0", "lora.rank=0: should be greater than 0"),
         ("lora.rank=true", "lora.rank=True"),
@@ -84,7 +91,8 @@ def test_mistakes_on_the_command_line(arguments, named):
         (b"model: m\nseed: 1\nseed: 2\n", "r.yaml, line 3: seed is given twice"),
         (b"model: m\nlora.rank: 1\nlora:\n  rank: 2\n", "lora.rank is given twice"),
         (b"model: m\nlora:\n  targets: *\n", "Put quotes"),
-        (b"model: m\nlora:\n\trank: 2\n", "r.yaml, line 3"),
+        (b"model: m\nlora:\n\trank: 2\n", "Indent with spaces"),
+        (b"model: m\nlora:\n  rank:\n", "lora.rank has no value"),
         (b"seed: 1\nmodel: caf\xe9\n", "line 2: this is not UTF-8"),
         (b"model=m\n", "key: value"),
         (b"", "model is not set"),

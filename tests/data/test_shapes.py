@@ -236,3 +236,24 @@ def test_a_named_column_must_be_there():
 def test_a_tokenizer_larger_than_the_model():
     with pytest.raises(UserError, match=r"tokenizer gives token id 259 \('<\|im_end\|>'\).*vocab_size is 259"):
         encode(family("chatml"), {"text": "Hi"}, vocab_size=259)
+
+
+@pytest.mark.parametrize(
+    ("masks", "expected"),
+    [
+        ({"attention_mask": [0, 1, 1, 1, 0]}, ([2, 3, 4], [1, 1])),
+        ({"completion_mask": [0, 0, 0, 1, 1]}, ([1, 2, 3, 4, 5], [0, 0, 1, 1])),
+        ({"assistant_masks": [0, 1, 0, 1, 1], "labels": [1, 2, 3, 4, -100]}, ([1, 2, 3, 4, 5], [1, 0, 1, 0])),
+    ],
+)
+def test_masks_beside_token_ids(masks, expected):
+    assert plain(encode(family("chatml"), {"input_ids": [1, 2, 3, 4, 5]} | masks)) == [expected]
+
+
+def test_content_that_the_shape_does_not_read_is_pointed_out_once(caplog):
+    rows = encoder(family("chatml"))
+    rows.encode(Row({"instruction": "Q", "input": "I", "output": "A", "id": 3}, ORIGIN))
+    assert not caplog.messages
+    for more in ({}, {"id": 3}):
+        rows.encode(Row({"messages": SIMPLE, "documents": ["D"], "Answer": "B"} | more, ORIGIN))
+    assert caplog.messages == [f"{ORIGIN}: the model sees messages, and not documents, Answer."]

@@ -53,6 +53,11 @@ def test_ranks_by_pattern_and_by_top_k(model, caplog):
     assert "does not divide" in caplog.text
 
 
+def test_a_pattern_on_gate_and_up_reaches_fused_experts(model):
+    found = ranks(model("qwen3_moe", **MIXED), targets="mlp", rank_pattern={"gate_proj": 3, "up_proj": 3})
+    assert list(found.values()) == [3, 3, 16, 3, 16]
+
+
 def test_mlp_trains_dense_and_routed_weights_but_no_router(model, tmp_path):
     folder = model("qwen3_moe", **MIXED)
     live = tiny.engine(folder, lora={"targets": "mlp"})
@@ -80,6 +85,7 @@ def test_mlp_trains_dense_and_routed_weights_but_no_router(model, tmp_path):
         ("qwen3_moe", {"targets": "q_proj,k_proj", "exclude": "q_proj"}, "both named"),
         ("qwen3_moe", {"rank_pattern": {"w1": 2}}, "lora.rank_pattern: w1"),
         ("qwen3_moe", {"rank": 1, "moe_rank_scaling": True}, "rank 0"),
+        ("qwen3_moe", {"rank_pattern": {"up_proj": 2}}, "lora.experts=separate"),
         ("llama", {"moe_rank_scaling": True}, "lora.moe_rank_scaling is for routed experts"),
     ],
     ids=str,

@@ -13,9 +13,11 @@ from graftwork.algorithms.rows import Rows
 from graftwork.batch.example import Example
 from graftwork.batch.noise import key_of
 from graftwork.data.encoder import Prompt
+from graftwork.engine.blueprint import DEFAULT_MICRO_BATCH_TOKENS
 from graftwork.engine.engine import Engine
 from graftwork.engine.policies import PolicyName
 from graftwork.errors import UserError
+from graftwork.rollout.sample import Sample
 from graftwork.train.objectives import preference_loss
 
 Examples = Rows[list[Example]]
@@ -96,13 +98,15 @@ def sample_lines(engine: Engine, rows: Rows[Prompt]) -> Iterator[dict[str, Any]]
     """A line for each sample of each row, in order."""
     for window, seeds in _prompt_windows(engine, rows, engine.settings.sampling.n or 1):
         for row, group in zip(window, engine.sample([each.ids for each in window.values()], seed=seeds), strict=True):
-            for sample in group:
-                fields = ("prompt_ids", "completion_ids", "logprobs", "text", "finish")
-                yield {"row": row} | {field: getattr(sample, field) for field in fields}
+            yield from ({"row": row} | sample_fields(sample) for sample in group)
+
+
+def sample_fields(sample: Sample) -> dict[str, Any]:
+    return {field: getattr(sample, field) for field in ("prompt_ids", "completion_ids", "logprobs", "text", "finish")}
 
 
 def _windows(engine: Engine, rows: Examples) -> Iterator[dict[int, list[Example]]]:
-    tokens = _BATCHES_A_WINDOW * engine.settings.train.micro_batch_tokens
+    tokens = _BATCHES_A_WINDOW * (engine.settings.train.micro_batch_tokens or DEFAULT_MICRO_BATCH_TOKENS)
     return rows.windows(tokens, lambda row: sum(len(example.tokens) for example in row))
 
 

@@ -10,9 +10,10 @@ from typing import Generic, TypeVar
 from graftwork.algorithms.events import Metrics
 from graftwork.algorithms.rows import Rows, Split
 from graftwork.algorithms.run import Run, Step
+from graftwork.algorithms.signals import Interrupted
 from graftwork.config.settings import Settings
 from graftwork.engine.engine import Engine
-from graftwork.errors import NotFiniteError, RunError
+from graftwork.errors import NotFiniteError
 from graftwork.train.schedule import rate_multiplier
 
 Item = TypeVar("Item")
@@ -40,8 +41,11 @@ class Algorithm(ABC, Generic[Item]):
         return list(islice(self._rows, count))
 
     def train(self) -> None:
-        settings, run, total = self.settings, self.run, self.total_steps
+        run, total = self.run, self.total_steps
         with run.training(total, self.split.fingerprints, self.split.facts) as engine, _advising():
+            settings, validated = run.settings, any(key.startswith("eval_") for key in run.last_metrics)
+            if run.last_metrics and self._validates_after(run.steps_done) and not validated:  # it was interrupted
+                run.amend(self._validation(engine, "eval_"))
             for number in range(run.steps_done + 1, total + 1):
                 before = self._validation(engine, "initial_eval_") if number == 1 else {}
                 start, lr = time.perf_counter(), settings.learning_rate * rate_multiplier(settings.optim, number, total)
@@ -49,10 +53,15 @@ class Algorithm(ABC, Generic[Item]):
                 clock = {"epoch": self.position / len(self.split.train), "seconds": time.perf_counter() - start}
                 metrics = {"step": number, **step.metrics, "lr": lr, **clock, **before}
                 try:
-                    if number == total or (settings.train.eval_every and number % settings.train.eval_every == 0):
-                        metrics |= self._validation(engine, "eval_")
-                finally:  # the step was taken, even if its validation is interrupted
+                    after = self._validation(engine, "eval_") if self._validates_after(number) else {}
+                except Interrupted:  # the step was taken all the same
                     run.record(step._replace(metrics=metrics), self.position)
+                    raise
+                run.record(step._replace(metrics=metrics | after), self.position)
+
+    def _validates_after(self, number: int) -> bool:
+        every = self.settings.train.eval_every
+        return self.split.held_out is not None and (number == self.total_steps or bool(every and number % every == 0))
 
     def _validation(self, engine: Engine, prefix: str) -> Metrics:
         if self.split.held_out is None:
@@ -66,4 +75,4 @@ def _advising() -> Iterator[None]:
     try:
         yield
     except NotFiniteError as error:
-        raise RunError(f"{error} Lower optim.lr.") from error
+        raise NotFiniteError(f"{error} Lower optim.lr.") from error

@@ -2,9 +2,10 @@
 
 import logging
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
-from graftwork.config.parse import flatten
+from graftwork.config.parse import flatten, load_settings
 from graftwork.config.settings import Settings
 from graftwork.errors import UserError
 from graftwork.targets.plan import SHAPE_KEYS
@@ -43,12 +44,23 @@ def check_settings(saved: Mapping[str, Any], settings: Settings) -> None:
         log.info("Resuming with %s=%s; it was %s.", key, _text(current[key]), _text(saved[key]))
 
 
+def check_restart(recipe: Path, result: Path, settings: Settings) -> None:
+    """With no checkpoint to go by, a result is replaced only by that of the same recipe."""
+    earlier, current = flatten(load_settings(recipe)), flatten(settings)
+    for key in ("model", "adapter", "data.train", *_FIXED, *(() if settings.adapter else ADAPTER_SHAPE)):
+        if earlier[key] != current[key]:
+            raise UserError(
+                f"{result} was trained with {key}={_text(earlier[key])}, and its run has no checkpoint to resume. "
+                "Starting again would write over it. Choose another output."
+            )
+
+
 def check_data(saved: Mapping[str, str], fingerprints: Mapping[str, str]) -> None:
     """Validation rows may be added or left out, but not swapped: one curve would then mix two measures."""
     for key, fingerprint in fingerprints.items():
         if saved.get(key, fingerprint) != fingerprint:
             if key == "adapter":
-                raise UserError("adapter= is this run's reference policy, and it has changed. Restore the first one.")
+                raise UserError("adapter= is not what this run started from. Restore it, or choose another output.")
             raise UserError(
                 f"{key} does not give the tokens that this run was started on: its rows, the tokenizer, the template "
                 "or data.max_length have changed. Restore them, or choose another output."

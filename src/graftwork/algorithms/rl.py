@@ -7,7 +7,7 @@ from statistics import fmean
 from typing import Any
 
 from graftwork.algorithms.collector import Collector, Group
-from graftwork.algorithms.evaluate import mean_reward
+from graftwork.algorithms.evaluate import mean_reward, sample_fields
 from graftwork.algorithms.events import Metrics
 from graftwork.algorithms.loop import Algorithm
 from graftwork.algorithms.policy_update import Completion, PolicyUpdate
@@ -126,10 +126,7 @@ class Rl(Algorithm[Prompt]):
                 yield {
                     "step": number,
                     "group": index,
-                    **{
-                        field: getattr(sample, field)
-                        for field in ("prompt_ids", "completion_ids", "logprobs", "text", "finish")
-                    },
+                    **sample_fields(sample),
                     "reward": rollout.reward,
                     "advantage": advantage,
                     **({"sampled": sample.sampled} if self.settings.rl.environment else {}),

@@ -1,5 +1,6 @@
 """Which rows train and which validate, and the order in which they are taken."""
 
+import logging
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -11,8 +12,10 @@ import torch
 from numpy.typing import NDArray
 
 from graftwork.batch.noise import draw, key_of
-from graftwork.config.settings import Settings
+from graftwork.config.settings import Settings, TrainSettings
 from graftwork.errors import UserError
+
+log = logging.getLogger(__name__)
 
 Item = TypeVar("Item", covariant=True)
 
@@ -27,6 +30,7 @@ class Source(Protocol[Item]):
     @property
     def fingerprint(self) -> str: ...
     def __getitem__(self, row: int) -> Item: ...
+    def digests(self) -> Iterator[int]: ...
     def summary(self) -> str: ...
     def require_trainable(self) -> None: ...
 
@@ -77,8 +81,16 @@ class Split(Generic[Item]):
         if data.eval and data.holdout:
             raise UserError("data.eval and data.holdout both give validation rows. Keep one.")
         rows = Rows.trainable(open_source(data.train))
+        if data.eval:
+            held_out = Rows.trainable(open_source(data.eval))
+            digests = set(held_out.data.digests())
+            if common := len(digests.intersection(rows.data.digests())):
+                log.warning("data.train also holds %d of data.eval's %d distinct rows.", common, len(digests))
+            return cls(rows, held_out)
         if not data.holdout:
-            return cls(rows, Rows.trainable(open_source(data.eval)) if data.eval else None)
+            if settings.train.eval_every not in (0, TrainSettings().eval_every):
+                log.warning("train.eval_every has no effect without data.eval or data.holdout.")
+            return cls(rows, None)
 
         held = int(data.holdout) if data.holdout >= 1 else max(1, round(data.holdout * len(rows)))
         if held >= len(rows):

@@ -21,7 +21,8 @@ from graftwork.config.training import unused_prefixes
 from graftwork.engine.blueprint import Blueprint, max_length
 from graftwork.engine.engine import Engine
 from graftwork.engine.passes import add_loads
-from graftwork.errors import RunError, UserError
+from graftwork.errors import NotFiniteError, RunError, UserError
+from graftwork.paths import user_path
 from graftwork.train.schedule import warmup_steps
 
 log = logging.getLogger(__name__)
@@ -39,7 +40,7 @@ class Step(NamedTuple):
 def output_path(settings: Settings) -> Path:
     """The default is the same for the same model and data, so that `resume=true` finds it."""
     if settings.output:
-        return Path(settings.output).expanduser()
+        return user_path(settings.output)
     names = Path(settings.model).name, Path(settings.data.train or "").name.split(".")[0]
     return Path("runs") / re.sub(r"[^\w.]+", "-", "-".join(names)).strip("-.")
 
@@ -60,9 +61,8 @@ class Run:
         self.signals = StopSignals()
         self.result = folder.path / ("adapter" if blueprint.settings.tuning == "lora" else "model")
         for key in ("model", "adapter"):
-            if (source := getattr(blueprint.settings, key)) and Path(
-                source
-            ).expanduser().resolve() == self.result.resolve():
+            source = getattr(blueprint.settings, key)
+            if source and user_path(source).resolve() == self.result.resolve():
                 raise UserError(
                     f"This run would write over {key}={source}. Choose another output; resume=true needs no {key}=."
                 )
@@ -73,20 +73,16 @@ class Run:
 
         `data` holds a fingerprint for each data setting.
         """
-        settings = self._settings = self._resolve(total_steps)
-        if settings.tuning == "lora" and (settings.algorithm == "dpo" or settings.rl.kl_coef):
+        settings = self.settings = self._resolve(total_steps)
+        # A warm start may be left off a resume, unless it is the reference policy.
+        if not self._saved or settings.adapter or settings.algorithm == "dpo" or settings.rl.kl_coef:
             data = {**data, "adapter": self._blueprint.start_fingerprint()}
         self._data = {**self._notes.get("data", {}), **data}
-        if self._saved:
-            resume.check_settings(self._notes["settings"], settings)
-            resume.check_data(self._notes["data"], data)
-            if self.steps_done > total_steps:
-                raise UserError(
-                    f"This run is at step {self.steps_done}, past the {total_steps} asked for. Raise train.steps."
-                )
+        self._check_resume(data, total_steps)
         self._engine = Engine(self._blueprint)
         if self._saved:
             self._engine.load(self._saved.folder)
+        self._saved_updates = self._engine.steps
 
         length = f"{total_steps:,}" + (f", resuming after {self.steps_done:,}" if self._saved else "")
         facts = {**self._blueprint.facts(), **facts, "Steps": length, "Output": str(self._folder.path)}
@@ -109,10 +105,14 @@ class Run:
                     raise
                 self._finish()
             except RunError as error:
+                if isinstance(error, NotFiniteError) and self._saved_step and self._saved_updates == self._engine.steps:
+                    self._disown_checkpoint()
                 raise RunError(f"{error}{'' if str(error)[-1].isspace() else ' '}{self._whereabouts()}") from error
 
     def record(self, step: Step, position: int) -> None:
         """Ends a step."""
+        if self._saved_step == self.steps_done:  # only a further step shows that a checkpoint has not diverged
+            self._prune()
         self._folder.rollouts.append(step.rollouts)
         self._folder.metrics.append([step.metrics])
         self.steps_done, self.position, self._samples = self.steps_done + 1, position, step.samples
@@ -120,12 +120,45 @@ class Run:
         self._expert_load = add_loads(self._expert_load, step.expert_load)
         for observer in self._observers:
             observer.stepped(step.metrics)
-        if (every := self._settings.train.save_every) and self.steps_done % every == 0:
+        if (every := self.settings.train.save_every) and self.steps_done % every == 0:
             self._save()
+
+    @property
+    def last_metrics(self) -> Metrics:
+        return self._history[-1] if self._history else {}
+
+    def amend(self, more: Metrics) -> None:
+        """Adds to the last step's line."""
+        self._history[-1] |= more
+        self._folder.metrics.rewind(self.steps_done - 1)
+        self._folder.metrics.append(self._history[-1:])
+
+    def _check_resume(self, data: Mapping[str, str], total_steps: int) -> None:
+        if self._saved:
+            resume.check_settings(self._notes["settings"], self.settings)
+            resume.check_data(self._notes["data"], data)
+        elif self._folder.recipe.exists():
+            for result in filter(Path.exists, (self._folder.path / "adapter", self._folder.path / "model")):
+                resume.check_restart(self._folder.recipe, result, self.settings)
+            log.warning("%s has no whole checkpoint, so its run starts again.", self._folder.path)
+        if self.steps_done > total_steps:
+            raise UserError(
+                f"This run is at step {self.steps_done}, past the {total_steps} asked for. Raise train.steps."
+            )
+
+    def _disown_checkpoint(self) -> None:
+        """The weights that failed are the last checkpoint's own, so a resume from it would fail again."""
+        self._folder.set_aside(self._saved_step)
+        earlier = self._folder.last_checkpoint()
+        self._saved_step = earlier.notes["step"] if earlier else 0
+
+    def _prune(self) -> None:
+        self._folder.prune(self._saved_step, self.settings.train.keep_checkpoints)
 
     def _finish(self) -> None:
         if self._saved_step != self.steps_done:
             self._save()
+        self._prune()
         self._engine.export(self.result, overwrite=True)
 
     def _save(self) -> None:
@@ -134,15 +167,14 @@ class Run:
             "position": self.position,
             "samples": self._samples,
             "clock": self.clock.isoformat(),
-            "settings": flatten(self._settings),
+            "settings": flatten(self.settings),
             "data": self._data,
             "expert_load": self._state.expert_load,
         }
         self._folder.rollouts.sync()
         self._folder.metrics.sync()
         self._engine.save(self._folder.checkpoint(self.steps_done), notes, overwrite=True)
-        self._saved_step = self.steps_done
-        self._folder.prune(self.steps_done, self._settings.train.keep_checkpoints)
+        self._saved_step, self._saved_updates = self.steps_done, self._engine.steps
         for observer in self._observers:
             observer.saved(self._state)
 
@@ -155,24 +187,36 @@ class Run:
     def _whereabouts(self) -> str:
         stopped = f"The run stopped after step {self.steps_done}"
         if not self._saved_step:
-            return f"{stopped}, before its first checkpoint; resume=true starts it again."
+            return f"{stopped}, with no checkpoint to go on from; resume=true starts it again."
         return f"{stopped}. {self._folder.checkpoint(self._saved_step)} is whole, and resume=true goes on from it."
 
     def _resolve(self, total_steps: int) -> Settings:
         settings = self._blueprint.settings
+        warmup = settings.optim.warmup_steps
+        if warmup is None:  # a run that is extended does not warm up again
+            warmup = (
+                self._notes["settings"]["optim.warmup_steps"]
+                if self._saved
+                else warmup_steps(settings.optim, total_steps)
+            )
+        elif warmup > total_steps:
+            log.warning(
+                "optim.warmup_steps=%d outlasts the run's %d steps: optim.lr is never reached.", warmup, total_steps
+            )
         resolved = {
             "output": str(self._folder.path),
             "resume": False,
             "dtype": self._blueprint.runtime.dtype_name,
             "data.max_length": max_length(self._blueprint.source, settings),
             "train.epochs": None if settings.train.steps else settings.train.epochs or 1,
+            "train.micro_batch_tokens": self._blueprint.micro_batch_tokens,
             "optim.lr": settings.learning_rate,
-            "optim.warmup_steps": warmup_steps(settings.optim, total_steps),
+            "optim.warmup_steps": warmup,
         }
         return updated(settings, resolved)
 
     def _recipe(self) -> str:
         """Leaves out the keys that had no say: a warm start's adapter has its own shape."""
-        settings = self._settings
+        settings = self.settings
         unused = unused_prefixes(settings) + (resume.ADAPTER_SHAPE if settings.adapter else ())
         return to_recipe({key: value for key, value in flatten(settings).items() if not key.startswith(unused)})

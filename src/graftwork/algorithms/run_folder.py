@@ -24,7 +24,7 @@ class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.metrics, self.rollouts = JsonLog(path / "metrics.jsonl"), JsonLog(path / "rollouts.jsonl")
-        self._checkpoints = path / "checkpoints"
+        self.recipe, self._checkpoints = path / "recipe.yaml", path / "checkpoints"
 
     @classmethod
     @contextmanager
@@ -75,11 +75,18 @@ class RunFolder:
         for path in (*stale, *self._checkpoints.glob(".step-*")):
             shutil.rmtree(path, ignore_errors=True)
 
+    def set_aside(self, step: int) -> None:
+        """Keeps a diverged checkpoint where no resume finds it."""
+        aside = self._checkpoints / f"diverged-{self.checkpoint(step).name}"
+        with writing(aside):
+            shutil.rmtree(aside, ignore_errors=True)
+            self.checkpoint(step).rename(aside)
+
     def write_recipe(self, text: str) -> None:
-        path, scratch = self.path / "recipe.yaml", self.path / ".recipe.yaml.partial"
-        with writing(path):
+        scratch = self.path / ".recipe.yaml.partial"
+        with writing(self.recipe):
             scratch.write_text(text, encoding="utf-8")
-            scratch.replace(path)
+            scratch.replace(self.recipe)
 
     def _steps(self) -> list[int]:
         names = (re.fullmatch(r"step-(\d+)", path.name) for path in self._checkpoints.glob("step-*"))

@@ -19,6 +19,9 @@ from graftwork.batch.tree import MIN_SAVED_TOKENS, prefix_tree
 # One example, or several that one loss reads together and that so share a micro-batch.
 Unit = Example | tuple[Example, ...]
 
+# A shared token still costs each sequence a copy of its key and value, and a row of the head's input if it is scored.
+_COPIES_A_TOKEN = 16
+
 
 def members(unit: Unit) -> tuple[Example, ...]:
     return unit if isinstance(unit, tuple) else (unit,)
@@ -90,11 +93,13 @@ class Packer:
         return sequences
 
     def _cost(self, previous: _Sequence | None, sequences: list[_Sequence]) -> int:
-        """At most what they add to the tree, which may leave a few common tokens unshared."""
-        return sum(
-            len(sequence.inputs) - max(0, self._common_prefix(before, sequence) - MIN_SAVED_TOKENS + 1)
-            for before, sequence in zip([previous, *sequences], sequences, strict=False)
-        )
+        """In tokens. The tree may leave a few common ones unshared, so those count too."""
+        cost = 0
+        for before, sequence in zip([previous, *sequences], sequences, strict=False):
+            shared = max(0, self._common_prefix(before, sequence) - MIN_SAVED_TOKENS + 1)
+            copies = shared + int(np.count_nonzero(sequence.scored < shared))
+            cost += len(sequence.inputs) - shared + copies // _COPIES_A_TOKEN
+        return cost
 
     def _common_prefix(self, first: _Sequence | None, second: _Sequence) -> int:
         """Tokens are the same only if they also go to the same experts."""

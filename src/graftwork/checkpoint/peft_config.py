@@ -36,6 +36,7 @@ class PeftConfig(BaseModel):
 
     peft_type: Literal["LORA"] = "LORA"
     peft_version: str | None = None
+    base_model_name_or_path: str | None = None
     r: PositiveInt = 8
     lora_alpha: float = 8
     use_rslora: bool = False

@@ -4,6 +4,7 @@ Every tensor is consumed exactly once, and every target of the config has its te
 Shapes: E experts, r rank.
 """
 
+import logging
 import re
 from collections.abc import Callable
 from pathlib import Path
@@ -19,7 +20,8 @@ from graftwork.hub import locate
 from graftwork.models.decoder import EMBEDDING, HEAD, Decoder
 from graftwork.nn.adapter import WHOLE, Adapter, Factors, Site
 from graftwork.nn.linear import GroupedLinear, Projection
-from graftwork.nn.moe import Router
+
+log = logging.getLogger(__name__)
 
 _WRAPPERS = re.compile(r"^(base_model\.|model\.|language_model\.)*")
 _ADAPTER_NAME = re.compile(r"(?<=\.lora_[AB])\.default(?=\.weight$)")
@@ -27,10 +29,25 @@ _ADAPTER_NAME = re.compile(r"(?<=\.lora_[AB])\.default(?=\.weight$)")
 
 def read_adapter(source: str, decoder: Decoder, read_base: Callable[[str], Tensor]) -> Adapter:
     """`read_base` gives a weight of the base by name, for adapters that hold a copy of one."""
-    folder = locate(source, (CONFIG_FILE, WEIGHTS_FILE), setting="adapter")
+    folder = _locate(source)
     if not (folder / CONFIG_FILE).exists() and (folder / "adapter" / CONFIG_FILE).exists():
         raise UserError(f"adapter={source} is a run's folder. Give adapter={folder / 'adapter'}.")
+    if not (folder / CONFIG_FILE).exists() and folder.resolve().parent.name == "checkpoints":
+        raise UserError(f"adapter={source} is a checkpoint, for resume=true. Give the adapter folder of its run.")
+    if not (folder / WEIGHTS_FILE).exists() and (folder / "adapter_model.bin").exists():
+        raise UserError(f"adapter={source} holds a pickle, adapter_model.bin. Load it in PEFT and save it again.")
     return _Reader(folder, decoder, read_base).read()
+
+
+def warn_of_another_base(source: str, model: str) -> None:
+    """Models of one shape, such as a base and its instruct version, take each other's adapters without an error."""
+    made_for = PeftConfig.read(_locate(source)).base_model_name_or_path
+    if made_for and Path(made_for).name.lower() not in model.lower().replace("--", "/").split("/"):
+        log.warning("adapter=%s was made for %s, and model= is %s.", source, made_for, model)
+
+
+def _locate(source: str) -> Path:
+    return locate(source, (CONFIG_FILE, WEIGHTS_FILE), setting="adapter")
 
 
 class _Reader:
@@ -39,6 +56,7 @@ class _Reader:
         self.decoder, self.read_base = decoder, read_base
         self.unread: dict[str, tuple[str, Tensor]] = {}  # by the decoder's name: the key as stored, and the tensor
         self.absent: list[str] = []  # modules that the config targets and the file lacks
+        self.absent_experts: list[str] = []
         with open_tensors(self.path) as file:
             for key in file.offset_keys():
                 name = _ADAPTER_NAME.sub("", _WRAPPERS.sub("", key))
@@ -55,16 +73,23 @@ class _Reader:
         projections = self.decoder.projections()
         for name, projection in projections.items():
             if isinstance(projection, GroupedLinear):
-                adapter |= self.per_expert(name, projection) or self.fused(name, projection)
+                adapter |= self.experts(name, projection)
             elif self.holds(name):
-                is_parameter = isinstance(projection, Router)
+                is_parameter = self.config.targets_parameter(f"{name}.weight")
                 rank, alpha = self.config.size(f"{name}.weight" if is_parameter else name)
                 adapter[Site(name)] = Factors(*self.take(name, *projection.factor_shapes(WHOLE, rank)), alpha)
-            elif self.config.targets_module(name):
+            elif self.config.targets_module(name) or self.config.targets_parameter(f"{name}.weight"):
                 self.absent.append(name)
+        # A bare `down_proj` may have meant dense layers alone, unless the adapter knows of routed experts.
+        if any(each.a.ndim == 3 for each in adapter.values()) or "experts" in str(self.config.target_modules):
+            self.absent += self.absent_experts
+        elif self.absent_experts:
+            log.warning("%s has no tensors for routed experts, although its targets name their projections.", self.path)
         self.check_saved_embeddings()
         if self.unread:
             key, _ = next(iter(self.unread.values()))
+            if ".lora_embedding_" in key:
+                self.fail(f"{key} adapts the embedding, which is not supported")
             others = f" ({len(self.unread) - 1} more like it)" if len(self.unread) > 1 else ""
             self.fail(f"{key} fits no projection of this model{others}. Check that model= is the adapter's base")
         if self.absent:
@@ -103,6 +128,17 @@ class _Reader:
             if other.startswith(f"{layer}.") and f".{side}." in other and partner not in self.unread:
                 return f", and {key} has no partner"
         return ""
+
+    def experts(self, name: str, projection: Projection) -> Adapter:
+        adapter = self.per_expert(name, projection)
+        if not adapter and (adapter := self.fused(name, projection)):
+            return adapter
+        block, _, leaf = name.rpartition(".")
+        for part in projection.parts or (leaf,):
+            targeted = any(map(self.config.targets_module, (f"{block}.{part}", f"{block}.0.{part}")))
+            if targeted and not adapter.keys() & {Site(name), Site(name, part)}:
+                self.absent_experts.append(f"{block}.{part}")
+        return adapter
 
     def per_expert(self, name: str, projection: Projection) -> Adapter:
         block, _, leaf = name.rpartition(".")

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, contextmanager
 from functools import partial
@@ -33,6 +34,7 @@ from graftwork.engine.blueprint import Blueprint
 from graftwork.engine.engine import Engine
 from graftwork.engine.policies import PolicyName
 from graftwork.errors import RunError, UserError
+from graftwork.paths import user_path
 from graftwork.report.observers import observers_for
 
 log = logging.getLogger(__name__)
@@ -60,9 +62,8 @@ def train(settings: Settings) -> None:
             if settings.is_rl:
                 Rl(settings, run, Split.open(settings, inputs.prompts), inputs.collector()).train()
             else:
-                (Dpo if settings.algorithm == "dpo" else Sft)(
-                    settings, run, Split.open(settings, inputs.examples)
-                ).train()
+                algorithm = Dpo if settings.algorithm == "dpo" else Sft
+                algorithm(settings, run, Split.open(settings, inputs.examples)).train()
     print(run.result)
 
 
@@ -70,7 +71,7 @@ def train(settings: Settings) -> None:
 def score(settings: Settings) -> None:
     if settings.data.eval is None:
         raise UserError("data.eval is not set. Give the rows to score.")
-    blueprint = Blueprint(settings, trainable=False)
+    blueprint = _for_inference(settings)
     with closing(Inputs(blueprint)) as inputs:
         dataset = inputs.examples(settings.data.eval)
         rows = _announced(Rows(dataset, torch.arange(len(dataset)).numpy()))
@@ -81,7 +82,7 @@ def score(settings: Settings) -> None:
 def generate(settings: Settings) -> None:
     if not (settings.prompt or settings.data.eval or settings.data.holdout):
         raise UserError('There is nothing to answer. Give prompt="..." or data.eval=FILE.')
-    blueprint = Blueprint(settings, trainable=False)
+    blueprint = _for_inference(settings)
     with closing(Inputs(blueprint)) as inputs:
         if settings.prompt is None:
             rows = _announced(evaluation_rows(settings, inputs.prompts))
@@ -93,17 +94,14 @@ def generate(settings: Settings) -> None:
     for place in range(settings.sampling.n or 1):
         print("\n" * bool(place), end="")
         for piece in engine.stream(ids, seed=key_of(settings.seed, "prompt", place)):
-            print(
-                preview.printable(piece, console.encoding) if typer.get_text_stream("stdout").isatty() else piece,
-                end="",
-                flush=True,
-            )
+            shown = preview.printable(piece, console.encoding) if sys.stdout.isatty() else piece
+            print(shown, end="", flush=True)
         print()
 
 
 @_explaining_stops()
 def evaluate(settings: Settings, as_json: bool) -> None:
-    blueprint = Blueprint(settings, trainable=False)
+    blueprint = _for_inference(settings)
     with closing(Inputs(blueprint)) as inputs:
         rows, measure = _measure(settings, inputs)
         engine, results = Engine(blueprint), {}
@@ -117,13 +115,8 @@ def evaluate(settings: Settings, as_json: bool) -> None:
     widths = {key: max(len(key), 8) + 2 for key in results["base"]}
     print(f"{f'{len(rows):,} rows':12}", *(f"{key:>{width}}" for key, width in widths.items()))
     for name, result in results.items():
-        print(
-            f"{name:12}",
-            *(
-                f"{result[key]:{width}{'d' if isinstance(result[key], int) else '.4f'}}"
-                for key, width in widths.items()
-            ),
-        )
+        cells = {key: f"{value:,}" if isinstance(value, int) else f"{value:.4f}" for key, value in result.items()}
+        print(f"{name:12}", *(cells[key].rjust(width) for key, width in widths.items()))
 
 
 def data(settings: Settings, rows: int) -> None:
@@ -137,6 +130,14 @@ def data(settings: Settings, rows: int) -> None:
                 preview.show(inputs.examples(source), inputs.encoder, rows, Console())
 
 
+def _for_inference(settings: Settings) -> Blueprint:
+    for key in ("adapter", "model"):
+        result = user_path(settings.output or "") / key
+        if settings.output and result.is_dir() and not settings.adapter and user_path(settings.model) != result:
+            log.info("This is the model before training. Add %s=%s for what the recipe trained.", key, result)
+    return Blueprint(settings, trainable=False)
+
+
 def _measure(settings: Settings, inputs: Inputs) -> tuple[Rows[Any], Callable[..., Metrics]]:
     """What `eval` reports follows from the settings and the first row."""
     if settings.rl.reward or settings.rl.environment:
@@ -146,9 +147,8 @@ def _measure(settings: Settings, inputs: Inputs) -> tuple[Rows[Any], Callable[..
         return evaluation_rows(settings, inputs.examples), partial(measures.preference_margin, reference="base")
     source = settings.data.eval or settings.data.train
     if source and is_multiple_choice(next(read_rows(source, inputs.encoder.columns)).fields):
-        return evaluation_rows(
-            settings, partial(inputs.examples, encode=RowEncoder.encode_choices)
-        ), measures.choice_accuracy
+        choices = partial(inputs.examples, encode=RowEncoder.encode_choices)
+        return evaluation_rows(settings, choices), measures.choice_accuracy
     return evaluation_rows(settings, inputs.examples), measures.mean_loss
 
 

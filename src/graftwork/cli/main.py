@@ -7,6 +7,7 @@ import typer
 from graftwork.cli.allocator import keep_freed_memory
 from graftwork.cli.help import settings_help
 from graftwork.cli.terminal import show_logs
+from graftwork.cli.unread import warn_of_unread
 from graftwork.config.parse import parse_arguments
 from graftwork.errors import RunError, UserError
 
@@ -64,6 +65,7 @@ def _run(name: str, arguments: list[str] | None, **options: Any) -> None:
     show_logs()
     try:
         settings = parse_arguments(arguments or [])
+        warn_of_unread(name, arguments or [])
         from graftwork.cli import commands
 
         getattr(commands, name)(settings, **options)

@@ -15,10 +15,24 @@ from pydantic.fields import FieldInfo
 
 from graftwork.config.settings import Section, Settings
 from graftwork.errors import UserError, suggest
+from graftwork.paths import user_path
 
 MAX_RECIPE_BYTES = 2**20
 # Two ways to say one thing: an override of either replaces the recipe's other.
 _ALTERNATIVES = (("train.steps", "train.epochs"), ("data.eval", "data.holdout"))
+
+# Other trainers' names for our keys.
+_ELSEWHERE = {
+    "learning_rate": "optim.lr",
+    "num_train_epochs": "train.epochs",
+    "max_steps": "train.steps",
+    "output_dir": "output",
+    "per_device_train_batch_size": "train.batch_size",
+    "r": "lora.rank",
+    "target_modules": "lora.targets",
+    "num_generations": "sampling.n",
+    "max_completion_length": "sampling.max_new_tokens",
+}
 
 Flat = dict[str, Any]  # dotted key -> value
 
@@ -39,7 +53,7 @@ def fields() -> dict[str, FieldInfo]:
 
 def load_settings(recipe: str | PathLike[str] | None = None, /, **overrides: Any) -> Settings:
     """Settings from a YAML recipe, keywords, or both: `load_settings(model="...", lora={"rank": 8})`."""
-    values = _read_recipe(Path(recipe).expanduser()) if recipe is not None else {}
+    values = _read_recipe(user_path(recipe)) if recipe is not None else {}
     replacements = dict(_flatten(overrides))
     for pair in _ALTERNATIVES:
         if any(replacements.get(key) for key in pair):
@@ -87,6 +101,9 @@ def describe_error(error: ValidationError) -> str:
         return f"{key} is missing."
     if not key or (finding["type"] == "value_error" and isinstance(finding["input"], dict)):
         return f"{reason}."  # a check of several keys, which names them itself
+    if finding["input"] is None:
+        joined = re.search(r"[^.]+:\S+$", key)  # YAML reads {mlp:4} as one key
+        return f"{key} has no value. " + ("Put a space after the colon." if joined else "Give one, or remove the key.")
     return f"{key}={finding['input']!r}: {reason.removeprefix('Input ')}."
 
 
@@ -118,7 +135,7 @@ def _read_recipe(path: Path) -> Flat:
         raise UserError(f"{path} is over 1 MiB, too large for a recipe. Give data as data.train={path}.")
     try:
         utf16 = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        tree = yaml.load(content.decode("utf-16" if utf16 else "utf-8-sig"), _Loader)
+        tree = yaml.load(_as_typed(content.decode("utf-16" if utf16 else "utf-8-sig")), _Loader)
     except UnicodeDecodeError as error:
         line = content.count(b"\n", 0, error.start) + 1
         raise UserError(f"{path}, line {line}: this is not UTF-8. Save the recipe as UTF-8.") from None
@@ -134,10 +151,17 @@ def _read_recipe(path: Path) -> Flat:
     return values
 
 
+def _as_typed(text: str) -> str:
+    """Undoes what copying from a web page adds: a Markdown fence, and no-break spaces in indents and after keys."""
+    text = re.sub(r"(?m)^```(ya?ml)?\s*?$", "", text)
+    return re.sub(r"(?m)^[ \xa0]*([\w.]+:[ \xa0]*)?", lambda start: start[0].replace("\xa0", " "), text)
+
+
 def _describe_yaml_error(error: yaml.YAMLError) -> str:
     if not isinstance(error, yaml.MarkedYAMLError) or error.problem_mark is None:
         return f": {' '.join(str(error).split())}"
-    mend = " Put quotes around a value that starts with *." if "alias" in f"{error.context} {error.problem}" else ""
+    mends = {"alias": " Put quotes around a value that starts with *.", "'\\t'": " Indent with spaces, not tabs."}
+    mend = "".join(text for sign, text in mends.items() if sign in f"{error.context} {error.problem}")
     return f", line {error.problem_mark.line + 1}: {error.problem}.{mend}"
 
 
@@ -195,7 +219,7 @@ def _flatten(tree: Mapping[Any, Any], where: str = "", prefix: str = "") -> Iter
 
 def _nearest_key(key: str) -> str:
     leaf = key.rpartition(".")[2]
-    same_leaf = [known for known in fields() if known.rpartition(".")[2] == leaf]
+    same_leaf = [known for known in fields() if known.rpartition(".")[2] == leaf or _ELSEWHERE.get(leaf) == known]
     return f" Did you mean {' or '.join(same_leaf)}?" if same_leaf else suggest(key, fields())
 
 

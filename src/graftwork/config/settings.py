@@ -69,7 +69,9 @@ class TrainSettings(Section):
     steps: PositiveCount | None = _setting(None, "Batches to train on, instead of train.epochs")
     epochs: PositiveAmount | None = _setting(None, "Passes over the data. Unset: 1")
     batch_size: PositiveCount = _setting(8, "Rows (prompts in RL) in one batch")
-    micro_batch_tokens: PositiveCount = _setting(2048, "Tokens in one forward pass. Changes memory, never results")
+    micro_batch_tokens: PositiveCount | None = _setting(
+        None, "Tokens in one forward pass. Changes memory, never results. Unset: 2048; 1024 for a dense model on CPU"
+    )
     recompute: Recompute = _setting("none", "What the backward pass recomputes to save memory")
     save_every: Count = _setting(100, "Steps between checkpoints; 0 saves the last step alone")
     eval_every: Count = _setting(100, "Steps between validations; 0 validates at the start and the end alone")

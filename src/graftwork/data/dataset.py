@@ -1,7 +1,7 @@
 """A data source, checked and tokenised in one streaming pass, with its rows then read by number."""
 
 from array import array
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Self
 
@@ -94,6 +94,9 @@ class Dataset:
     def __getitem__(self, row: int) -> list[Example]:
         """The row's branches."""
         return self._store[row]
+
+    def digests(self) -> Iterator[int]:
+        return self._store.digests()
 
     def summary(self) -> str:
         counts = self.statistics

@@ -30,6 +30,7 @@ from graftwork.data.shapes import (
 )
 from graftwork.data.template_source import template_sources, with_clock
 from graftwork.data.tokenizer import Tokenizer, configured_eos_ids, has_tokenizer
+from graftwork.data.unread import UnreadColumns
 from graftwork.errors import UserError
 
 
@@ -60,6 +61,7 @@ class RowEncoder:
         self.max_length = max_length
         self.now = now or datetime.now()
         self.columns = known_columns(settings)
+        self._unread = UnreadColumns(settings)
         # Template settings are checked now, since rows that need no template would never check them.
         if (settings.template_args or settings.template not in ("auto", "none")) and not self._chat_formats:
             raise UserError(f"data.template_args needs a chat template, and {self._no_template}.")
@@ -87,7 +89,9 @@ class RowEncoder:
 
     def encode(self, row: Row) -> EncodedRow:
         with _naming(row):
-            return self._cut(self._checked(recognise(row.fields, self.settings)))
+            encoded = self._cut(self._checked(recognise(row.fields, self.settings)))
+        self._unread.note(row)
+        return encoded
 
     def encode_preference(self, row: Row) -> EncodedRow:
         """Two examples, the chosen and the rejected."""

@@ -2,7 +2,7 @@
 
 import json
 from array import array
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Self
 
@@ -64,6 +64,9 @@ class PromptSet:
 
     def __getitem__(self, row: int) -> Prompt:
         return Prompt(*json.loads(self._records[row]))
+
+    def digests(self) -> Iterator[int]:
+        return self._records.digests()
 
     def summary(self) -> str:
         left_out = f"; {len(self) - len(self.trainable):,} left out at data.max_length={self.max_length}"

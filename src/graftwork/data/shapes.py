@@ -1,8 +1,8 @@
 """Recognises a row's shape by its columns, and checks their types. Needs no tokenizer."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
-from itertools import takewhile
+from itertools import compress, takewhile
 from string import ascii_uppercase
 from typing import Any
 
@@ -12,6 +12,8 @@ from graftwork.data.messages import Conversation, Message, read_messages, read_t
 from graftwork.errors import UserError, suggest
 
 MASKED = -100
+
+Columns = Mapping[str, Any]
 
 _CHAT_COLUMNS = ("messages", "conversations", "conversation")
 _SYSTEM_COLUMNS = ("system", "system_prompt")
@@ -39,6 +41,7 @@ _OTHER_COLUMNS = (
     "rejected",
     "choices",
 )
+_MASK_COLUMNS = ("attention_mask", "completion_mask", "assistant_masks")
 _PROMPT_COLUMNS = (*dict.fromkeys(prompt for prompt, _ in _PAIRS), *_CHAT_COLUMNS)
 _ANSWER = "the answer"  # a column of our own, for a completion that the row does not hold as such
 
@@ -91,12 +94,17 @@ def known_columns(settings: DataSettings) -> frozenset[str]:
     """Every column that a shape reads, in lower case."""
     named = [name.lower() for name in (settings.prompt, settings.completion) if name]
     paired = [name for pair in _PAIRS for name in pair]
-    return frozenset((*named, *paired, *_CHAT_COLUMNS, *_SYSTEM_COLUMNS, *_DETAIL_COLUMNS, *_OTHER_COLUMNS))
+    return frozenset(named).union(
+        paired, _CHAT_COLUMNS, _SYSTEM_COLUMNS, _DETAIL_COLUMNS, _MASK_COLUMNS, _OTHER_COLUMNS
+    )
 
 
 def recognise(fields: dict[str, Any], settings: DataSettings) -> Shape:
     """A row to train on."""
-    row = _columns(fields)
+    return shape_of(columns_of(fields), fields, settings)
+
+
+def shape_of(row: Columns, fields: dict[str, Any], settings: DataSettings) -> Shape:
     if settings.prompt or settings.completion:
         return _exchange(row, *_named_pair(row, fields, settings), with_details=not settings.prompt)
     if _filled(row, "input_ids"):
@@ -126,9 +134,9 @@ def recognise(fields: dict[str, Any], settings: DataSettings) -> Shape:
 
 def recognise_prompt(fields: dict[str, Any], named: str | None) -> Tokens | Document | Question | Conversation:
     """What a row asks. An answer that it also holds is left out, but `input_ids` are used whole."""
-    row = _columns(fields)
+    row = columns_of(fields)
     if not named and _filled(row, "input_ids"):
-        return _tokens({"input_ids": row["input_ids"]})
+        return _tokens({column: row[column] for column in ("input_ids", "attention_mask") if column in row})
     if not named and not any(_filled(row, column) for column in _PROMPT_COLUMNS):
         for column in ("ctx", "text"):
             if _filled(row, column):
@@ -146,7 +154,7 @@ def recognise_prompt(fields: dict[str, Any], named: str | None) -> Tokens | Docu
 
 def recognise_preference(fields: dict[str, Any], named: str | None) -> list[Shape]:
     """The chosen exchange, then the rejected one."""
-    row = _columns(fields)
+    row = columns_of(fields)
     if not (_filled(row, "chosen") and _filled(row, "rejected")):
         raise UserError(
             f"algorithm=dpo needs the columns chosen and rejected, and the row has {_list_columns(fields)}."
@@ -162,12 +170,12 @@ def recognise_preference(fields: dict[str, Any], named: str | None) -> list[Shap
 
 
 def is_multiple_choice(fields: dict[str, Any]) -> bool:
-    return any(_filled(_columns(fields), column) for column in ("endings", "choices"))
+    return any(_filled(columns_of(fields), column) for column in ("endings", "choices"))
 
 
 def recognise_choices(fields: dict[str, Any], named: str | None) -> list[Shape]:
     """The row with each of its choices as the answer, the right one first."""
-    row = _columns(fields)
+    row = columns_of(fields)
     if "ctx" in row and "endings" in row:
         right, endings = _choice(row), as_list(row["endings"], "endings", "texts")
         wrong = [as_text(ending, "an ending") for index, ending in enumerate(endings) if str(index) != _label(row)]
@@ -191,13 +199,13 @@ def recognise_choices(fields: dict[str, Any], named: str | None) -> list[Shape]:
     )
 
 
-def _columns(fields: dict[str, Any]) -> dict[str, Any]:
+def columns_of(fields: dict[str, Any]) -> dict[str, Any]:
     """Columns match in any case, the exact spelling first. Null is a column that this row does not use."""
     present = {name: value for name, value in fields.items() if value is not None}
     return {name.lower(): value for name, value in present.items()} | present
 
 
-def _filled(row: dict[str, Any], column: str) -> bool:
+def _filled(row: Columns, column: str) -> bool:
     return row.get(column, "") != ""
 
 
@@ -205,7 +213,7 @@ def _list_columns(fields: dict[str, Any]) -> str:
     return ", ".join(repr(name) + (" (null)" if fields[name] is None else "") for name in fields) or "(none)"
 
 
-def _find(row: dict[str, Any], fields: dict[str, Any], key: str, named: str | None, usual: Iterable[str]) -> str:
+def _find(row: Columns, fields: dict[str, Any], key: str, named: str | None, usual: Iterable[str]) -> str:
     """The column that `data.{key}` names, or else the first of the `usual` ones."""
     for name in (named, named.lower()) if named else usual:
         if name in row:
@@ -217,12 +225,12 @@ def _find(row: dict[str, Any], fields: dict[str, Any], key: str, named: str | No
     )
 
 
-def _prompt_column(row: dict[str, Any], fields: dict[str, Any], named: str | None, taken: str | None = None) -> str:
+def _prompt_column(row: Columns, fields: dict[str, Any], named: str | None, taken: str | None = None) -> str:
     usual = [name for name in _PROMPT_COLUMNS if name != (taken or "").lower()]
     return _find(row, fields, "prompt", named, sorted(usual, key=lambda name: not _filled(row, name)))
 
 
-def _named_pair(row: dict[str, Any], fields: dict[str, Any], settings: DataSettings) -> tuple[str, str]:
+def _named_pair(row: Columns, fields: dict[str, Any], settings: DataSettings) -> tuple[str, str]:
     """The columns that data.prompt and data.completion name. The one left unset takes a usual name."""
     usual = [name for _, name in _PAIRS if name != (settings.prompt or "").lower()]
     return (
@@ -232,7 +240,7 @@ def _named_pair(row: dict[str, Any], fields: dict[str, Any], settings: DataSetti
 
 
 def _exchange(
-    row: dict[str, Any], prompt_column: str, completion_column: str, *, with_details: bool
+    row: Columns, prompt_column: str, completion_column: str, *, with_details: bool
 ) -> Completion | Conversation:
     prompt, completion = _side(row, prompt_column), _side(row, completion_column)
     if with_details and isinstance(prompt, str):
@@ -251,7 +259,7 @@ def _exchange(
     return Conversation(_with_system(system, context + answered), tools)
 
 
-def _side(row: dict[str, Any], column: str) -> str | list[Message]:
+def _side(row: Columns, column: str) -> str | list[Message]:
     """A prompt or a completion: text, one message or a list of them."""
     value = row[column]
     if isinstance(value, dict):
@@ -261,7 +269,7 @@ def _side(row: dict[str, Any], column: str) -> str | list[Message]:
     return as_text(value, column)
 
 
-def _system(row: dict[str, Any]) -> str:
+def _system(row: Columns) -> str:
     return next((as_text(row[column], column) for column in _SYSTEM_COLUMNS if _filled(row, column)), "")
 
 
@@ -270,7 +278,7 @@ def _with_system(system: str, messages: list[Message]) -> tuple[Message, ...]:
     return (opening, *messages) if system.strip() and messages[0] != opening else tuple(messages)
 
 
-def _history(row: dict[str, Any]) -> list[Message]:
+def _history(row: Columns) -> list[Message]:
     messages = []
     for index, pair in enumerate(as_list(row.get("history"), "history", "[instruction, answer] pairs")):
         name = f"history[{index}]"
@@ -280,11 +288,11 @@ def _history(row: dict[str, Any]) -> list[Message]:
     return messages
 
 
-def _label(row: dict[str, Any]) -> str:
+def _label(row: Columns) -> str:
     return str(row.get("label")).strip().removesuffix(".0")
 
 
-def _choice(row: dict[str, Any]) -> Choice:
+def _choice(row: Columns) -> Choice:
     endings, label = as_list(row["endings"], "endings", "texts"), row.get("label")
     by_label = {str(index): ending for index, ending in enumerate(endings)}
     key = _label(row)
@@ -296,7 +304,7 @@ def _choice(row: dict[str, Any]) -> Choice:
     return Choice(as_text(row["ctx"], "ctx"), as_text(by_label[key], f"endings[{key}]"))
 
 
-def _tokens(row: dict[str, Any]) -> Tokens:
+def _tokens(row: Columns) -> Tokens:
     ids = _integers(row["input_ids"], "input_ids")
     if not ids:
         raise UserError("input_ids is empty. Fill it, or remove the row.")
@@ -312,7 +320,20 @@ def _tokens(row: dict[str, Any]) -> Tokens:
                 f"labels[{index}] is {label}, but input_ids[{index}] is {token}. Labels are not shifted: "
                 f"each is its own token, or {MASKED}."
             )
-    return Tokens(ids, [label != MASKED for label in labels])
+    trained = [label != MASKED for label in labels]
+    masks = {column: _mask(row, column, len(ids)) for column in _MASK_COLUMNS if _filled(row, column)}
+    for mask in masks.values():
+        trained = [first and second for first, second in zip(trained, mask, strict=True)]
+    if seen := masks.get("attention_mask"):  # padding is dropped
+        return Tokens(list(compress(ids, seen)), list(compress(trained, seen)))
+    return Tokens(ids, trained)
+
+
+def _mask(row: Columns, column: str, length: int) -> list[bool]:
+    entries = as_list(row[column], column, "zeros and ones")
+    if len(entries) != length or any(entry not in (0, 1) for entry in entries):
+        raise UserError(f"{column} should hold a 0 or a 1 for each of the {length} input_ids.")
+    return [bool(entry) for entry in entries]
 
 
 def _integers(value: Any, column: str) -> list[int]:

@@ -6,6 +6,7 @@ import os
 import tempfile
 from array import array
 from collections.abc import Iterator, Sequence
+from itertools import islice, pairwise
 
 import numpy as np
 from numpy.typing import NDArray
@@ -39,6 +40,10 @@ class RecordFile:
         self._hash.update(more)
         return self._hash.hexdigest()
 
+    def digests(self) -> Iterator[int]:
+        """Of each record, comparable within this process."""
+        return (hash(self[number]) for number in range(len(self)))
+
     def sizes(self) -> NDArray[np.int64]:
         return np.diff(self._starts)
 
@@ -71,6 +76,11 @@ class ExampleStore:
     def seal(self) -> str:
         """Ends writing. Returns a hash of the tokens, their weights and their division into examples and rows."""
         return self._records.seal(memoryview(self._row_starts))
+
+    def digests(self) -> Iterator[int]:
+        """Of each row."""
+        examples = self._records.digests()
+        return (hash(tuple(islice(examples, end - start))) for start, end in pairwise(self._row_starts))
 
     def lengths(self) -> NDArray[np.int64]:
         """The number of tokens in each example."""

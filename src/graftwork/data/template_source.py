@@ -4,11 +4,11 @@ import json
 import re
 import string
 from datetime import datetime
-from pathlib import Path
 
 from graftwork.config.settings import DataSettings
 from graftwork.data.tokenizer import Tokenizer
 from graftwork.errors import UserError, suggest
+from graftwork.paths import user_path
 
 _SET_BY_ROWS = {"messages", "tools", "add_generation_prompt", "strftime_now", "raise_exception"}
 _GENERATION_TAG = re.compile(r"(\{%[-+]?\s*)(end)?generation(?=\s*[-+]?%\})")
@@ -58,7 +58,7 @@ def with_clock(source: str, now: datetime) -> str:
 
 def _read(name: str) -> str:
     try:
-        source = Path(name).expanduser().read_text(encoding="utf-8-sig")
+        source = user_path(name).read_text(encoding="utf-8-sig")
     except (OSError, ValueError) as error:
         raise UserError(f"data.template={name} cannot be read ({error}). Give auto, none or a Jinja file.") from error
     if "messages" not in source:

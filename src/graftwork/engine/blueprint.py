@@ -4,12 +4,11 @@ import hashlib
 import logging
 from datetime import datetime
 from functools import cached_property
-from pathlib import Path
 
 from torch import nn
 
 from graftwork.checkpoint.base import BaseWeights
-from graftwork.checkpoint.peft_import import read_adapter
+from graftwork.checkpoint.peft_import import read_adapter, warn_of_another_base
 from graftwork.config.settings import Settings
 from graftwork.data.encoder import RowEncoder
 from graftwork.errors import UserError
@@ -19,6 +18,7 @@ from graftwork.models.source import ModelSource
 from graftwork.nn.adapter import Adapter
 from graftwork.nn.linear import GroupedLinear
 from graftwork.ops.runtime import choose_runtime
+from graftwork.paths import user_path
 from graftwork.rollout.cache import PAGE, page_budget, pages_for
 from graftwork.targets.plan import check_warm_start, describe, initialize, plan_adapter
 
@@ -26,6 +26,7 @@ log = logging.getLogger(__name__)
 
 SLOT = "default"
 DEFAULT_MAX_LENGTH = 4096
+DEFAULT_MICRO_BATCH_TOKENS = 2048
 
 
 class Blueprint:
@@ -40,6 +41,7 @@ class Blueprint:
         adapter: Adapter = {}
         if settings.adapter:
             adapter = self.read_adapter()
+            warn_of_another_base(settings.adapter, self.base_name)
             if trainable:
                 check_warm_start(self.decoder, settings.lora, adapter)
         elif trainable and settings.tuning == "lora":
@@ -59,9 +61,15 @@ class Blueprint:
         return self.source.family.expert_layout if asked == "auto" else asked
 
     @property
+    def micro_batch_tokens(self) -> int:
+        """A CPU's products are at full speed with fewer rows, unless the rows are split among experts."""
+        dense_on_cpu = self.runtime.device.type == "cpu" and self.decoder.spec.moe is None
+        return self.settings.train.micro_batch_tokens or DEFAULT_MICRO_BATCH_TOKENS // (2 if dense_on_cpu else 1)
+
+    @property
     def base_name(self) -> str:
         """The model's name as an adapter records it, good from any working directory."""
-        path = Path(self.source.name).expanduser()
+        path = user_path(self.source.name)
         return str(path.resolve()) if path.is_dir() else self.source.name
 
     def read_adapter(self) -> Adapter:

@@ -2,11 +2,10 @@
 
 import math
 import shutil
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 from os import PathLike
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -27,6 +26,7 @@ from graftwork.engine.blueprint import SLOT, Blueprint, row_encoder
 from graftwork.engine.passes import BatchResult
 from graftwork.engine.policies import Policies, PolicyName
 from graftwork.errors import NotFiniteError, UserError
+from graftwork.paths import user_path
 from graftwork.rollout.requests import Generation, Request
 from graftwork.rollout.sample import Sample
 from graftwork.rollout.scheduler import Scheduler
@@ -70,13 +70,14 @@ class Engine:
         return self._encoder.encode(Row(dict(row), "The row")).branches
 
     def forward_backward(
-        self, examples: Sequence[Unit], loss: Loss = cross_entropy, normalizer: float | None = None
+        self, examples: Iterable[Unit], loss: Loss = cross_entropy, normalizer: float | None = None
     ) -> BatchResult:
         """Adds the gradient of `sum(loss of each example) / normalizer` to that of earlier calls.
 
         A tuple of examples reaches `loss` as one. `normalizer` defaults to the number of tokens with a weight.
         After an error no gradient is left.
         """
+        examples = list(examples)
         self._check([example for unit in examples for example in members(unit)])
         trained_tokens = sum(example.trained_tokens for unit in examples for example in members(unit))
         if not trained_tokens:
@@ -109,15 +110,17 @@ class Engine:
 
     @torch.no_grad()
     def score(
-        self, examples: Sequence[Example], *, policy: PolicyName = "live", weighted_only: bool = False
+        self, examples: Iterable[Example], *, policy: PolicyName = "live", weighted_only: bool = False
     ) -> list[Tensor]:
         """The log-probability of each token after an example's first, or of those with a weight alone."""
-        self._check(examples)
+        self._check(examples := list(examples))
         decoder, slot = self._policies[policy]
         scores = [torch.empty(0) for _ in examples]
         # Recorded routes are the live policy's. Another policy makes its own choices.
         for batch in self._packer(slot, score_all=not weighted_only, replay_routes=policy == "live").pack(examples):
             logprobs = passes.forward(decoder, batch)[0].cpu()
+            if not logprobs.isfinite().all():
+                raise NotFiniteError("The model's log-probabilities are not finite.")
             for index, values in zip(batch.units, logprobs.split(batch.counts), strict=True):
                 scores[index] = values
         return scores
@@ -170,12 +173,12 @@ class Engine:
         """Writes what `load` needs to go on bit for bit, with any JSON `notes`. Pending gradients are not saved."""
         self._check_finite()
         counters = {"steps": self._steps, "unseeded_calls": self._unseeded_calls}
-        with atomic_folder(Path(folder), overwrite) as scratch:
+        with atomic_folder(user_path(folder), overwrite) as scratch:
             write_state(scratch, self._optimizer.state(), self._identity | counters, dict(notes or {}))
 
     def load(self, folder: Folder) -> dict[str, Any]:
         """Restores what `save` wrote under the same model and adapter settings. Returns its notes."""
-        state = SavedState.open(Path(folder))
+        state = SavedState.open(user_path(folder))
         if state.engine["model"] != self._fingerprint:
             raise UserError(f"{folder} was trained on another model: the config or weights of model= have changed.")
         for name, alpha in self._identity["alphas"].items():
@@ -191,14 +194,14 @@ class Engine:
         """Writes a PEFT adapter, or under full tuning a Hugging Face checkpoint."""
         self._check_finite()
         blueprint, settings = self._blueprint, self._settings
-        with atomic_folder(Path(folder), overwrite) as scratch:
+        with atomic_folder(user_path(folder), overwrite) as scratch:
             if not blueprint.tunes_base:
                 adapter, layout = self._decoder.adapter(SLOT), blueprint.expert_layout
                 write_adapter(scratch, self._decoder, adapter, layout, blueprint.base_name, settings.lora.dropout)
                 return
             blueprint.base.export(scratch)
             if settings.data.template not in ("auto", "none"):
-                shutil.copyfile(Path(settings.data.template).expanduser(), scratch / "chat_template.jinja")
+                shutil.copyfile(user_path(settings.data.template), scratch / "chat_template.jinja")
 
     @cached_property
     def _optimizer(self) -> Optimizer:
@@ -223,7 +226,7 @@ class Engine:
         return self._blueprint.trainable and self._settings.rl.offload_optimizer
 
     def _packer(self, slot: str | None, **options: Any) -> Packer:
-        return Packer(self._settings.train.micro_batch_tokens, self._blueprint.runtime.device, slot, **options)
+        return Packer(self._blueprint.micro_batch_tokens, self._blueprint.runtime.device, slot, **options)
 
     @contextmanager
     def _generating(
@@ -247,7 +250,7 @@ class Engine:
         seeds = self._seeds(seed, len(requests))
 
         if policy not in self._schedulers:
-            (decoder, slot), chunk = self._policies[policy], settings.train.micro_batch_tokens
+            (decoder, slot), chunk = self._policies[policy], blueprint.micro_batch_tokens
             self._schedulers[policy] = Scheduler(decoder, slot, settings.sampling, chunk, settings.rl.routing_replay)
             if self._offloads:
                 self._optimizer.place_moments(on_host=True)

@@ -26,6 +26,13 @@ class ModelSource:
         path = folder / "config.json"
         if not path.exists() and (folder / "adapter_config.json").exists():
             raise UserError(f"model={name} is an adapter. Give its base as model=, and this folder as adapter=.")
+        if not path.exists() and (folder / "recipe.yaml").exists():
+            mend = (
+                f"model={folder / 'model'}"
+                if (folder / "model").is_dir()
+                else f"its base, and adapter={folder / 'adapter'}"
+            )
+            raise UserError(f"model={name} is a run's folder. Give {mend}.")
         config = read_json(path)
         model_type = config.get("model_type")
         if not isinstance(model_type, str) or model_type not in FAMILIES:

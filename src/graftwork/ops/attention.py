@@ -49,6 +49,9 @@ def attend_to_path(q: Tensor, k: Tensor, v: Tensor, scale: float, window: int) -
 
 
 def _attend(q: Tensor, k: Tensor, v: Tensor, scale: float, mask: Tensor | None) -> Tensor:
+    if q.is_cuda and (mask is not None or q.dtype == torch.float32):
+        # Only the flash kernel takes grouped heads. Without it they would fall to the kernel that holds every score.
+        k, v = (tensor.repeat_interleave(q.shape[1] // k.shape[1], dim=1) for tensor in (k, v))
     q, k, v = (tensor.unsqueeze(0).transpose(1, 2) for tensor in (q, k, v))
     output = F.scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, scale=scale, enable_gqa=True)
     return output.transpose(1, 2).squeeze(0)

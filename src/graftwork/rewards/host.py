@@ -22,6 +22,7 @@ from typing import Any
 import numpy as np
 
 from graftwork.errors import UserError, suggest
+from graftwork.paths import user_path
 from graftwork.rewards.builtin import BUILTINS, as_reward
 
 # What TRL gives a reward, beside the row's columns.
@@ -44,7 +45,7 @@ def _load(setting: str, spec: str, builtins: Collection[str] = ()) -> Any:
     if not file.endswith(".py"):
         choices = f"one of {', '.join(builtins)}, or " if builtins else ""
         raise UserError(f"{setting}={spec} should be {choices}file.py:name.{suggest(spec, builtins)}")
-    if not (path := Path(file).expanduser().resolve()).is_file():
+    if not (path := user_path(file).resolve()).is_file():
         raise UserError(f"{setting}={spec}: there is no file {file}.")
     try:
         module = _module(path)

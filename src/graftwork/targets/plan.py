@@ -120,8 +120,18 @@ def _sizes(decoder: Decoder, catalogue: Catalogue, sites: list[Site], lora: Lora
 def _by_pattern(
     catalogue: Catalogue, sites: list[Site], setting: str, pattern: Mapping[str, Value]
 ) -> dict[Site, Value]:
+    """A packed projection takes a value by its own name, or the one that all its parts are given."""
     values: dict[Site, Value] = {}
+    blocks = {site: catalogue.parts(site) or [site] for site in sites}
+    among = list(dict.fromkeys([*sites, *(block for each in blocks.values() for block in each)]))
     for entry, value in pattern.items():
-        for site in catalogue.find(setting, entry, sites, "target"):
-            values.setdefault(site, value)
-    return values
+        for found in catalogue.find(setting, entry, among, "target"):
+            for block in blocks.get(found, [found]):
+                values.setdefault(block, value)
+    for site, parts in blocks.items():
+        if len({values.get(part) for part in parts}) > 1:
+            raise UserError(
+                f"{setting} gives the parts of {site.name} different values, and they share one A. "
+                "Name both alike, or set lora.experts=separate."
+            )
+    return {site: values[parts[0]] for site, parts in blocks.items() if parts[0] in values}

@@ -2,7 +2,6 @@
 
 import glob
 import logging
-import os
 from collections.abc import Callable, Collection, Iterable, Iterator
 from functools import partial
 from pathlib import Path
@@ -13,6 +12,7 @@ from graftwork.data.readers.json_rows import read_json, read_json_lines
 from graftwork.data.readers.row import Row, reason
 from graftwork.data.readers.table_rows import read_table
 from graftwork.errors import UserError, suggest
+from graftwork.paths import user_path
 
 logger = logging.getLogger(__name__)
 
@@ -33,8 +33,7 @@ def read_rows(source: str, columns: Collection[str] = ()) -> Iterator[Row]:
 
     `columns` holds the lower-case column names that the caller knows; they show where a table's header is.
     """
-    expanded = os.path.expanduser(source)  # noqa: PTH111 (Path's method raises on an unknown user)
-    path = Path(expanded)
+    path = user_path(source)
     try:
         if not source.strip():
             raise UserError("The data source is empty. Give a file, a folder, a glob or a hub data set.")
@@ -46,7 +45,7 @@ def read_rows(source: str, columns: Collection[str] = ()) -> Iterator[Row]:
             yield from read_hub(**hub.groupdict())
             return
         elif any(wildcard in source for wildcard in "*?["):
-            matches = map(Path, glob.glob(expanded, recursive=True))  # noqa: PTH207 (Path.glob takes no absolute path)
+            matches = map(Path, glob.glob(str(path), recursive=True))  # noqa: PTH207 (Path.glob takes no absolute path)
             files = _data_files(source, (match for match in matches if not match.is_dir()))
         else:
             hint = suggest(path.name, (neighbour.name for neighbour in path.parent.glob("*")))

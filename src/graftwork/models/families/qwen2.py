@@ -1,8 +1,9 @@
 """Qwen2 and Qwen2.5: biased queries, keys and values, and an optional window on the upper layers."""
 
 from dataclasses import replace
+from typing import Self
 
-from pydantic import PositiveInt
+from pydantic import NonNegativeInt, PositiveInt, model_validator
 
 from graftwork.models.family import Family, LayerType
 from graftwork.nn.attention import AttentionSpec
@@ -12,9 +13,15 @@ class Qwen2(Family):
     num_key_value_heads: PositiveInt | None = 32
     max_position_embeddings: PositiveInt = 32_768
     use_sliding_window: bool = False
-    sliding_window: PositiveInt | None = 4096
+    sliding_window: NonNegativeInt | None = 4096  # some configs hold 0 when it is off
     max_window_layers: int = 28
     layer_types: list[LayerType] | None = None
+
+    @model_validator(mode="after")
+    def _check_window(self) -> Self:
+        if self.use_sliding_window and self.sliding_window == 0:
+            raise ValueError("use_sliding_window needs a sliding_window above 0")
+        return self
 
     def window(self, layer: int) -> int | None:
         slides = self.slides(self.layer_types, layer, otherwise=layer >= self.max_window_layers)

@@ -1,0 +1,26 @@
+"""Points out keys on the command line that the command does not read. A recipe's serve every command, and pass."""
+
+import logging
+from collections.abc import Sequence
+
+log = logging.getLogger(__name__)
+
+_LOOP = ("steps", "epochs", "batch_size", "recompute", "save_every", "eval_every", "keep_checkpoints")
+_UPDATE = ("epochs", "minibatches", "clip_", "kl_", "routing_replay", "resample", "overlong_", "mask_", "offload_")
+_TRAINING = (
+    *("output", "resume", "tuning", "optim.", "lora.", "report.", "moe.aux_loss_coef", "data.shuffle"),
+    *(f"train.{key}" for key in _LOOP),
+    *(f"rl.{key}" for key in _UPDATE),
+)
+_UNREAD = {
+    "score": (*_TRAINING, "prompt", "seed", "sampling.", "rl.", "dpo.", "data.train", "data.holdout"),
+    "generate": (*_TRAINING, "algorithm", "rl.", "dpo.", "data.completion"),
+    "evaluate": (*_TRAINING, "prompt"),
+    "data": (*_TRAINING, "prompt", "seed", "adapter", "moe.", "train.", "rl.", "dpo.", "data.holdout"),
+}
+
+
+def warn_of_unread(command: str, arguments: Sequence[str]) -> None:
+    keys = [argument.partition("=")[0] for argument in arguments if "=" in argument]
+    if unread := [key for key in keys if key.startswith(_UNREAD.get(command, ()))]:
+        log.warning("This command does not read %s.", ", ".join(unread))

@@ -1,0 +1,101 @@
+import runpy
+from itertools import groupby
+from pathlib import Path
+
+import pytest
+import tiny
+import torch
+from chat_models import ORIGIN, encoder, family, oracle, user
+from runs import column
+from transformers import AutoTokenizer
+
+from graftwork.data.readers import Row
+
+ENVIRONMENT = """
+class Echo:
+    def __init__(self, turns):
+        self.left = turns
+
+    def step(self, reply):
+        self.left -= 1
+        return f"{self.left} left" if self.left else float(len(reply))
+
+class Faulty(Echo):
+    def step(self, reply):
+        assert self.left != 2
+        return super().step(reply) if self.left == 1 else 1.0
+"""
+
+
+@pytest.fixture
+def recipe(rl_recipe, tmp_path):
+    folder = tiny.with_tokenizer(rl_recipe["model"], tmp_path / "model")
+    tiny.edit_json(folder / "generation_config.json", eos_token_id=tiny.MANY_STOPS)
+    (tmp_path / "echo.py").write_text(ENVIRONMENT)
+    rows = [{"prompt": "Go", "turns": turns} for turns in (1, 2, 3, 4)]
+    return rl_recipe | {
+        "model": folder,
+        "data.train": tiny.write_rows(tmp_path / "rows.jsonl", rows),
+        "data.shuffle": False,
+        "rl.reward": None,
+        "rl.environment": f"{tmp_path}/echo.py:Echo",
+        "rl.max_turns": 3,
+        "train.batch_size": 4,
+        "train.steps": 1,
+        "sampling.max_new_tokens": 200,
+    }
+
+
+@torch.no_grad()
+def test_sampled_tokens_are_kept_exactly_and_tool_tokens_have_no_weight(command, recipe):
+    command("train", recipe)
+    tokenizer, reference, out = (
+        AutoTokenizer.from_pretrained(recipe["model"]),
+        tiny.oracle(recipe["model"]),
+        recipe["output"],
+    )
+    lines = tiny.read_rows(out / "rollouts.jsonl")
+    for line in lines:
+        turns, ids, sampled = line["group"] + 1, line["completion_ids"], torch.tensor(line["sampled"])
+        runs = groupby(zip(ids, line["sampled"], strict=True), lambda pair: pair[1])
+        shown = [tokenizer.decode([token for token, _ in run]) for was_sampled, run in runs if not was_sampled]
+        lefts = range(turns - 1, 0, -1)[:2]
+        assert shown == [f"\n<|im_start|>tool\n{left} left<|im_end|>\n<|im_start|>assistant\n" for left in lefts]
+        # Random bytes are rarely UTF-8, so these scores hold only if no sampled token was encoded again.
+        expected = tiny.completion_logprobs(reference, line["prompt_ids"], ids)[sampled]
+        torch.testing.assert_close(torch.tensor(line["logprobs"])[sampled], expected, atol=1e-4, rtol=0)
+        assert turns < 4 or (line["reward"], line["finish"]) == (0, "length")
+    assert column(out, "trained_tokens") == [sum(sum(line["sampled"]) for line in lines)]
+    assert column(out, "logprob_gap")[0] < 1e-4 < column(out, "grad_norm")[0]
+
+
+def test_episodes_under_top_p_are_scored_as_sampled(command, recipe):
+    command("train", recipe, {"sampling.top_p": 0.9, "sampling.temperature": 0.7, "train.steps": 2})
+    assert max(column(recipe["output"], "logprob_gap")) < 1e-4
+
+
+def test_an_episode_that_raises_is_left_out(command, recipe):
+    command("train", recipe, {"rl.environment": recipe["rl.environment"].replace("Echo", "Faulty")})
+    rewards = column(recipe["output"], "reward", "rollouts.jsonl")
+    assert [reward is None for reward in rewards] == [False] * 4 + [True] * 4 + [False] * 8
+    assert column(recipe["output"], "reward_failures") == [4]
+
+
+@pytest.mark.parametrize("role", ["tool", "user"])
+@pytest.mark.parametrize("name", ["chatml", "smollm2", "llama3_1", "qwen3", "glm4moe"])
+def test_an_observation_is_written_as_the_template_writes_it(name, role):
+    rows, tokenizer = encoder(family(name)), oracle(family(name))
+    chat = [user("Q"), {"role": "assistant", "content": "@"}, {"role": role, "content": "42"}]
+    tail = tokenizer.apply_chat_template(chat, add_generation_prompt=True, tokenize=False).partition("@")[2]
+    stop = next(token for token in tokenizer.encode(tail, add_special_tokens=False) if token in rows.stop_ids)
+    between = rows.encode_observation(rows.encode_prompt(Row({"prompt": "Q"}, ORIGIN)), stop, role, "42")
+    assert tokenizer.decode([stop, *between]) == tail.lstrip()
+
+
+@pytest.mark.parametrize(
+    ("reply", "outcome"),
+    [("calc((2 + 4) * 7)", "42"), ("calc(1/0)", "error"), ("calc(exit())", "error"), ("It is 1,042.", 1), ("No", 0)],
+)
+def test_the_calculator_example(reply, outcome):
+    example = runpy.run_path(Path(__file__).parents[2] / "examples/calculator/environment.py")
+    assert example["Calculator"](answer=1042).step(reply) == outcome
