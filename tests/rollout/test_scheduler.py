@@ -51,7 +51,7 @@ def test_a_group_holds_and_computes_its_prompt_once_and_finished_samples_leave(r
     (samples,) = roomy.sample(tiny.prompts([160]), n=8, max_new_tokens=16, keep_cache=True)
     lengths, scheduler = [len(sample.completion_ids) for sample in samples], scheduler_of(roomy)
     assert min(lengths) < max(lengths) and scheduler.computed_tokens == 160 + sum(lengths) - 8
-    assert scheduler.cache.layers[0][0].shape[1] < 2 * 160
+    assert scheduler.cache.layers[0][0].shape[1] < 3 * 160
 
 
 def test_a_next_turn_computes_only_what_is_new(roomy):

@@ -81,7 +81,7 @@ def flatten(settings: Settings) -> Flat:
 
 
 def updated(settings: Settings, changes: Flat) -> Settings:
-    return _validate(dict(_flatten(settings.model_dump(exclude_unset=True))) | changes)
+    return _validate(dict(_flatten(settings.model_dump(exclude_unset=True))) | dict(_flatten(changes)))
 
 
 def changed_keys(settings: Settings, *prefixes: str) -> list[str]:

@@ -33,6 +33,7 @@ def forward(
     return decoder.logprobs(hidden, batch.targets, batch.layout.adapter.at(batch.outputs)), routings
 
 
+@torch.enable_grad()
 def accumulate(
     decoder: Decoder,
     batches: Sequence[MicroBatch],
