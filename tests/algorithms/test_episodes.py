@@ -12,6 +12,9 @@ from transformers import AutoTokenizer
 from graftwork.data.readers import Row
 
 ENVIRONMENT = """
+import time
+from pathlib import Path
+
 class Echo:
     def __init__(self, turns):
         self.left = turns
@@ -19,6 +22,13 @@ class Echo:
     def step(self, reply):
         self.left -= 1
         return f"{self.left} left" if self.left else float(len(reply))
+
+class Hanging(Echo):
+    def step(self, reply):
+        if self.left == 2 and not (mark := Path(__file__ + ".hung")).exists():
+            mark.touch()
+            time.sleep(600)
+        return super().step(reply)
 
 class Faulty(Echo):
     def step(self, reply):
@@ -79,6 +89,14 @@ def test_an_episode_that_raises_is_left_out(command, recipe):
     rewards = column(recipe["output"], "reward", "rollouts.jsonl")
     assert [reward is None for reward in rewards] == [False] * 4 + [True] * 4 + [False] * 8
     assert column(recipe["output"], "reward_failures") == [4]
+
+
+def test_an_episode_that_hangs_costs_no_other(command, recipe, tmp_path):
+    rows = {"data.train": tiny.write_rows(tmp_path / "long.jsonl", [{"prompt": "Go", "turns": 3}]), "rl.timeout": 1}
+    command("train", recipe, rows, {"output": tmp_path / "whole"})
+    command("train", recipe, rows, {"rl.environment": recipe["rl.environment"].replace("Echo", "Hanging")})
+    whole, rewards = (column(out, "reward", "rollouts.jsonl") for out in (tmp_path / "whole", recipe["output"]))
+    assert rewards == [None, *whole[1:]]
 
 
 @pytest.mark.parametrize("role", ["tool", "user"])

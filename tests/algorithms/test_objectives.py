@@ -127,3 +127,9 @@ def test_dpo_follows_the_formula(command, chat_model, tmp_path):
         loss.backward()
         optimizer.step(), optimizer.zero_grad()
     assert metrics["eval_margin"] == pytest.approx(margins().mean().item(), abs=1e-3) and metrics["eval_margin"] > 0.1
+
+
+def test_a_pair_that_is_cut_before_it_differs_has_nothing_to_train(command, chat_model, tmp_path):
+    data = tiny.write_rows(tmp_path / "pairs.jsonl", [{"prompt": "Q", "chosen": "It is so.", "rejected": "It is not."}])
+    settings = {"model": chat_model, "algorithm": "dpo", "data.train": data, "output": tmp_path / "out"}
+    assert "data.max_length=24" in command("train", settings, {"data.max_length": 24}, expect=2).err

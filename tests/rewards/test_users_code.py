@@ -41,6 +41,13 @@ def hangs(completions, **_):
 def dies(completions, **_):
     return os._exit(1) if "bb" in completions else length(completions)
 
+def ranks(completions, **_):
+    return [sorted(completions).index(each) + 0 / (each != "bb") for each in completions]
+
+def single(completions, **_):
+    (only,) = completions
+    return [1]
+
 def abstains(completions, **_):
     return [None] * len(completions)
 
@@ -63,7 +70,7 @@ def scoring(tmp_path):
 
             def score(texts=("a", "bb", "ccc")):
                 arguments = {"completions": list(texts), "prompts": list(texts), "scale": [1] * len(texts)}
-                return list(rewards.score(arguments, {"global_step": 4}, seed=0).values())
+                return list(rewards.score(arguments, len(texts), {"global_step": 4}, seed=0).values())
 
             yield score
 
@@ -77,7 +84,7 @@ def test_functions_of_every_style_are_summed(scoring):
     assert (verdicts[4].metrics, verdicts[4].extras) == ({"at": 4}, {"upper": ["A", "BB", "CCC"]})
 
 
-@pytest.mark.parametrize(("name", "timeout"), [("raises", 60), ("dies", 60), ("hangs", 1.5)])
+@pytest.mark.parametrize(("name", "timeout"), [("raises", 60), ("dies", 60), ("hangs", 1)])
 def test_a_failure_is_counted_and_left_out_and_never_scored_0(scoring, caplog, name, timeout):
     with scoring("length", name, timeout=timeout) as score:
         verdicts = score()
@@ -86,12 +93,19 @@ def test_a_failure_is_counted_and_left_out_and_never_scored_0(scoring, caplog, n
         assert total(score(["a"]), range(1)) == [2]
 
 
-def test_a_reward_that_worked_is_given_three_batches(scoring):
+def test_samples_are_scored_together_also_after_a_failure(scoring):
+    with scoring("ranks") as score:
+        assert score()[0].values == [0, None, 1]
+    with scoring("single") as score, pytest.raises(RunError, match="too many values"):
+        score()
+
+
+def test_a_reward_may_fail_on_most_of_a_batch_twice_but_not_three_times(scoring):
     with scoring("raises") as score:
-        for texts in (["a"], ["bb"], ["bb"]):
-            score(texts)
+        for _ in range(2):
+            score(["bb", "bb", "a"])
         with pytest.raises(RunError, match="ZeroDivisionError"):
-            score(["bb"])
+            score(["bb", "bb", "a"])
 
 
 def test_a_reward_that_keeps_failing_stops_the_run_with_its_traceback(command, rl_recipe, scoring, tmp_path):

@@ -115,3 +115,10 @@ def test_mistakes(model, prompts, options, named):
     live = tiny.engine(model("llama", max_position_embeddings=64), sampling={"cache_gib": 64 * 256 / 2**30})
     with pytest.raises(UserError, match=named):
         live.sample(prompts, **{"max_new_tokens": 2} | options)
+
+
+def test_other_calls_leave_a_stream_whole(chat_model):
+    live, options = tiny.engine(chat_model), {"seed": 3, "max_new_tokens": 30}
+    first = next(stream := live.stream("Hi", **options))
+    ((whole,),) = live.sample(["Hi"], **options)
+    assert first + "".join(stream) == whole.text

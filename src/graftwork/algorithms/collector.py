@@ -47,7 +47,7 @@ class Collector:
             self._environments = None
             self.close()
             raise
-        self.trainer_state = {"global_step": 0, "max_steps": 0}  # as TRL's rewards read it
+        self.trainer_state = {"global_step": 0, "max_steps": 0, "epoch": 0.0}  # as TRL's rewards read it
 
     def collect(
         self, engine: Engine, prompts: Sequence[Prompt], seeds: Sequence[int], n: int, policy: PolicyName = "live"
@@ -69,7 +69,7 @@ class Collector:
         finally:
             engine.free_cache()
         if self._rewards:
-            verdicts |= self._rewards.score(self._arguments(owners, samples), self.trainer_state, key_of(*seeds))
+            verdicts |= self._rewards.score(self._arguments(owners, samples), n, self.trainer_state, key_of(*seeds))
 
         extras = {column: values for scores in verdicts.values() for column, values in scores.extras.items()}
         collected = []

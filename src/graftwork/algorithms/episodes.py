@@ -29,14 +29,15 @@ def play(
     """
     scores, max_turns = Scores([None] * len(samples)), engine.settings.rl.max_turns
     turns = dict(enumerate(samples))
+    replies: list[list[str]] = [[] for _ in samples]
     for number in range(1, max_turns + 1):
         shown: dict[int, tuple[list[int], str]] = {}
         for index, turn in turns.items():
             # With its special tokens, since some models mark tool calls with them.
             ids = turn.completion_ids
-            reply = encoder.tokenizer.decode(ids[:-1] if ids[-1] in encoder.stop_ids else ids)
-            columns = prompts[index].columns if number == 1 else None
-            outcome = environments.step(index, columns, reply, key_of(seeds[index], "environment", number))
+            replies[index].append(encoder.tokenizer.decode(ids[:-1] if ids[-1] in encoder.stop_ids else ids))
+            seed = key_of(seeds[index], "environment")
+            outcome = environments.step(index, prompts[index].columns, replies[index], seed)
             if isinstance(outcome, CallError):
                 scores.failed.add(index)
             elif not isinstance(outcome, str):

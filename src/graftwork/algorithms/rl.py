@@ -2,6 +2,7 @@
 
 import logging
 import time
+from collections import ChainMap
 from collections.abc import Iterator
 from statistics import fmean
 from typing import Any
@@ -36,7 +37,7 @@ class Rl(Algorithm[Prompt]):
         self._objective = PolicyObjective(
             settings.algorithm, rl.clip_low, rl.clip_high, rl.kl_coef, settings.token_limit
         )
-        self._group_size = settings.sampling.n
+        self._group_size, self._has_signal = settings.sampling.n, run.steps_done > 0
 
     @property
     def total_steps(self) -> int:
@@ -68,13 +69,14 @@ class Rl(Algorithm[Prompt]):
     def _roll_out(self, engine: Engine, number: int) -> tuple[list[Group], Metrics]:
         """The groups to train on, and the metrics of all that were sampled."""
         size, resample = self.settings.train.batch_size, self.settings.rl.resample or 0
-        self._collector.trainer_state = {"global_step": number - 1, "max_steps": self.total_steps}
+        epoch = self.position / len(self.split.train)
+        self._collector.trainer_state = {"global_step": number - 1, "max_steps": self.total_steps, "epoch": epoch}
         sampled: list[Group] = []
-        failures = 0.0
+        rounds: list[Metrics] = []
         for _ in range(1 + resample):
             seeds = [key_of(self.settings.seed, "rollout", self.position + index) for index in range(size)]
             groups, metrics = self._collector.collect(engine, self.take(size), seeds, self._group_size)
-            sampled, failures = sampled + groups, failures + metrics["reward_failures"]
+            sampled, rounds = sampled + groups, [*rounds, metrics]
             informative = [group for group in sampled if len(set(group.rewards)) > 1]
             if len(informative) >= size:
                 break
@@ -82,15 +84,18 @@ class Rl(Algorithm[Prompt]):
         samples = [each.sample for group in sampled for each in group.rollouts]
         rewards = [reward for group in sampled for reward in group.rewards]
         self._watch_for_no_reward(bool(rewards), number)
+        self._has_signal |= bool(informative)
+        if not self._has_signal and number == _UNSCORED_STEPS_TO_STOP:
+            log.warning("In every group so far all rewards are equal, so nothing is learnt. See rollouts.jsonl.")
         lengths = [sum(sample.sampled) for sample in samples]
-        metrics |= {
+        metrics = {key: fmean(each[key] for each in rounds if key in each) for key in ChainMap(*rounds)} | {
             **({"reward": fmean(rewards)} if rewards else {}),
             "length": fmean(lengths),
             "entropy": fmean([sample.entropy for sample in samples], lengths),
             "truncated_share": fmean(sample.finish == "length" for sample in samples),
             "flat_group_share": 1 - len(informative) / len(sampled),
             "left_out": len(samples) - len(rewards),
-            "reward_failures": failures,
+            "reward_failures": sum(each["reward_failures"] for each in rounds),
             "tokens": sum(len(sample.prompt_ids) + len(sample.completion_ids) for sample in samples),
         }
         return informative[:size] if resample and informative else groups, metrics

@@ -143,6 +143,8 @@ def _measure(settings: Settings, inputs: Inputs) -> tuple[Rows[Any], Callable[..
     if settings.rl.reward or settings.rl.environment:
         prompts = evaluation_rows(settings, inputs.prompts)
         return prompts, partial(measures.mean_reward, collector=inputs.collector(), n=settings.sampling.n or 1)
+    if settings.is_rl:
+        raise UserError(f"algorithm={settings.algorithm} is evaluated by its reward. Give rl.reward.")
     if settings.algorithm == "dpo":
         return evaluation_rows(settings, inputs.examples), partial(measures.preference_margin, reference="base")
     source = settings.data.eval or settings.data.train

@@ -22,5 +22,6 @@ _UNREAD = {
 
 def warn_of_unread(command: str, arguments: Sequence[str]) -> None:
     keys = [argument.partition("=")[0] for argument in arguments if "=" in argument]
-    if unread := [key for key in keys if key.startswith(_UNREAD.get(command, ()))]:
+    prefixes = _UNREAD.get(command, ()) + (("data.eval",) if command == "generate" and "prompt" in keys else ())
+    if unread := [key for key in keys if key.startswith(prefixes)]:
         log.warning("This command does not read %s.", ", ".join(unread))

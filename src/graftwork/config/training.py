@@ -3,9 +3,13 @@
 These checks are not part of `Settings`, since other commands read the same recipe with other needs.
 """
 
+import logging
+
 from graftwork.config.parse import changed_keys, updated
 from graftwork.config.settings import Settings
 from graftwork.errors import UserError
+
+log = logging.getLogger(__name__)
 
 _CLIP_RANGES = {"gspo": (3e-4, 4e-4), "dapo": (0.2, 0.28)}
 
@@ -46,7 +50,12 @@ def for_training(settings: Settings) -> Settings:
             f"rl.overlong_tokens={rl.overlong_tokens} is more than a completion's {settings.token_limit} tokens."
         )
 
+    if settings.data.completion and not {"exact_match", "number", "math"} & set(rl.reward):
+        raise UserError("data.completion names the answer for a built-in reward, and rl.reward has none. Remove it.")
+
     low, high = _CLIP_RANGES.get(settings.algorithm, (0.2, 0.2))
+    if rl.clip_high and not high / 30 < rl.clip_high < high * 30:  # as when another algorithm's recipe is reused
+        log.warning("rl.clip_high=%g is far from the %g that is usual for %s.", rl.clip_high, high, algorithm)
     given_and_default = {
         "sampling.n": (settings.sampling.n, 8),
         "rl.clip_low": (rl.clip_low, low),

@@ -96,7 +96,12 @@ class RowEncoder:
     def encode_preference(self, row: Row) -> EncodedRow:
         """Two examples, the chosen and the rejected."""
         with _naming(row):
-            return self._alternatives(recognise_preference(row.fields, self.settings.prompt))
+            pair = self._alternatives(recognise_preference(row.fields, self.settings.prompt))
+        chosen, rejected = pair.branches[0], pair.branches[-1]
+        if np.array_equal(chosen.tokens, rejected.tokens):  # cut before they differ, or alike: there is no gradient
+            needs = self.max_length + 1 if pair.cut else None
+            return EncodedRow([Example(chosen.tokens, np.zeros_like(chosen.weights))], pair.cut, needs)
+        return pair
 
     def encode_choices(self, row: Row) -> EncodedRow:
         """An example for each choice, the right one first."""

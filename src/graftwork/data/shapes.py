@@ -156,6 +156,8 @@ def recognise_preference(fields: dict[str, Any], named: str | None) -> list[Shap
     """The chosen exchange, then the rejected one."""
     row = columns_of(fields)
     if not (_filled(row, "chosen") and _filled(row, "rejected")):
+        if "chosen" in row and "rejected" in row:
+            raise UserError("chosen or rejected is empty. Fill it, or remove the row.")
         raise UserError(
             f"algorithm=dpo needs the columns chosen and rejected, and the row has {_list_columns(fields)}."
         )
@@ -186,6 +188,7 @@ def recognise_choices(fields: dict[str, Any], named: str | None) -> list[Shape]:
     texts = as_list(listed.get("text") if isinstance(listed, dict) else listed, "choices", "texts")
     choices = [as_text(text, "a choice") for text in texts]
     key = next((row[column] for column in ("answerkey", "label", "answer") if column in row), None)
+    key = int(key) if isinstance(key, float) and key.is_integer() else key
     indices, letters = [str(index) for index in range(len(choices))], list(ascii_uppercase[: len(choices)])
     # A number is an index. Text is first a label, then a choice itself.
     for names in (indices,) if type(key) is int else ([*map(str, labels)], choices, letters, indices):

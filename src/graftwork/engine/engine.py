@@ -5,9 +5,11 @@ import shutil
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import cached_property
+from numbers import Integral
 from os import PathLike
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -139,7 +141,7 @@ class Engine:
         A sample's randomness follows from its prompt's seed and its place in the group. With `keep_cache`, a later
         call continues these sequences without computing them again, until the weights change.
         """
-        if isinstance(prompts, str | Mapping):
+        if isinstance(prompts, str | Mapping) or any(isinstance(each, Integral) for each in prompts):
             raise UserError("sample takes a list of prompts. Put this one in a list.")
         with self._generating(prompts, seed, policy, keep_cache, sampling) as (scheduler, groups):
             while scheduler.busy:
@@ -152,6 +154,7 @@ class Engine:
         """One sample's text, piece by piece."""
         with self._generating([prompt], seed, policy, False, sampling | {"n": 1}) as (scheduler, ((generation,),)):
             shown, version = 0, self._version
+            self._schedulers.pop(policy)  # its own, so that no other call runs it to its end
             while scheduler.busy:
                 if self._version != version:
                     raise UserError("The weights changed while a stream was being read. Finish it before an update.")
@@ -266,11 +269,11 @@ class Engine:
         if seed is None:
             seed = key_of(self._settings.seed, "sample", self._unseeded_calls)
             self._unseeded_calls += 1
-        if not isinstance(seed, Sequence):
-            return [key_of(seed, index) for index in range(prompts)]
-        if len(seed) != prompts:
-            raise UserError(f"There are {len(seed)} seeds for {prompts} prompts. Give one seed, or one for each.")
-        return seed
+        if not np.ndim(seed):
+            return [key_of(str(seed), index) for index in range(prompts)]
+        if len(seeds := np.asarray(seed).tolist()) != prompts:
+            raise UserError(f"There are {len(seeds)} seeds for {prompts} prompts. Give one seed, or one for each.")
+        return seeds
 
     def _check(self, examples: Sequence[Example]) -> None:
         family = self._blueprint.source.family

@@ -1,6 +1,8 @@
 """The built-in rewards. Each compares a completion's text with a reference, and gives None if that is unusable."""
 
+import json
 import re
+import sys
 from collections.abc import Callable, Collection
 from fractions import Fraction
 from importlib.util import find_spec
@@ -9,9 +11,13 @@ from typing import Any
 from graftwork.errors import UserError
 
 _ANSWER_COLUMNS = ("answer", "ground_truth", "solution", "completion", "output", "response", "target", "label")
+_DIGITS = r"(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)(?:[eE][-+]?\d{1,3}(?!\d))?"
 # A minus sign counts unless it follows a word or a bracket, as in 10-3.
-_NUMBER = re.compile(r"((?<![\w)])[-\u2212]\$?)?((?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)")
+_NUMBER = re.compile(rf"((?<![\w)])[-\u2212]\$?)?({_DIGITS})(?:/({_DIGITS}))?")
+_LATEX_FRACTION = re.compile(r"\\[dt]?frac\{(\d+)\}\{(\d+)\}")
+_PROSE = re.compile(r"####|\\boxed|[^\W\d_]{2,}\s|\s[^\W\d_]{2,}")
 _LONGEST_NUMBER = 1000  # characters; Python refuses to convert far longer ones
+_ANSWERS_TO_NAME = 5  # that cannot be read
 
 
 def exact_match(completion: str, answer: str) -> float | None:
@@ -23,14 +29,18 @@ def _final_number(text: str) -> Fraction | None:
     """The first number after the last ####, or without that mark the last number."""
     _, marked, tail = text.rpartition("####")
     found = _NUMBER.findall(tail)
-    sign, digits = found[0 if marked else -1] if found else ("", "")
-    if not 0 < len(digits) <= _LONGEST_NUMBER:
+    sign, digits, divisor = found[0 if marked else -1] if found else ("", "", "")
+    if not 0 < len(digits + divisor) <= _LONGEST_NUMBER:
         return None
-    return Fraction(digits.replace(",", "")) * (-1 if sign else 1)
+    above, below = (Fraction(part.replace(",", "") or 1) for part in (digits, divisor))
+    return above / below * (-1 if sign else 1) if below else None
 
 
 def number(completion: str, answer: str) -> float | None:
-    wanted = _final_number(answer)
+    """An answer without words must be one number: 1 234,5 or (3) is not guessed at."""
+    completion, answer = (_LATEX_FRACTION.sub(r"\1/\2", text) for text in (completion, answer))
+    bare = answer.strip().lstrip("\\$€£+").rstrip(".%$")
+    wanted = _final_number(answer) if _PROSE.search(answer) or _NUMBER.fullmatch(bare) else None
     return None if wanted is None else float(_final_number(completion) == wanted)
 
 
@@ -41,8 +51,9 @@ def regex(completion: str, pattern: str) -> float | None:
 def math(completion: str, answer: str) -> float | None:
     from math_verify import parse, verify
 
+    answer = answer.rpartition("####")[2].replace("\\$", "").strip()
     # A bare answer such as \frac{1}{2} or 2x is read as a formula only between dollar signs.
-    wanted = parse(answer if re.search(r"\$|\\boxed|####|[A-Za-z]{2,} [A-Za-z]{2,}", answer) else f"${answer}$")
+    wanted = parse(answer if re.search(r"\$|\\boxed|[A-Za-z]{2,} [A-Za-z]{2,}", answer) else f"${answer}$")
     return float(verify(wanted, parse(completion))) if wanted else None
 
 
@@ -68,8 +79,21 @@ def as_reward(name: str, columns: Collection[str], answer: str | None, pattern: 
             f"rl.reward={name} needs the column {wanted[0]}, and the rows have {', '.join(sorted(columns))}. {mend}."
         )
 
+    unreadable: set[str] = set()
+
+    def best(completion: str, answers: Any) -> float | None:
+        """Any of a list of answers is right."""
+        listed = answers if isinstance(answers, list) and not any(isinstance(x, dict) for x in answers) else [answers]
+        scores = [score for each in listed if (score := BUILTINS[name](completion, _text(each))) is not None]
+        if not scores and len(unreadable) < _ANSWERS_TO_NAME and (shown := f"{answers!r:.60}") not in unreadable:
+            unreadable.add(shown)
+            print(
+                f"warning: rl.reward={name} cannot read the {column} {shown}, and leaves its row out.", file=sys.stderr
+            )
+        return max(scores, default=None)
+
     def reward(completions: list[Any], **given: list[Any]) -> list[float | None]:
-        return [BUILTINS[name](_text(one), _text(other)) for one, other in zip(completions, given[column], strict=True)]
+        return [best(_text(one), other) for one, other in zip(completions, given[column], strict=True)]
 
     return reward
 
@@ -78,4 +102,6 @@ def _text(value: Any) -> str:
     """Messages stand for the last one's content."""
     if isinstance(value, list) and value and isinstance(value[-1], dict):
         value = value[-1].get("content")
+    if isinstance(value, bool | float):
+        return json.dumps(value).removesuffix(".0")
     return "" if value is None else str(value)

@@ -21,11 +21,11 @@ class Environments:
         self.unfinished_reward: float | None = self._worker.loaded[1]
 
     def step(
-        self, episode: int, columns: dict[str, Any] | None, reply: str, seed: int
+        self, episode: int, columns: dict[str, Any], replies: list[str], seed: int
     ) -> str | float | CallError | None:
-        """Give `columns` on an episode's first turn alone."""
+        """`replies` are all of the model's turns so far."""
         try:
-            return self._worker.call("step", episode, columns, reply, seed)
+            return self._worker.call("step", episode, columns, replies, seed)
         except CallError as error:
             self._errors.append(error)
             return error

@@ -12,14 +12,17 @@ _PATIENCE = 3  # batches in a row
 
 class FailureWatch:
     def __init__(self, what: str) -> None:
-        self._what, self._has_worked, self._bad_batches = what, False, 0
+        self._what, self._has_worked, self._has_failed, self._bad_batches = what, False, False, 0
 
     def note(self, errors: list[CallError], left_out: int, samples: int) -> None:
-        """Stops the run if all of a batch failed, and either nothing ever worked or the batches before failed too."""
+        """Stops the run if nothing has ever worked, or if most of a batch failed several times in a row."""
         self._has_worked |= left_out < samples
-        self._bad_batches = self._bad_batches + 1 if left_out == samples else 0
-        if self._bad_batches and (not self._has_worked or self._bad_batches >= _PATIENCE):
-            raise RunError(f"{self._what} keeps failing:\n\n{str(errors[0]).strip()}\n\n")
-        if errors:
-            reason = str(errors[0]).strip().splitlines()[-1]
-            log.warning("%s failed (%s); %d of %d samples are left out.", self._what, reason, left_out, samples)
+        self._bad_batches = self._bad_batches + 1 if 2 * left_out > samples else 0
+        if not errors:
+            return
+        traceback = str(errors[0]).strip()
+        if not self._has_worked or self._bad_batches >= _PATIENCE:
+            raise RunError(f"{self._what} keeps failing, now on {left_out} of {samples} samples:\n\n{traceback}\n\n")
+        reason = traceback.splitlines()[-1] if self._has_failed else traceback
+        log.warning("%s failed, and %d of %d samples are left out: %s", self._what, left_out, samples, reason)
+        self._has_failed = True

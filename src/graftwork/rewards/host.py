@@ -34,7 +34,7 @@ def _module(path: Path) -> ModuleType:
     name = path.stem if path.stem not in sys.modules else f"graftwork_user_{len(sys.modules)}"
     found = importlib.util.spec_from_file_location(name, path)
     assert found and found.loader
-    sys.path.append(str(path.parent))  # so that the file can import its neighbours
+    sys.path += [str(path.parent), str(Path.cwd())]  # so that the file can import its neighbours, and its project
     sys.modules[name] = module = importlib.util.module_from_spec(found)
     found.loader.exec_module(module)
     return module
@@ -74,13 +74,13 @@ def _taking_what_it_names(what: str, function: Callable[..., Any], offered: Coll
     return lambda **given: function(**{each.name: given[each.name] for each in parameters if each.name in given})
 
 
-def _number(what: str, value: Any) -> float | None:
+def _number(what: str, value: Any, wanted: str = "A reward is a finite number") -> float | None:
     try:
         number = math.nan if value is None else math.inf if isinstance(value, str) else float(value)
     except (TypeError, ValueError, RuntimeError):
         number = math.inf
     if math.isinf(number):
-        raise UserError(f"{what} returned {value!r:.60}. A reward is a finite number, or None.")
+        raise UserError(f"{what} returned {value!r:.60}. {wanted}, or None.")
     return None if math.isnan(number) else number
 
 
@@ -100,7 +100,7 @@ class Host:
             self._rewards[spec] = _taking_what_it_names(f"rl.reward={spec}", function, {*columns, *CALL_KEYS})
 
     def reward(
-        self, spec: str, arguments: dict[str, list[Any]], state: dict[str, int], seed: int
+        self, spec: str, arguments: dict[str, list[Any]], state: dict[str, float], seed: int
     ) -> tuple[list[float | None], dict[str, float], dict[str, list[Any]]]:
         """The rewards, and the metrics and columns that the function logged."""
         metrics: dict[str, list[float]] = {}
@@ -134,14 +134,14 @@ class Host:
         self._environment = _taking_what_it_names(self._what, factory, columns)
         return role, _number(self._what, getattr(factory, "unfinished_reward", 0.0))
 
-    def step(self, episode: int, columns: dict[str, Any] | None, reply: str, seed: int) -> str | float | None:
-        """`columns` come with an episode's first turn."""
-        if columns is not None:
+    def step(self, episode: int, columns: dict[str, Any], replies: list[str], seed: int) -> str | float | None:
+        """Answers the last reply. An episode that went with an earlier process is first played again up to it."""
+        first = len(replies) - 1 if episode in self._episodes else 0
+        if episode not in self._episodes:
             self._episodes[episode] = self._run(seed, self._environment, **columns)
-        elif episode not in self._episodes:
-            raise RuntimeError("The episode was lost when another one's failure ended their process.")
-        outcome = self._run(seed + 1, self._episodes[episode].step, reply)
-        return outcome if isinstance(outcome, str) else _number(self._what, outcome)
+        for turn in range(first, len(replies)):
+            outcome = self._run(seed + 1 + turn, self._episodes[episode].step, replies[turn])
+        return outcome if isinstance(outcome, str) else _number(self._what, outcome, "Return text to show, a number")
 
     def forget_episodes(self) -> None:
         self._episodes.clear()
@@ -155,7 +155,11 @@ class Host:
 
 
 def _plain(value: Any) -> Any:
-    return value if isinstance(value, str | int | float | None) else str(value)
+    """As JSON can hold it."""
+    value = value.item() if isinstance(value, np.generic) else value
+    if isinstance(value, float):
+        return value if math.isfinite(value) else None
+    return value if isinstance(value, str | int | None) else str(value)
 
 
 def _exit_with_parent(parent: int) -> None:

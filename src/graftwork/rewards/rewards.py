@@ -1,7 +1,10 @@
 """Scores a batch of groups with functions of TRL's signature."""
 
-from collections.abc import Collection, Mapping, Sequence
+import logging
+import math
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from graftwork.batch.noise import key_of
@@ -9,7 +12,10 @@ from graftwork.config.settings import Settings
 from graftwork.rewards.failures import FailureWatch
 from graftwork.rewards.worker import CallError, CallTimeoutError, Worker
 
-_TIMEOUTS_TO_GIVE_UP = 3  # in a row, among one batch's single calls
+log = logging.getLogger(__name__)
+
+_TIMEOUTS_TO_GIVE_UP = 5  # in a row, within one batch
+_ABSTENTIONS_TO_WARN = 3  # batches, from the first on
 
 
 @dataclass
@@ -30,36 +36,66 @@ class Rewards:
             rl.timeout, "load_rewards", rl.reward, sorted(columns), settings.data.completion, rl.regex
         )
         self._watches = {spec: FailureWatch(f"rl.reward={spec}") for spec in rl.reward}
+        self._abstentions = dict.fromkeys(rl.reward, 0.0)
 
-    def score(self, arguments: Mapping[str, list[Any]], state: Mapping[str, int], seed: int) -> dict[str, Scores]:
+    def score(
+        self, arguments: Mapping[str, list[Any]], group_size: int, state: Mapping[str, float], seed: int
+    ) -> dict[str, Scores]:
         """`arguments` has a list for each keyword, with an entry for each sample."""
-        return {spec: self._score(spec, arguments, state, seed) for spec in self._watches}
+        verdicts = {}
+        for spec, watch in self._watches.items():
+            attempts = _Attempts(partial(self._worker.call, "reward", spec), arguments, state, seed)
+            verdicts[spec] = scores = attempts.score(group_size)
+            watch.note(attempts.errors, len(scores.failed), len(scores.values))
+            self._abstentions[spec] = self._abstentions[spec] + 1 if set(scores.values) == {None} else -math.inf
+            if self._abstentions[spec] == _ABSTENTIONS_TO_WARN:
+                log.warning("rl.reward=%s has given None for every sample so far.", spec)
+        return verdicts
 
     def close(self) -> None:
         self._worker.close()
 
-    def _score(self, spec: str, arguments: Mapping[str, list[Any]], state: Mapping[str, int], seed: int) -> Scores:
-        count, errors = len(arguments["completions"]), []
-        try:
-            values, metrics, extras = self._worker.call("reward", spec, arguments, state, seed)
-            scores = Scores(values, metrics=metrics, extras={k: v for k, v in extras.items() if len(v) == count})
-        except CallError as error:
-            # One bad sample must not cost the batch, so each is tried alone, in an order that mixes the groups.
-            errors, scores, timeouts = [error], Scores([None] * count, set(range(count))), 0
-            for index in sorted(range(count), key=lambda index: key_of(seed, index)):
-                alone = {key: values[index : index + 1] for key, values in arguments.items()}
-                try:
-                    (scores.values[index],), _, _ = self._worker.call("reward", spec, alone, state, key_of(seed, index))
-                    scores.failed.remove(index)
-                    timeouts = 0
-                except CallError as again:
-                    errors.append(again)
-                    timeouts += isinstance(again, CallTimeoutError)
-                    if timeouts == _TIMEOUTS_TO_GIVE_UP:
-                        break
-        scores.failures = len(errors)
-        self._watches[spec].note(errors, len(scores.failed), count)
+
+class _Attempts:
+    """One function's calls for one batch."""
+
+    def __init__(
+        self, call: Callable[..., Any], arguments: Mapping[str, list[Any]], state: Mapping[str, float], seed: int
+    ) -> None:
+        self._call, self._arguments, self._state, self._seed = call, arguments, state, seed
+        self.errors: list[CallError] = []
+        self._timeouts = 0
+
+    def score(self, group_size: int) -> Scores:
+        """One bad sample must not cost the batch. Calls on single samples only find it: a reward may compare a
+        group's samples, so the others are scored together."""
+        count = len(self._arguments["completions"])
+        if scores := self._attempt(range(count)):
+            return scores
+        scores = Scores([None] * count, set(range(count)))
+        for start in range(0, count, group_size):
+            group: Sequence[int] = range(start, start + group_size)
+            if not (found := self._attempt(group)):
+                group = [index for index in group if self._attempt([index])]
+                found = self._attempt(group) if group else None
+            for index, value in zip(group, found.values, strict=True) if found else ():
+                scores.values[index] = value
+                scores.failed.remove(index)
+        scores.failures = len(self.errors)
         return scores
+
+    def _attempt(self, indices: Sequence[int]) -> Scores | None:
+        if self._timeouts == _TIMEOUTS_TO_GIVE_UP:
+            return None
+        arguments = {key: [values[index] for index in indices] for key, values in self._arguments.items()}
+        try:
+            values, metrics, extras = self._call(arguments, self._state, key_of(self._seed, *indices))
+        except CallError as error:
+            self.errors.append(error)
+            self._timeouts += isinstance(error, CallTimeoutError)
+            return None
+        self._timeouts = 0
+        return Scores(values, metrics=metrics, extras={k: v for k, v in extras.items() if len(v) == len(values)})
 
 
 def total(verdicts: Sequence[Scores], group: range) -> list[float | None]:
