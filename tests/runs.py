@@ -3,6 +3,7 @@
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import tiny
 import torch
@@ -13,7 +14,8 @@ RESUME = {"resume": True}
 
 def assert_same_run(first, second):
     """Weights, moments and every line of metrics, bit for bit."""
-    states = (load_file(max(folder.glob("checkpoints/step-*")) / "tensors.safetensors") for folder in (first, second))
+    newest = (max(folder.glob("checkpoints/step-*")) for folder in (first, second))
+    states = ({path.name: load_file(path) for path in folder.glob("*.safetensors")} for folder in newest)
     torch.testing.assert_close(*states, atol=0, rtol=0)
     untimed = {"seconds": 0, "rollout_seconds": 0}
     lines = [[line | untimed for line in tiny.read_rows(folder / "metrics.jsonl")] for folder in (first, second)]
@@ -30,6 +32,24 @@ def wait_for_steps(process, folder, steps):
     while not (metrics.exists() and metrics.read_text().count("\n") >= steps):
         assert process.poll() is None, process.stderr.read()
         time.sleep(0.01)
+
+
+def descendants(pid):
+    children = [int(each) for path in Path(f"/proc/{pid}/task").glob("*/children") for each in path.read_text().split()]
+    return [each for child in children for each in (child, *descendants(child))]
+
+
+def assert_all_end(pids):
+    def is_running(pid):
+        try:
+            return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
+        except OSError:
+            return False
+
+    deadline = time.monotonic() + 30
+    while left := list(filter(is_running, pids)):
+        assert time.monotonic() < deadline, left
+        time.sleep(0.05)
 
 
 def column(folder, key, file="metrics.jsonl"):

@@ -13,9 +13,10 @@ from graftwork.errors import RunError, UserError
 if TYPE_CHECKING:
     from graftwork.batch.example import Example
     from graftwork.engine.engine import BatchResult, Engine
+    from graftwork.parallel.launch import launch
     from graftwork.rollout.sample import Sample
 
-__all__ = ["BatchResult", "Engine", "Example", "RunError", "Sample", "Settings", "UserError", "load_settings"]
+__all__ = ["BatchResult", "Engine", "Example", "RunError", "Sample", "Settings", "UserError", "launch", "load_settings"]
 
 # Imported on first use, so that `graftwork --help` does not wait for torch.
 _LAZY = {
@@ -23,6 +24,7 @@ _LAZY = {
     "Engine": "engine.engine",
     "Example": "batch.example",
     "Sample": "rollout.sample",
+    "launch": "parallel.launch",
 }
 
 if not TYPE_CHECKING:

@@ -106,7 +106,7 @@ def test_chunked_logprobs(monkeypatch, chunk):
     def recomputed(hidden, weight):
         return logprobs.recomputed_logprobs(lambda x, _: x @ weight.T, hidden, targets, 50)
 
-    assert_twins(lambda hidden: logprobs.frozen_head_logprobs(hidden, weight, targets), plain, hidden)
+    assert_twins(lambda hidden: logprobs.frozen_head_logprobs(hidden, weight, targets, len(weight)), plain, hidden)
     assert_twins(recomputed, plain, hidden, weight)
 
 

@@ -13,7 +13,8 @@ PAGE_GIB = PAGE * 2 * 2 * 24 * 4 / 2**30  # two layers, keys and values, 24 numb
 
 
 def scheduler_of(live):
-    return live._schedulers["live"]
+    (scheduler,) = live._schedulers.values()
+    return scheduler
 
 
 @pytest.fixture(scope="module")
@@ -108,14 +109,14 @@ def test_an_update_frees_the_cache(roomy):
 def test_cycles_with_offload_sample_the_live_weights_and_leave_the_base(model, dtype, largest_gap):
     def cycles(offload):
         live = tiny.randomized(tiny.engine(model("granitemoe"), dtype=dtype, rl={"offload_optimizer": offload}))
-        base, seen = {name: each.clone() for name, each in live._decoder.base_parameters().items()}, []
+        base, seen = {name: each.clone() for name, each in live._model.decoder.base_parameters().items()}, []
         for _ in range(3):
             samples = tiny.flat(live.sample(tiny.prompts(), seed=0, n=2, max_new_tokens=6))
             assert tiny.gap(live, samples) < largest_gap
             seen.append(tuple(samples[0].logprobs))
             live.forward_backward([sample.example() for sample in samples], lambda scores, _, at: at * scores.sum())
             live.optim_step(0.01)
-        torch.testing.assert_close(live._decoder.base_parameters(), base, atol=0, rtol=0)
+        torch.testing.assert_close(live._model.decoder.base_parameters(), base, atol=0, rtol=0)
         return seen
 
     seen = cycles(offload=True)

@@ -14,16 +14,15 @@ from graftwork.train.objectives import preference_loss
 class Dpo(Sft):
     def gradient(self, engine: Engine, rows: list[list[Example]]) -> tuple[BatchResult, Metrics]:
         reference = [float(chosen - rejected) for chosen, rejected in summed_logprobs(engine, rows, "start")]
-        margins = []
 
-        def loss(logprobs: Tensor, signs: Tensor, index: int) -> Tensor:
+        def loss(logprobs: Tensor, signs: Tensor, index: int) -> tuple[Tensor, Tensor]:
             margin = self.settings.dpo.beta * (logprobs.double() @ signs.double() - reference[index])
-            margins.append(margin.detach())
-            return preference_loss(margin)
+            return preference_loss(margin), margin
 
         # A pair stays in one micro-batch, where its prompt is computed once.
         pairs = [(chosen, Example(rejected.tokens, -rejected.weights)) for chosen, rejected in rows]
-        return engine.forward_backward(pairs, loss, normalizer=len(pairs)), preference_metrics(torch.stack(margins))
+        result = engine.forward_backward(pairs, loss, normalizer=len(pairs))
+        return result, preference_metrics(torch.stack(list(result.notes.values())))
 
     def validate(self, engine: Engine, rows: Examples) -> Metrics:
         return preference_margin(engine, rows)

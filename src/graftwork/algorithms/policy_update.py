@@ -35,8 +35,6 @@ class PolicyUpdate:
         self._engine, self._objective = engine, objective
         self._results: list[BatchResult] = []
         self._norms: list[float] = []
-        self._gaps: list[Tensor] = []
-        self._sums: list[Tensor] = []  # clipped tokens and KL
         self._tokens = 0
         self.expert_load: dict[int, Tensor] = {}
 
@@ -52,15 +50,13 @@ class PolicyUpdate:
         return Minibatch(computed, examples, references, self._objective.normalizer(lengths) or 1, sum(lengths))
 
     def gradient(self, minibatch: Minibatch) -> None:
-        def loss(logprobs: Tensor, _: Tensor, index: int) -> Tensor:
+        def loss(logprobs: Tensor, _: Tensor, index: int) -> tuple[Tensor, Tensor]:
             (sample, advantage), reference = minibatch.completions[index], minibatch.references[index]
             sampled = torch.tensor(sample.sampled_logprobs, device=logprobs.device)
             reference = None if reference is None else reference.to(logprobs.device)
             terms = self._objective.terms(logprobs, sampled, reference, advantage or 0.0)
-            if not self._norms:  # later minibatches are rightly off-policy
-                self._gaps.append((logprobs.detach() - sampled).abs().max())
-            self._sums.append(torch.stack([terms.clipped.sum(), terms.kl.detach().sum()]))
-            return self._objective.loss(terms)
+            gap = (logprobs - sampled).abs().max()
+            return self._objective.loss(terms), torch.stack([gap, terms.clipped.sum(), terms.kl.sum()])
 
         self._results.append(self._engine.forward_backward(minibatch.examples, loss, minibatch.normalizer))
         self._tokens += minibatch.tokens
@@ -70,12 +66,13 @@ class PolicyUpdate:
         self._norms.append(self._engine.optim_step(lr))
 
     def metrics(self) -> Metrics:
-        clipped, kl = (torch.stack(self._sums).sum(0) / max(self._tokens, 1)).tolist()
+        notes = [torch.stack(list(each.notes.values())) for each in self._results]  # [samples, (gap, clipped, KL)]
+        _, clipped, kl = (torch.cat(notes).sum(0) / max(self._tokens, 1)).tolist()
         balances = [each.aux_loss for each in self._results if each.aux_loss is not None]
         return {
             "loss": fmean(each.loss for each in self._results),
             "grad_norm": fmean(self._norms),
-            "logprob_gap": float(torch.stack(self._gaps).max()),
+            "logprob_gap": float(notes[0][:, 0].max()),  # later minibatches are rightly off-policy
             "clip_share": clipped,
             **({"kl": kl} if self._objective.kl_coef else {}),
             **({"aux_loss": fmean(balances)} if balances else {}),

@@ -22,6 +22,7 @@ from graftwork.engine.blueprint import Blueprint, max_length
 from graftwork.engine.engine import Engine
 from graftwork.engine.passes import add_loads
 from graftwork.errors import NotFiniteError, RunError, UserError
+from graftwork.parallel import job
 from graftwork.paths import user_path
 from graftwork.train.schedule import warmup_steps
 
@@ -48,13 +49,14 @@ def output_path(settings: Settings) -> Path:
 class Run:
     def __init__(self, blueprint: Blueprint, folder: RunFolder, observers: Sequence[Observer]) -> None:
         self._blueprint, self._folder, self._observers = blueprint, folder, observers
-        self._saved = folder.last_checkpoint()
+        self._lead = job.world().lead  # the folder is the first rank's to read and write
+        self._saved = self._lead(folder.last_checkpoint)
         self._notes = self._saved.notes if self._saved else {}
         self.steps_done: int = self._notes.get("step", 0)
         self.position: int = self._notes.get("position", 0)  # rows taken, over all epochs
         self._saved_step, self._samples = self.steps_done, self._notes.get("samples", ())
         # Chat templates may print the date. A resumed run keeps its first, and so its tokens.
-        self.clock = datetime.fromisoformat(self._notes["clock"]) if self._saved else datetime.now()
+        self.clock = datetime.fromisoformat(self._notes["clock"]) if self._saved else self._lead(datetime.now)
         self._expert_load = {
             int(layer): torch.tensor(each) for layer, each in self._notes.get("expert_load", {}).items()
         }
@@ -78,7 +80,7 @@ class Run:
         if not self._saved or settings.adapter or settings.algorithm == "dpo" or settings.rl.kl_coef:
             data = {**data, "adapter": self._blueprint.start_fingerprint()}
         self._data = {**self._notes.get("data", {}), **data}
-        self._check_resume(data, total_steps)
+        self._lead(lambda: self._check_resume(data, total_steps))
         self._engine = Engine(self._blueprint)
         if self._saved:
             self._engine.load(self._saved.folder)
@@ -88,10 +90,7 @@ class Run:
         facts = {**self._blueprint.facts(), **facts, "Steps": length, "Output": str(self._folder.path)}
         with ExitStack() as stack:
             stack.enter_context(self.signals)
-            self._folder.write_recipe(self._recipe())
-            self._folder.rollouts.rewind(self.steps_done)
-            self._folder.metrics.rewind(self.steps_done)
-            self._history = list(self._folder.metrics.read())
+            self._history = self._lead(lambda: self._folder.begin(self._recipe(), self.steps_done))
             for observer in self._observers:
                 observer.started(RunStart(settings, self._folder.path, facts, self.steps_done, total_steps))
                 stack.callback(lambda observer=observer: observer.closed(self._state))  # type: ignore[misc]
@@ -113,8 +112,7 @@ class Run:
         """Ends a step."""
         if self._saved_step == self.steps_done:  # only a further step shows that a checkpoint has not diverged
             self._prune()
-        self._folder.rollouts.append(step.rollouts)
-        self._folder.metrics.append([step.metrics])
+        self._lead(lambda: self._folder.log_step(step.rollouts, step.metrics))
         self.steps_done, self.position, self._samples = self.steps_done + 1, position, step.samples
         self._history.append(step.metrics)
         self._expert_load = add_loads(self._expert_load, step.expert_load)
@@ -130,8 +128,7 @@ class Run:
     def amend(self, more: Metrics) -> None:
         """Adds to the last step's line."""
         self._history[-1] |= more
-        self._folder.metrics.rewind(self.steps_done - 1)
-        self._folder.metrics.append(self._history[-1:])
+        self._lead(lambda: self._folder.replace_metrics(self.steps_done, self._history[-1]))
 
     def _check_resume(self, data: Mapping[str, str], total_steps: int) -> None:
         if self._saved:
@@ -148,12 +145,14 @@ class Run:
 
     def _disown_checkpoint(self) -> None:
         """The weights that failed are the last checkpoint's own, so a resume from it would fail again."""
+        if job.world().rank:  # not through `lead`, since the other ranks may not have failed
+            return
         self._folder.set_aside(self._saved_step)
         earlier = self._folder.last_checkpoint()
         self._saved_step = earlier.notes["step"] if earlier else 0
 
     def _prune(self) -> None:
-        self._folder.prune(self._saved_step, self.settings.train.keep_checkpoints)
+        self._lead(lambda: self._folder.prune(self._saved_step, self.settings.train.keep_checkpoints))
 
     def _finish(self) -> None:
         if self._saved_step != self.steps_done:
@@ -171,8 +170,7 @@ class Run:
             "data": self._data,
             "expert_load": self._state.expert_load,
         }
-        self._folder.rollouts.sync()
-        self._folder.metrics.sync()
+        self._lead(self._folder.sync)
         self._engine.save(self._folder.checkpoint(self.steps_done), notes, overwrite=True)
         self._saved_step, self._saved_updates = self.steps_done, self._engine.steps
         for observer in self._observers:

@@ -3,17 +3,19 @@
 import logging
 import re
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 from filelock import FileLock, Timeout
 
+from graftwork.algorithms.events import Metrics
 from graftwork.algorithms.json_log import JsonLog
 from graftwork.checkpoint.files import writing
 from graftwork.checkpoint.state import NewerFormatError, SavedState
 from graftwork.errors import UserError
+from graftwork.parallel import job
 
 log = logging.getLogger(__name__)
 
@@ -23,13 +25,21 @@ _RUN_ENTRIES = ("metrics.jsonl", "rollouts.jsonl", "recipe.yaml", "checkpoints",
 class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.metrics, self.rollouts = JsonLog(path / "metrics.jsonl"), JsonLog(path / "rollouts.jsonl")
+        self._metrics, self._rollouts = JsonLog(path / "metrics.jsonl"), JsonLog(path / "rollouts.jsonl")
         self.recipe, self._checkpoints = path / "recipe.yaml", path / "checkpoints"
 
     @classmethod
     @contextmanager
     def claim(cls, path: Path, resume: bool) -> Iterator[Self]:
-        """Locks the folder for this process. A run that fails before it starts leaves nothing in it."""
+        """Locks the folder for the first rank, which alone may change it."""
+        with ExitStack() as stack:
+            job.world().lead(lambda: stack.enter_context(cls._locked(path, resume)))
+            yield cls(path)
+
+    @staticmethod
+    @contextmanager
+    def _locked(path: Path, resume: bool) -> Iterator[None]:
+        """A run that fails before it starts leaves nothing in the folder."""
         is_new, lock = not path.exists(), path / ".lock"
         with ExitStack() as stack:
             try:
@@ -51,7 +61,7 @@ class RunFolder:
                     f"output={path} holds {held[0]} but no recipe.yaml, so it is no run to resume. Choose another."
                 )
             try:
-                yield cls(path)
+                yield
             finally:
                 if is_new and set(path.iterdir()) <= {lock}:
                     shutil.rmtree(path, ignore_errors=True)
@@ -82,11 +92,27 @@ class RunFolder:
             shutil.rmtree(aside, ignore_errors=True)
             self.checkpoint(step).rename(aside)
 
-    def write_recipe(self, text: str) -> None:
+    def begin(self, recipe: str, steps_done: int) -> list[Metrics]:
+        """Drops what was logged after `steps_done`, and returns the metrics that stand."""
         scratch = self.path / ".recipe.yaml.partial"
         with writing(self.recipe):
-            scratch.write_text(text, encoding="utf-8")
+            scratch.write_text(recipe, encoding="utf-8")
             scratch.replace(self.recipe)
+        self._rollouts.rewind(steps_done)
+        self._metrics.rewind(steps_done)
+        return list(self._metrics.read())
+
+    def log_step(self, rollouts: Iterable[Mapping[str, Any]], metrics: Metrics) -> None:
+        self._rollouts.append(rollouts)
+        self._metrics.append([metrics])
+
+    def replace_metrics(self, last_step: int, metrics: Metrics) -> None:
+        self._metrics.rewind(last_step - 1)
+        self._metrics.append([metrics])
+
+    def sync(self) -> None:
+        self._rollouts.sync()
+        self._metrics.sync()
 
     def _steps(self) -> list[int]:
         names = (re.fullmatch(r"step-(\d+)", path.name) for path in self._checkpoints.glob("step-*"))

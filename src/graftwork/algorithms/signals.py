@@ -6,6 +6,8 @@ from contextlib import contextmanager
 from types import FrameType
 from typing import Self
 
+from graftwork.parallel import job
+
 
 class Interrupted(BaseException):
     def __init__(self, number: int) -> None:
@@ -14,7 +16,10 @@ class Interrupted(BaseException):
 
 
 class StopSignals:
-    """Holds a signal back, except inside `allowed`: there it raises at once, so a long step does not delay the exit."""
+    """Holds a signal back, except inside `allowed`: there it raises at once, so a long step does not delay the exit.
+
+    Several ranks must stop at the same place, so they agree on it as they enter `allowed`.
+    """
 
     def __init__(self) -> None:
         self._received: int | None = None
@@ -31,7 +36,9 @@ class StopSignals:
     @contextmanager
     def allowed(self) -> Iterator[None]:
         """For work that changes nothing which a checkpoint holds."""
-        self._allowed = True
+        if (world := job.world()).size > 1 and (number := world.max(self._received or 0)):
+            raise Interrupted(number)
+        self._allowed = world.size == 1
         try:
             self._raise_if_received()
             yield

@@ -1,7 +1,7 @@
 """Packs examples into micro-batches of flat tokens, with no padding and each common prefix held once."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import pairwise
 
@@ -10,6 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from graftwork.batch.balance import Cost, deal
 from graftwork.batch.example import Example
 from graftwork.batch.layout import AdapterUse, Layout
 from graftwork.batch.noise import prefix_keys
@@ -70,19 +71,41 @@ class Packer:
     share_prefixes: bool = True
     replay_routes: bool = True
 
-    def pack(self, units: Sequence[Unit]) -> Iterator[MicroBatch]:
-        """Units with nothing to score are in no micro-batch."""
+    def pack(
+        self, units: Sequence[Unit], replica: int = 0, replicas: int = 1, at_least: int = 1
+    ) -> Iterator[MicroBatch]:
+        """One replica's share, if it can be in `at_least` micro-batches. Units with nothing to score are in none."""
         found = {index: sequences for index, unit in enumerate(units) if (sequences := self._sequences(unit))}
+        ordered = sorted(found.items(), key=lambda item: item[1][0].order)
+        if replicas > 1:
+            owners = deal(self._costs([sequences for _, sequences in ordered]), replicas)
+            ordered = [item for item, owner in zip(ordered, owners, strict=True) if owner == replica]
+        budget = self.budget
+        if at_least > 1:  # or else stages would wait for one another
+            budget = min(
+                budget, -(-sum(cost.following for cost in self._costs([each for _, each in ordered])) // at_least)
+            )
         taken: dict[int, list[_Sequence]] = {}
         used, previous = 0, None
-        for index, sequences in sorted(found.items(), key=lambda item: item[1][0].order):
+        for index, sequences in ordered:
             cost = self._cost(previous, sequences)
-            if taken and used + cost > self.budget:
+            if taken and used + cost > budget:
                 yield self._assemble(taken)
                 taken, used, cost = {}, 0, self._cost(None, sequences)
             taken[index], used, previous = sequences, used + cost, sequences[-1]
         if taken:
             yield self._assemble(taken)
+
+    def filler(self) -> MicroBatch:
+        """One token, of no unit."""
+        return replace(self._assemble({0: self._sequences(Example([0, 0]))}), units=(), counts=())
+
+    def _costs(self, ordered: list[list[_Sequence]]) -> list[Cost]:
+        before = [None, *(sequences[-1] for sequences in ordered)]
+        return [
+            Cost(self._cost(None, each), self._cost(previous, each))
+            for previous, each in zip(before, ordered, strict=False)
+        ]
 
     def _sequences(self, unit: Unit) -> list[_Sequence]:
         sequences = []

@@ -15,14 +15,15 @@ class KeptTokens:
     ids: Tensor  # row after row
     starts: NDArray[np.int64]  # [rows + 1]
 
-    def excluded(self, rows: slice, vocabulary: int) -> Tensor:
-        """[rows, vocabulary], true where a token could not be sampled."""
+    def excluded(self, rows: slice, columns: range) -> Tensor:
+        """[rows, columns of the vocabulary], true where a token could not be sampled."""
         starts = self.starts[rows.start : rows.stop + 1]
         counts = torch.from_numpy(np.diff(starts)).to(self.ids.device)
-        mask = (counts > 0)[:, None].repeat(1, vocabulary)
+        mask = (counts > 0)[:, None].repeat(1, len(columns) + 1)  # a spare column takes other ranks' tokens
         owners = torch.repeat_interleave(counts, output_size=int(starts[-1] - starts[0]))
-        mask[owners, self.ids[starts[0] : starts[-1]]] = False
-        return mask
+        ids = self.ids[starts[0] : starts[-1]] - columns.start
+        mask[owners, ids.where((ids >= 0) & (ids < len(columns)), len(columns))] = False
+        return mask[:, :-1]
 
 
 @dataclass(frozen=True)

@@ -2,26 +2,30 @@
 
 import hashlib
 import json
+import math
 import shutil
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import groupby
+from functools import lru_cache
 from pathlib import Path
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from graftwork.checkpoint.files import open_tensors, write_tensors
+from graftwork.checkpoint.files import write_tensors
+from graftwork.checkpoint.regions import FLOAT_TYPES, StoredTensor, stored_tensors
 from graftwork.errors import UserError
 from graftwork.hub import locate, read_json
 from graftwork.models.decoder import EMBEDDING, HEAD, Decoder
 from graftwork.models.family import Stored
 from graftwork.models.source import ModelSource
+from graftwork.parallel.holdings import Holdings
+from graftwork.parallel.shard import Box
 
 SINGLE_FILE, INDEX_FILE = "model.safetensors", "model.safetensors.index.json"
 SHARD_BYTES = 2**31  # an exported shard is held in memory once more while it is written
-_FLOAT_TYPES = ("F64", "F32", "F16", "BF16")
 _DERIVED = ".rotary_emb.inv_freq"  # stored by older versions of transformers, and a function of the config
 _COMPANIONS = (
     "generation_config.json",
@@ -43,97 +47,112 @@ class _Piece:
 
     tensor: str
     parameter: str
-    index: tuple[int | slice, ...] = ()
+    index: tuple[int | slice, ...] = ()  # an integer first, for a tensor of one expert
+
+    def box(self, shape: Sequence[int]) -> Box:
+        parts = zip(shape, (*self.index, *[slice(None)] * len(shape)), strict=False)
+        return tuple(range(part, part + 1) if isinstance(part, int) else range(size)[part] for size, part in parts)
 
 
 class BaseWeights:
     """Opening one reads the shards' headers alone, and proves that they fill the decoder with nothing left over."""
 
     def __init__(self, source: ModelSource, decoder: Decoder) -> None:
+        """`decoder` is the whole model's."""
         self._source, self._decoder = source, decoder
-        self._files: dict[str, Path] = {}
-        shapes = {}
+        self._stored: dict[str, StoredTensor] = {}
         for path in _shard_paths(source):
-            with open_tensors(path) as shard:
-                for name in shard.offset_keys():
-                    if name.endswith(_DERIVED):
-                        continue
-                    if name in self._files:
-                        raise UserError(f"{name} is in both {self._files[name]} and {path.name}.")
-                    header = shard.get_slice(name)
-                    if header.get_dtype() not in _FLOAT_TYPES:
-                        raise UserError(f"{path}: {name} is {header.get_dtype()}; quantised weights are not supported.")
-                    self._files[name], shapes[name] = path, tuple(header.get_shape())
+            for name, stored in stored_tensors(path).items():
+                if name.endswith(_DERIVED):
+                    continue
+                if name in self._stored:
+                    raise UserError(f"{name} is in both {self._stored[name].path} and {path.name}.")
+                if stored.kind not in FLOAT_TYPES:
+                    raise UserError(f"{path}: {name} is {stored.kind}; quantised weights are not supported.")
+                self._stored[name] = stored
 
         parameters = decoder.base_parameters()
         self._pieces = {
             piece.tensor: piece for name in parameters for piece in self._find(name, parameters[name].shape)
         }
-        for name, shape in shapes.items():
+        for name, (path, _, shape, _) in self._stored.items():
             if name not in self._pieces:
-                raise UserError(f"{self._files[name]} holds {name}, for which config.json describes no place.")
+                raise UserError(f"{path} holds {name}, for which config.json describes no place.")
             piece = self._pieces[name]
             if shape != (wanted := tuple(parameters[piece.parameter][piece.index].shape)):
-                raise UserError(f"{self._files[name]}: {name} has shape {shape}, but config.json gives {wanted}.")
+                raise UserError(f"{path}: {name} has shape {shape}, but config.json gives {wanted}.")
 
     def read(self, parameter: str) -> Tensor:
         """A parameter that is stored whole, as it is stored."""
-        name = next(name for name, piece in self._pieces.items() if piece.parameter == parameter)
-        with open_tensors(self._files[name]) as shard:
-            return shard.get_tensor(name)
+        return next(self._stored[name] for name, piece in self._pieces.items() if piece.parameter == parameter).read()
 
-    def load(self, dtype: torch.dtype) -> str:
-        """Fills the decoder with frozen weights, one tensor at a time. Returns a fingerprint of config and weights."""
-        decoder, device = self._decoder, self._decoder.runtime.device
-        parameters = decoder.base_parameters()
-        for parameter in parameters.values():
-            # In place, so that a tied head stays the same parameter.
-            empty = nn.Parameter(torch.empty_like(parameter, dtype=dtype, device=device), requires_grad=False)
-            torch.utils.swap_tensors(parameter, empty)
-        decoder.to(device)
-
-        sums: dict[str, int] = {}
-        tied = set(_TIED_NAMES if decoder.spec.tied else ())
-        for path, names in groupby(self._files, self._files.__getitem__):
-            with open_tensors(path) as shard:
-                for name in names:
-                    piece, tensor = self._pieces[name], shard.get_tensor(name)
-                    target = parameters[piece.parameter][piece.index]
-                    if not (name in tied and tied & sums.keys()):
-                        target.copy_(tensor)
-                    elif not torch.equal(target, tensor.to(target)):
-                        raise UserError(
-                            f"{path}: {HEAD}.weight differs from the embedding, but config.json ties them. "
-                            "Set tie_word_embeddings to false."
-                        )
-                    # A sum, since it costs little and is the same however a tensor is split among readers.
-                    sums[name] = int(tensor.view(torch.int16).numpy().sum(dtype=np.int64))
+    def load(self, weights: Holdings) -> str:
+        """Fills what this rank holds, a block at a time. Returns a fingerprint of the config and all ranks' weights."""
+        sums: Counter[str] = Counter()
+        for each in weights.world.each(lambda: self._fill(weights)):
+            sums.update(each)
         config = {key: value for key, value in self._source.config.items() if key not in _UNHASHED_CONFIG}
         return hashlib.sha256(json.dumps([config, sums], sort_keys=True).encode()).hexdigest()
 
-    def export(self, folder: Path) -> None:
-        """Writes the decoder's weights in its compute type under the source's names, with config and tokenizer."""
-        parameters, runtime = self._decoder.base_parameters(), self._decoder.runtime
-        shards: list[dict[str, Tensor]] = [{}]
-        used = total = 0
-        for name, piece in self._pieces.items():
-            tensor = parameters[piece.parameter].detach()[piece.index]
-            size = tensor.numel() * runtime.dtype.itemsize
+    def export(self, folder: Path, weights: Holdings) -> None:
+        """Writes the weights in the compute type under the source's names, with config and tokenizer.
+
+        The first rank gathers a parameter at a time, and holds one file's tensors at most.
+        """
+        dtype, is_writer = self._decoder.runtime.dtype, weights.world.rank == 0
+        sizes = {name: math.prod(self._stored[name].shape) * dtype.itemsize for name in self._pieces}
+        shards: list[list[str]] = [[]]
+        used = 0
+        for name, size in sizes.items():
             if used and used + size > SHARD_BYTES:
-                shards.append({})
+                shards.append([])
                 used = 0
-            shards[-1][name], used, total = tensor, used + size, total + size
+            shards[-1].append(name)
+            used += size
 
         weight_map: dict[str, str] = {}
-        for number, shard in enumerate(shards, start=1):
+        gather = lru_cache(maxsize=1)(weights.gather)  # a parameter's pieces are neighbours
+        for number, names in enumerate(shards, start=1):
             file = SINGLE_FILE if len(shards) == 1 else f"model-{number:05}-of-{len(shards):05}.safetensors"
-            write_tensors(folder / file, {name: tensor.to("cpu", runtime.dtype) for name, tensor in shard.items()})
-            weight_map |= dict.fromkeys(shard, file)
-        if len(shards) > 1:
-            index = {"metadata": {"total_size": total}, "weight_map": weight_map}
+            tensors = {}
+            for piece in map(self._pieces.__getitem__, names):
+                if (whole := gather(piece.parameter)) is not None:
+                    tensors[piece.tensor] = whole[piece.index].to(dtype)
+            if is_writer:
+                write_tensors(folder / file, tensors)
+            weight_map |= dict.fromkeys(names, file)
+        if is_writer and len(shards) > 1:
+            index = {"metadata": {"total_size": sum(sizes.values())}, "weight_map": weight_map}
             (folder / INDEX_FILE).write_text(json.dumps(index, indent=2))
+        if is_writer:
+            self._write_companions(folder)
+
+    def _fill(self, weights: Holdings) -> Counter[str]:
+        """Returns a sum over what this rank owns of each tensor, which is cheap and adds up over any layout."""
+        sums: Counter[str] = Counter()
+        tied, filled = _TIED_NAMES if self._decoder.spec.tied else (), set()
+        for name, stored in self._stored.items():
+            piece = self._pieces[name]
+            if piece.parameter not in weights.held:
+                continue
+            parameter, shard = weights.held[piece.parameter]
+            for inside, held in shard.region.overlaps(piece.box(shard.region.shape)):
+                block, target = stored.read(inside[-len(stored.shape) :]), parameter.detach()[held]
+                if not (name in tied and piece.parameter in filled):
+                    target.copy_(block)
+                elif not torch.equal(target, block.to(target)):
+                    raise UserError(
+                        f"{stored.path}: {HEAD}.weight differs from the embedding, but config.json ties them. "
+                        "Set tie_word_embeddings to false."
+                    )
+                if piece.parameter in weights.owned:
+                    sums[name] += int(block.view(torch.int16).numpy().sum(dtype=np.int64))
+            filled.add(piece.parameter)
+        return sums
+
+    def _write_companions(self, folder: Path) -> None:
         config = {key: value for key, value in self._source.config.items() if key != "torch_dtype"}
-        (folder / "config.json").write_text(json.dumps(config | {"dtype": runtime.dtype_name}, indent=2))
+        (folder / "config.json").write_text(json.dumps(config | {"dtype": self._decoder.runtime.dtype_name}, indent=2))
         for path in (path for pattern in _COMPANIONS for path in self._source.folder.glob(pattern) if path.is_file()):
             copy = folder / path.relative_to(self._source.folder)
             copy.parent.mkdir(exist_ok=True)
@@ -142,16 +161,16 @@ class BaseWeights:
     def _find(self, parameter: str, shape: torch.Size) -> list[_Piece]:
         """The pieces of a parameter, under whichever of its spellings the checkpoint uses."""
         if parameter in _TIED_NAMES and self._decoder.spec.tied:
-            stored = [_Piece(name, parameter) for name in _TIED_NAMES if name in self._files]
+            stored = [_Piece(name, parameter) for name in _TIED_NAMES if name in self._stored]
             spellings = [stored or [_Piece(parameter, parameter)]]
         else:
             table = (row for row in self._source.family.tensor_table if parameter.endswith(f".{row.parameter}"))
             spellings = [list(_split(row, parameter, shape)) for row in table]
             # transformers can also save under its own names, and has no `.weight` on stacked experts.
             spellings.append([_Piece(parameter.removesuffix(".weight") if len(shape) == 3 else parameter, parameter)])
-        pieces = next((each for each in spellings if any(p.tensor in self._files for p in each)), spellings[0])
+        pieces = next((each for each in spellings if any(p.tensor in self._stored for p in each)), spellings[0])
         for piece in pieces:
-            if piece.tensor not in self._files:
+            if piece.tensor not in self._stored:
                 raise UserError(f"The weights of {self._source.name} lack {piece.tensor}, which config.json calls for.")
         return pieces
 

@@ -12,6 +12,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from graftwork.errors import RunError, UserError
+from graftwork.parallel.group import ALONE, Group
 
 
 def open_tensors(path: Path) -> Any:
@@ -46,17 +47,20 @@ def writing(path: Path) -> Iterator[None]:
 
 
 @contextmanager
-def atomic_folder(path: Path, overwrite: bool = False) -> Iterator[Path]:
-    """Yields a scratch folder that becomes `path` once all of it is on disk."""
+def atomic_folder(path: Path, overwrite: bool = False, world: Group = ALONE) -> Iterator[Path]:
+    """Yields a scratch folder that becomes `path` once all of it is on disk. The first rank makes and renames it."""
     path = path.resolve()
-    if path.exists() and (not path.is_dir() or (not overwrite and any(path.iterdir()))):
-        raise UserError(f"{path} is not an empty folder. Choose another, or pass overwrite=True to replace it.")
     scratch, replaced = (path.with_name(f".{path.name}.{suffix}") for suffix in ("partial", "replaced"))
-    try:
+
+    def prepare() -> None:
+        if path.exists() and (not path.is_dir() or (not overwrite and any(path.iterdir()))):
+            raise UserError(f"{path} is not an empty folder. Choose another, or pass overwrite=True to replace it.")
         with writing(path):
             shutil.rmtree(scratch, ignore_errors=True)
             scratch.mkdir(parents=True)
-            yield scratch
+
+    def commit() -> None:
+        with writing(path):
             for entry in (*scratch.rglob("*"), scratch):
                 sync(entry)
             if path.exists():
@@ -65,8 +69,15 @@ def atomic_folder(path: Path, overwrite: bool = False) -> Iterator[Path]:
             scratch.rename(path)
             sync(path.parent)
             shutil.rmtree(replaced, ignore_errors=True)
+
+    world.lead(prepare)
+    try:
+        with writing(path):
+            yield scratch
+        world.lead(commit)
     finally:
-        shutil.rmtree(scratch, ignore_errors=True)
+        if world.rank == 0:
+            shutil.rmtree(scratch, ignore_errors=True)
 
 
 def sync(path: Path) -> None:

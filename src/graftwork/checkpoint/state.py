@@ -1,23 +1,24 @@
 """Resumable state: what is trained, the optimizer's moments, and notes of the caller's.
 
-A folder holds `state.json` and `tensors.safetensors`. Tensors are whole and named for what they are, so the format
-says nothing of how a run was laid out.
+A folder holds `state.json` and a safetensors file for each rank. A block of a tensor is named for the tensor and its
+corner, as in `NAME@0,64`, so any layout can read what any other wrote.
 """
 
 import json
-from collections.abc import Mapping
+import math
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
-from torch import Tensor
-
-from graftwork.checkpoint.files import open_tensors, write_tensors
+from graftwork.checkpoint.files import sync, write_tensors, writing
+from graftwork.checkpoint.regions import StoredTensor, stored_tensors
 from graftwork.errors import UserError
 from graftwork.hub import read_json
+from graftwork.parallel.holdings import Holdings
+from graftwork.parallel.shard import Box
 
 FORMAT_VERSION = 1
-_STATE_FILE, _TENSOR_FILE = "state.json", "tensors.safetensors"
+_STATE_FILE = "state.json"
 
 
 class NewerFormatError(UserError):
@@ -32,33 +33,61 @@ class SavedState:
     engine: dict[str, Any]
     notes: dict[str, Any]
     shapes: dict[str, tuple[int, ...]]
+    blocks: dict[str, dict[Box, StoredTensor]]
 
     @classmethod
     def open(cls, folder: Path) -> Self:
         state = read_json(folder / _STATE_FILE)
         if isinstance(version := state.get("format_version"), int) and version > FORMAT_VERSION:
             raise NewerFormatError(f"{folder} is in format {version}, from a later graftwork. Upgrade to open it.")
-        if version != FORMAT_VERSION or not {"engine", "notes"} <= state.keys():
+        if version != FORMAT_VERSION or not {"engine", "notes", "ranks", "shapes"} <= state.keys():
             raise UserError(f"{folder / _STATE_FILE} is not a graftwork checkpoint.")
-        with open_tensors(folder / _TENSOR_FILE) as file:
-            shapes = {name: tuple(file.get_slice(name).get_shape()) for name in file.offset_keys()}
-        return cls(folder, state["engine"], state["notes"], shapes)
+        blocks: dict[str, dict[Box, StoredTensor]] = {}
+        for rank in range(state["ranks"]):
+            for key, stored in stored_tensors(folder / _tensor_file(rank)).items():
+                name, _, corner = key.partition("@")
+                starts = map(int, corner.split(",")) if corner else [0] * len(stored.shape)
+                box = tuple(range(start, start + size) for start, size in zip(starts, stored.shape, strict=True))
+                blocks.setdefault(name, {})[box] = stored
+        for name, shape in state["shapes"].items():
+            if sum(math.prod(each.shape) for each in blocks.get(name, {}).values()) != math.prod(shape):
+                raise UserError(f"{folder} does not hold all of {name}.")
+        shapes = {name: tuple(shape) for name, shape in state["shapes"].items()}
+        return cls(folder, state["engine"], state["notes"], shapes, blocks)
 
-    def copy_into(self, tensors: Mapping[str, Tensor]) -> None:
-        """Reads one tensor at a time. Nothing is changed unless names and shapes all agree."""
-        for name in sorted(self.shapes.keys() | tensors.keys()):
-            saved, wanted = self.shapes.get(name), tuple(tensors[name].shape) if name in tensors else None
-            if saved != wanted:
+    def copy_into(self, tensors: Holdings) -> None:
+        """Reads what this rank holds, a block at a time. Nothing is changed unless names and shapes all agree."""
+        shapes = tensors.shapes
+        for name in sorted(self.shapes.keys() | shapes.keys()):
+            if (saved := self.shapes.get(name)) != (wanted := shapes.get(name)):
                 raise UserError(
                     f"{self.folder} was saved under other settings: {name} is {saved or 'absent'} there, "
                     f"and {wanted or 'absent'} here."
                 )
-        with open_tensors(self.folder / _TENSOR_FILE) as file:
-            for name, tensor in tensors.items():
-                tensor.detach().copy_(file.get_tensor(name))
+        for name, (tensor, shard) in tensors.held.items():
+            for box, stored in self.blocks[name].items():
+                for inside, held in shard.region.overlaps(box):
+                    tensor.detach()[held] = stored.read(inside)
 
 
-def write_state(folder: Path, tensors: Mapping[str, Tensor], engine: dict[str, Any], notes: dict[str, Any]) -> None:
-    write_tensors(folder / _TENSOR_FILE, tensors)
-    state = {"format_version": FORMAT_VERSION, "engine": engine, "notes": notes}
-    (folder / _STATE_FILE).write_text(json.dumps(state))
+def write_state(folder: Path, tensors: Holdings, engine: dict[str, Any], notes: dict[str, Any]) -> None:
+    """Each rank writes what it owns."""
+    world, blocks = tensors.world, {}
+    for name, (tensor, shard) in tensors.held.items():
+        for inside, held in shard.region.overlaps() if name in tensors.owned else ():
+            corner = "" if shard.region.is_whole else f"@{','.join(str(part.start) for part in inside)}"
+            blocks[name + corner] = tensor.detach()[held]
+    state = {"format_version": FORMAT_VERSION, "ranks": world.size, "shapes": tensors.shapes}
+
+    def write() -> None:
+        with writing(folder):
+            write_tensors(path := folder / _tensor_file(world.rank), blocks)
+            sync(path)
+            if world.rank == 0:
+                (folder / _STATE_FILE).write_text(json.dumps(state | {"engine": engine, "notes": notes}))
+
+    world.each(write)
+
+
+def _tensor_file(rank: int) -> str:
+    return f"tensors-{rank:05}.safetensors" if rank else "tensors.safetensors"

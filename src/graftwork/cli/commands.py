@@ -3,16 +3,16 @@
 import json
 import logging
 import sys
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import closing, contextmanager
+from collections.abc import Callable, Iterable
+from contextlib import closing
 from functools import partial
 from typing import Any
 
 import torch
-import typer
 from rich.console import Console
 
 from graftwork.algorithms import evaluate as measures
+from graftwork.algorithms import verify as verification
 from graftwork.algorithms.dpo import Dpo
 from graftwork.algorithms.events import Metrics
 from graftwork.algorithms.rl import Rl
@@ -20,7 +20,6 @@ from graftwork.algorithms.rows import Rows, Split, evaluation_rows
 from graftwork.algorithms.run import Run, output_path
 from graftwork.algorithms.run_folder import RunFolder
 from graftwork.algorithms.sft import Sft
-from graftwork.algorithms.signals import Interrupted
 from graftwork.batch.noise import key_of
 from graftwork.cli.inputs import Inputs
 from graftwork.cli.terminal import console, counting
@@ -34,30 +33,18 @@ from graftwork.engine.blueprint import Blueprint
 from graftwork.engine.engine import Engine
 from graftwork.engine.policies import PolicyName
 from graftwork.errors import RunError, UserError
+from graftwork.parallel import job
 from graftwork.paths import user_path
 from graftwork.report.observers import observers_for
 
 log = logging.getLogger(__name__)
 
 
-@contextmanager
-def _explaining_stops() -> Iterator[None]:
-    try:
-        yield
-    except Interrupted as stop:
-        raise typer.Exit(stop.exit_code) from None
-    except torch.OutOfMemoryError as error:
-        raise RunError(
-            "The device is out of memory. Lower train.micro_batch_tokens or data.max_length, or set train.recompute."
-        ) from error
-
-
-@_explaining_stops()
 def train(settings: Settings) -> None:
     settings = for_training(settings)
     with RunFolder.claim(output_path(settings), settings.resume) as folder:
         blueprint = Blueprint(settings)
-        run = Run(blueprint, folder, observers_for(settings, console))
+        run = Run(blueprint, folder, observers_for(settings, console) if job.world().rank == 0 else [])
         with closing(Inputs(blueprint, run.clock)) as inputs:
             if settings.is_rl:
                 Rl(settings, run, Split.open(settings, inputs.prompts), inputs.collector()).train()
@@ -67,7 +54,6 @@ def train(settings: Settings) -> None:
     print(run.result)
 
 
-@_explaining_stops()
 def score(settings: Settings) -> None:
     if settings.data.eval is None:
         raise UserError("data.eval is not set. Give the rows to score.")
@@ -78,7 +64,6 @@ def score(settings: Settings) -> None:
         _print_lines(measures.score_lines(Engine(blueprint), rows))
 
 
-@_explaining_stops()
 def generate(settings: Settings) -> None:
     if not (settings.prompt or settings.data.eval or settings.data.holdout):
         raise UserError('There is nothing to answer. Give prompt="..." or data.eval=FILE.')
@@ -99,7 +84,6 @@ def generate(settings: Settings) -> None:
         print()
 
 
-@_explaining_stops()
 def evaluate(settings: Settings, as_json: bool) -> None:
     blueprint = _for_inference(settings)
     with closing(Inputs(blueprint)) as inputs:
@@ -128,6 +112,20 @@ def data(settings: Settings, rows: int) -> None:
                 preview.show_prompts(inputs.prompts(source), inputs.encoder, rows, Console())
             else:
                 preview.show(inputs.examples(source), inputs.encoder, rows, Console())
+
+
+def verify(settings: Settings) -> None:
+    if job.started_ranks() is not None:
+        raise UserError("verify starts its own ranks. Run it without torchrun.")
+    verdict = verification.verify(settings)
+    width = max(map(len, verdict.errors))
+    print(f"{verdict.toy}. Relative error against one process:")
+    for kind, error in verdict.errors.items():
+        print(f"{kind:{width}}  {error:.1e}{'  FAILED' * (error > verification.TOLERANCE)}")
+    if failed := [kind for kind, error in verdict.errors.items() if error > verification.TOLERANCE]:
+        raise RunError(
+            f"This layout differs from one process in {len(failed)} of these, by more than {verification.TOLERANCE:g}."
+        )
 
 
 def _for_inference(settings: Settings) -> Blueprint:

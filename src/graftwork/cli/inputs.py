@@ -11,12 +11,13 @@ from graftwork.data.encoder import EncodedRow, RowEncoder
 from graftwork.data.prompts import PromptSet
 from graftwork.data.readers import Row
 from graftwork.engine.blueprint import Blueprint, row_encoder
+from graftwork.parallel import job
 
 
 class Inputs:
     def __init__(self, blueprint: Blueprint, now: datetime | None = None) -> None:
         self._blueprint, self._settings = blueprint, blueprint.settings
-        self.encoder = row_encoder(blueprint.source, blueprint.settings, now)
+        self.encoder = row_encoder(blueprint.source, blueprint.settings, now or job.world().lead(datetime.now))
         self._stack = ExitStack()
         self._columns: set[str] = set()
 

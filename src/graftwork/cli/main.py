@@ -61,14 +61,20 @@ def data(arguments: Arguments = None, rows: Annotated[int, typer.Option(min=0, h
     _run("data", arguments, rows=rows)
 
 
+@app.command(epilog=settings_help())
+def verify(arguments: Arguments = None) -> None:
+    """Compare the layout's gradients with one process's, on a toy of the model."""
+    _run("verify", arguments)
+
+
 def _run(name: str, arguments: list[str] | None, **options: Any) -> None:
     show_logs()
     try:
         settings = parse_arguments(arguments or [])
         warn_of_unread(name, arguments or [])
-        from graftwork.cli import commands
+        from graftwork.cli.ranks import run_command
 
-        getattr(commands, name)(settings, **options)
+        raise typer.Exit(run_command(name, settings, options))
     except (UserError, RunError) as error:
         typer.echo(f"error: {error}", err=True)
         raise typer.Exit(2 if isinstance(error, UserError) else 1) from None

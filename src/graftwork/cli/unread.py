@@ -16,7 +16,7 @@ _UNREAD = {
     "score": (*_TRAINING, "prompt", "seed", "sampling.", "rl.", "dpo.", "data.train", "data.holdout"),
     "generate": (*_TRAINING, "algorithm", "rl.", "dpo.", "data.completion"),
     "evaluate": (*_TRAINING, "prompt"),
-    "data": (*_TRAINING, "prompt", "seed", "adapter", "moe.", "train.", "rl.", "dpo.", "data.holdout"),
+    "data": (*_TRAINING, "prompt", "seed", "adapter", "moe.", "train.", "rl.", "dpo.", "data.holdout", "parallel."),
 }
 
 

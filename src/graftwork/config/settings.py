@@ -31,6 +31,7 @@ Amount = Annotated[float, Field(ge=0), _Number]
 PositiveAmount = Annotated[float, Field(gt=0), _Number]
 Fraction = Annotated[float, Field(ge=0, lt=1), _Number]
 Rank = Annotated[int, Field(gt=0, le=4096), _Number]
+Degree = Annotated[int, Field(gt=0, le=2**14), _Number]
 Recompute = Literal["none", "selective", "full"]
 Texts = Annotated[tuple[Text, ...], BeforeValidator(lambda value: (value,) if isinstance(value, str) else value)]
 
@@ -120,7 +121,28 @@ class LoraSettings(Section):
 
 class MoeSettings(Section):
     experts: Literal["auto", "torch_mm", "loop", "streamed"] = _setting("auto", "The kernel that runs routed experts")
+    dispatcher: Literal["auto", "all_to_all", "hybridep"] = _setting(
+        "auto", "How tokens reach other ranks' experts; auto is hybridep where it can run"
+    )
     aux_loss_coef: Amount = _setting(0.0, "Weight of the router's load-balancing loss, for tuning=full")
+
+
+class ParallelSettings(Section):
+    dp: Degree = _setting(1, "Data replicas. A job has dp x tp x pp ranks")
+    tp: Degree = _setting(1, "Ranks that split each layer, the embedding and the head")
+    pp: Degree = _setting(1, "Pipeline stages")
+    ep: Degree = _setting(1, "Ranks that split the routed experts. It reuses ranks, and divides dp x tp")
+    fsdp: bool = _setting(False, "Shard the base's weights over the data replicas")
+    reshard_after_forward: bool = _setting(True, "Under fsdp, free a layer's weights between forward and backward")
+    timeout: Annotated[PositiveAmount, Field(le=10**6)] = _setting(600.0, "Seconds that a rank waits for the others")
+
+    @model_validator(mode="after")
+    def _check_fsdp(self) -> Self:
+        if self.fsdp and self.dp == 1:
+            raise ValueError("parallel.fsdp shards over data replicas; raise parallel.dp, or set parallel.fsdp=false")
+        if not self.fsdp and not self.reshard_after_forward:
+            raise ValueError("parallel.reshard_after_forward needs parallel.fsdp=true")
+        return self
 
 
 class SamplingSettings(Section):
@@ -206,6 +228,7 @@ class Settings(Section):
     optim: OptimSettings = OptimSettings()
     lora: LoraSettings = LoraSettings()
     moe: MoeSettings = MoeSettings()
+    parallel: ParallelSettings = ParallelSettings()
     sampling: SamplingSettings = SamplingSettings()
     rl: RlSettings = RlSettings()
     dpo: DpoSettings = DpoSettings()
@@ -226,6 +249,14 @@ class Settings(Section):
             raise ValueError("tuning=full trains no adapter; remove adapter=, or set tuning=lora")
         if self.tuning == "full" and (changed := self.lora.model_dump(exclude_defaults=True)):
             raise ValueError(f"lora.{next(iter(changed))} has no effect under tuning=full; remove it")
+        return self
+
+    @model_validator(mode="after")
+    def _check_pipeline(self) -> Self:
+        if self.is_rl and self.parallel.pp > 1:
+            raise ValueError(
+                f"algorithm={self.algorithm} samples, which parallel.pp above 1 cannot; use tp, ep or fsdp"
+            )
         return self
 
     @property

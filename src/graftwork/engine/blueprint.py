@@ -2,10 +2,9 @@
 
 import hashlib
 import logging
+import math
 from datetime import datetime
 from functools import cached_property
-
-from torch import nn
 
 from graftwork.checkpoint.base import BaseWeights
 from graftwork.checkpoint.peft_import import read_adapter, warn_of_another_base
@@ -14,13 +13,17 @@ from graftwork.data.encoder import RowEncoder
 from graftwork.errors import UserError
 from graftwork.models.decoder import Decoder
 from graftwork.models.family import ExpertLayout
+from graftwork.models.layouts import check_layout, stage_layers
 from graftwork.models.source import ModelSource
-from graftwork.nn.adapter import Adapter
+from graftwork.models.spec import DecoderSpec
+from graftwork.nn.adapter import Adapter, Factors, Site
 from graftwork.nn.linear import GroupedLinear
 from graftwork.ops.runtime import choose_runtime
+from graftwork.parallel import job
+from graftwork.parallel.degrees import Degrees
 from graftwork.paths import user_path
 from graftwork.rollout.cache import PAGE, page_budget, pages_for
-from graftwork.targets.plan import check_warm_start, describe, initialize, plan_adapter
+from graftwork.targets.plan import Size, check_warm_start, describe, initialize, plan_adapter
 
 log = logging.getLogger(__name__)
 
@@ -30,23 +33,29 @@ DEFAULT_MICRO_BATCH_TOKENS = 2048
 
 
 class Blueprint:
-    def __init__(self, settings: Settings, trainable: bool = True) -> None:
+    """It describes the whole model, and is the same on every rank. `spec` replaces the one that the config gives."""
+
+    def __init__(self, settings: Settings, trainable: bool = True, spec: DecoderSpec | None = None) -> None:
         self.settings, self.trainable = settings, trainable
         self.tunes_base = trainable and settings.tuning == "full"
-        self.source = ModelSource.open(settings.model)
+        self.source, self.degrees = ModelSource.open(settings.model), Degrees.of(settings.parallel)
+        spec = spec or self.source.family.decoder()
+        check_layout(spec, self.degrees, job.started_ranks(), samples=settings.is_rl)
         self.runtime = choose_runtime(settings)
-        self.decoder = Decoder(self.source.family.decoder(), self.runtime)
+        self.decoder = Decoder(spec, self.runtime)
+        self._projections = self.decoder.projections()
         if trainable:
             self._check_trainable()
-        adapter: Adapter = {}
+        self.warm_start: Adapter = {}
+        self.plan: dict[Site, Size] = {}
         if settings.adapter:
-            adapter = self.read_adapter()
+            self.warm_start = read_adapter(settings.adapter, self.decoder, lambda name: self.base.read(name))
+            self.plan = {site: Size(each.rank, each.alpha) for site, each in self.warm_start.items()}
             warn_of_another_base(settings.adapter, self.base_name)
             if trainable:
-                check_warm_start(self.decoder, settings.lora, adapter)
+                check_warm_start(self.decoder, settings.lora, self.warm_start)
         elif trainable and settings.tuning == "lora":
-            adapter = initialize(self.decoder, plan_adapter(self.decoder, settings.lora), settings.seed)
-        self.decoder.attach(SLOT, adapter, settings.lora.dropout)
+            self.plan = plan_adapter(self.decoder, settings.lora)
         if trainable:
             self._check_export()
 
@@ -72,30 +81,24 @@ class Blueprint:
         path = user_path(self.source.name)
         return str(path.resolve()) if path.is_dir() else self.source.name
 
-    def read_adapter(self) -> Adapter:
-        assert self.settings.adapter
-        return read_adapter(self.settings.adapter, self.decoder, lambda name: self.base.read(name))
+    def start_factors(self, site: Site) -> Factors:
+        """Whole, so that no layout changes them."""
+        if self.warm_start:
+            return self.warm_start[site]
+        return initialize(self._projections[site.projection], site, self.plan[site], self.settings.seed)
 
     def start_fingerprint(self) -> str:
-        """Of the adapter that training starts from. Take it before anything is trained or loaded."""
         digest = hashlib.sha256()
-        for site, factors in self.decoder.adapter(SLOT).items() if self.settings.adapter else ():
+        for site, factors in self.warm_start.items():
             digest.update(f"{site.name} {factors.scale:.9g}".encode())
             for factor in (factors.a, factors.b):
-                digest.update(factor.detach().cpu().numpy().tobytes())
+                digest.update(factor.numpy().tobytes())
         return digest.hexdigest()
-
-    def trainable_parameters(self) -> dict[str, nn.Parameter]:
-        if self.tunes_base:
-            return self.decoder.base_parameters()
-        parameters = {}
-        for site, factors in self.decoder.adapter(SLOT).items():
-            assert isinstance(factors.a, nn.Parameter) and isinstance(factors.b, nn.Parameter)
-            parameters[f"{site.name}.lora_A"], parameters[f"{site.name}.lora_B"] = factors.a, factors.b
-        return parameters
 
     def completion_limit(self, prompt_tokens: int, max_new_tokens: int, origin: str) -> int:
         """The new tokens that a prompt may get. One that fits neither context nor cache is refused."""
+        if self.degrees.pp > 1:
+            raise UserError("Sampling does not run under parallel.pp above 1. Use parallel.tp, ep or fsdp.")
         context, gib = self.source.family.context, self.settings.sampling.cache_gib
         if prompt_tokens >= context:
             raise UserError(
@@ -103,7 +106,7 @@ class Blueprint:
                 "hold an answer. Shorten it, or set a lower data.max_length to leave such rows out."
             )
         limit = min(max_new_tokens, context - prompt_tokens)
-        pages = page_budget(self.decoder.spec, self.runtime, gib)
+        pages = page_budget(self.decoder.spec, self.runtime, gib, self.degrees.tp)
         if pages_for(prompt_tokens) + pages_for(limit - 1) > pages:
             raise UserError(
                 f"{origin}: the prompt's {prompt_tokens:,} tokens and {limit:,} new ones do not fit in the cache of "
@@ -114,22 +117,36 @@ class Blueprint:
     def longest_prompt(self) -> int:
         """A length up to which `completion_limit` refuses no prompt."""
         sampling = self.settings.sampling
-        pages = page_budget(self.decoder.spec, self.runtime, sampling.cache_gib)
+        pages = page_budget(self.decoder.spec, self.runtime, sampling.cache_gib, self.degrees.tp)
         return min(self.source.family.context - 1, (pages - pages_for(sampling.max_new_tokens - 1)) * PAGE)
 
     def facts(self) -> dict[str, str]:
         """What a run will train, and with which kernels, for people to read."""
-        decoder, runtime, adapter = self.decoder, self.runtime, self.decoder.adapter(SLOT)
+        decoder, runtime = self.decoder, self.runtime
         total = sum(parameter.numel() for parameter in decoder.base_parameters().values())
-        trained = sum(parameter.numel() for parameter in self.trainable_parameters().values())
+        shapes = (
+            self._projections[site.projection].factor_shapes(site.part, size.rank) for site, size in self.plan.items()
+        )
+        trained = total if self.tunes_base else sum(math.prod(a) + math.prod(b) for a, b in shapes)
         kernel = f", {runtime.experts} experts" if decoder.spec.moe else ""
         return {
             "Model": f"{self.source.name} ({self.source.family.model_type}, {total:,} parameters)",
             "Compute": f"{runtime.device.type}, {runtime.dtype_name}{kernel}",
+            **({"Layout": self._layout_text()} if self.degrees.world > 1 else {}),
             **({"Warm start": self.settings.adapter} if self.settings.adapter else {}),
-            "Targets": describe(adapter) or "every weight",
+            "Targets": describe(self.plan) or "every weight",
             "Trainable": f"{trained:,} parameters ({trained / total:.2%} of the base)",
         }
+
+    def _layout_text(self) -> str:
+        degrees, notes = self.degrees, ["FSDP"] * self.settings.parallel.fsdp
+        if degrees.dispatch > 1:
+            notes.append(f"dispatch by {self.runtime.dispatcher}")
+        if degrees.pp > 1:
+            notes.append(
+                f"stages of {' + '.join(str(len(each)) for each in stage_layers(self.decoder.spec, degrees.pp))} layers"
+            )
+        return ", ".join([f"{degrees.world} ranks: {degrees}", *notes])
 
     def _check_trainable(self) -> None:
         family, moe = self.source.family, self.settings.moe
@@ -142,7 +159,7 @@ class Blueprint:
             raise UserError(f"moe.{next(iter(given))} is for routed experts, and this model has none. Remove it.")
 
     def _check_export(self) -> None:
-        has_experts = any(isinstance(each, GroupedLinear) and each.adapters for each in self.decoder.modules())
+        has_experts = any(isinstance(self._projections[site.projection], GroupedLinear) for site in self.plan)
         if has_experts and self.expert_layout == "per_expert" != self.source.family.expert_layout:
             log.warning(
                 "PEFT drops per-expert tensors for %s: this export is for vLLM and SGLang. PEFT needs fused.",

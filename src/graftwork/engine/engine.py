@@ -1,9 +1,12 @@
-"""One model in memory, and the verbs that training loops are written in."""
+"""One model in memory, and the verbs that training loops are written in.
+
+On several ranks, each calls the same verbs with the same arguments, and gets the same results.
+"""
 
 import math
 import shutil
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from datetime import datetime
 from functools import cached_property
 from numbers import Integral
 from os import PathLike
@@ -11,7 +14,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from graftwork.batch.example import Example
 from graftwork.batch.noise import key_of
@@ -19,26 +22,26 @@ from graftwork.batch.packing import Packer, Unit, members
 from graftwork.checkpoint.files import atomic_folder
 from graftwork.checkpoint.peft_export import write_adapter
 from graftwork.checkpoint.state import SavedState, write_state
-from graftwork.config.parse import updated
 from graftwork.config.settings import Settings
-from graftwork.data.encoder import RowEncoder
 from graftwork.data.readers import Row
 from graftwork.engine import passes
 from graftwork.engine.blueprint import SLOT, Blueprint, row_encoder
+from graftwork.engine.local_model import LocalModel
 from graftwork.engine.passes import BatchResult
 from graftwork.engine.policies import Policies, PolicyName
+from graftwork.engine.sampler import PromptLike, Sampler
 from graftwork.errors import NotFiniteError, UserError
+from graftwork.nn.adapter import Factors
+from graftwork.parallel import job
+from graftwork.parallel.holdings import Holdings
+from graftwork.parallel.mesh import Mesh, build_mesh
 from graftwork.paths import user_path
-from graftwork.rollout.requests import Generation, Request
 from graftwork.rollout.sample import Sample
-from graftwork.rollout.scheduler import Scheduler
-from graftwork.rollout.text import TextRules
+from graftwork.train.gradients import reduce_gradients
 from graftwork.train.losses import Loss, cross_entropy
 from graftwork.train.optimizer import Optimizer
 
 Folder = str | PathLike[str]
-# Token ids, a text, or a row of any shape that holds a prompt.
-PromptLike = Sequence[int] | str | Mapping[str, Any]
 
 
 class Engine:
@@ -46,13 +49,19 @@ class Engine:
 
     def __init__(self, settings: Settings | Blueprint) -> None:
         self._blueprint = blueprint = settings if isinstance(settings, Blueprint) else Blueprint(settings)
-        self._decoder, self._settings, self._policies = blueprint.decoder, blueprint.settings, Policies(blueprint)
-        self._fingerprint = blueprint.base.load(torch.float32 if blueprint.tunes_base else blueprint.runtime.dtype)
-        self._parameters = blueprint.trainable_parameters()
-        for parameter in self._parameters.values():
-            parameter.requires_grad_()
+        self._settings = settings = blueprint.settings
+        self._world = world = job.join(settings)
+        if world.size != blueprint.degrees.world:
+            raise UserError(f"{blueprint.degrees} needs its ranks started: by graftwork.launch, or by torchrun.")
+        mesh = Mesh() if world.size == 1 else build_mesh(blueprint.degrees, world, settings.parallel.timeout)
+        self._model = model = LocalModel(blueprint, mesh, blueprint.tunes_base)
+        adapter = model.attach(
+            SLOT, blueprint.plan, blueprint.start_factors, trained=True, dropout=settings.lora.dropout
+        )
+        self._trained = model.base if blueprint.tunes_base else Holdings(world, adapter)
+        self._policies, self._clock = Policies(blueprint, model), world.lead(datetime.now)
         self._steps = self._unseeded_calls = 0
-        self._schedulers: dict[PolicyName, Scheduler] = {}
+        self._schedulers: dict[Any, Any] = {}
 
     @property
     def settings(self) -> Settings:
@@ -63,13 +72,24 @@ class Engine:
         """Optimizer steps taken, those before a `load` too."""
         return self._steps
 
-    def trainable_parameters(self) -> dict[str, nn.Parameter]:
-        """The live fp32 parameters: `NAME.lora_A` and `NAME.lora_B` for each target, or every weight."""
-        return dict(self._parameters)
+    @property
+    def rank(self) -> int:
+        """This process's, from 0."""
+        return self._world.rank
+
+    def trainable_parameters(self) -> dict[str, Tensor]:
+        """This rank's part of the live fp32 parameters: `NAME.lora_A` and `NAME.lora_B`, or every weight."""
+        return {name: each.tensor for name, each in self._trained.held.items()}
+
+    def gradients(self) -> dict[str, Tensor]:
+        """A copy of the whole pending gradient, on the first rank's host. The other ranks get none."""
+        self._require_gradient()
+        gathered = {name: self._trained.gather(name, gradient=True) for name in self._trained.shapes}
+        return {name: each.clone() for name, each in gathered.items() if each is not None}
 
     def encode(self, row: Mapping[str, Any]) -> list[Example]:
         """A row of any shape that data files take, as one example for each branch of its conversation."""
-        return self._encoder.encode(Row(dict(row), "The row")).branches
+        return self._sampler.encoder.encode(Row(dict(row), "The row")).branches
 
     def forward_backward(
         self, examples: Iterable[Unit], loss: Loss = cross_entropy, normalizer: float | None = None
@@ -87,22 +107,26 @@ class Engine:
         if normalizer is not None and not 0 < normalizer < math.inf:
             raise UserError(f"normalizer={normalizer} should be a positive number.")
         self.free_cache()
-        settings, aux_coef = self._settings, self._settings.moe.aux_loss_coef
+        settings, decoder, aux_coef = self._settings, self._model.decoder, self._settings.moe.aux_loss_coef
         dropout_key = key_of(settings.seed, "dropout", self._steps) if settings.lora.dropout else None
         # The load-balancing loss counts every token of every example, so under it none is shared.
-        batches = list(self._packer(SLOT, dropout_key=dropout_key, share_prefixes=not aux_coef).pack(examples))
+        packer = self._packer(SLOT, dropout_key=dropout_key, share_prefixes=not aux_coef)
+        batches = passes.micro_batches(decoder, packer, examples, at_least=settings.parallel.pp)
         try:
-            return passes.accumulate(
-                self._decoder, batches, loss, normalizer or trained_tokens, settings.train.recompute, aux_coef
-            )
+            with reduce_gradients(self._trained):
+                try:
+                    return passes.accumulate(
+                        decoder, batches, loss, normalizer or trained_tokens, settings.train.recompute, aux_coef
+                    )
+                finally:
+                    self._model.settle()
         except BaseException:
             self._optimizer.clear_gradients()
             raise
 
     def optim_step(self, lr: float | None = None) -> float:
         """Clips, applies and clears the gradient, at `lr` or at `optim.lr`. Returns its norm before clipping."""
-        if all(parameter.grad is None for parameter in self._parameters.values()):
-            raise UserError("There is no gradient to apply. Call forward_backward first.")
+        self._require_gradient()
         if lr is not None and not 0 <= lr < math.inf:
             raise UserError(f"lr={lr} should be a number that is not negative.")
         self.free_cache()
@@ -110,22 +134,19 @@ class Engine:
         self._steps += 1
         return norm
 
-    @torch.no_grad()
     def score(
         self, examples: Iterable[Example], *, policy: PolicyName = "live", weighted_only: bool = False
     ) -> list[Tensor]:
         """The log-probability of each token after an example's first, or of those with a weight alone."""
         self._check(examples := list(examples))
-        decoder, slot = self._policies[policy]
-        scores = [torch.empty(0) for _ in examples]
+        model, slot = self._policies[policy]
         # Recorded routes are the live policy's. Another policy makes its own choices.
-        for batch in self._packer(slot, score_all=not weighted_only, replay_routes=policy == "live").pack(examples):
-            logprobs = passes.forward(decoder, batch)[0].cpu()
-            if not logprobs.isfinite().all():
-                raise NotFiniteError("The model's log-probabilities are not finite.")
-            for index, values in zip(batch.units, logprobs.split(batch.counts), strict=True):
-                scores[index] = values
-        return scores
+        packer = self._packer(slot, score_all=not weighted_only, replay_routes=policy == "live")
+        try:
+            scores = passes.score(model.decoder, passes.micro_batches(model.decoder, packer, examples))
+        finally:
+            model.settle()
+        return [scores.get(index, torch.empty(0)) for index in range(len(examples))]
 
     def sample(
         self,
@@ -143,46 +164,40 @@ class Engine:
         """
         if isinstance(prompts, str | Mapping) or any(isinstance(each, Integral) for each in prompts):
             raise UserError("sample takes a list of prompts. Put this one in a list.")
-        with self._generating(prompts, seed, policy, keep_cache, sampling) as (scheduler, groups):
-            while scheduler.busy:
-                scheduler.step()
-        return [[each.sample for each in group if each.sample] for group in groups]
+        requests = self._sampler.requests(prompts, sampling, self._version, keep_cache)
+        self._place_moments(on_host=True)
+        try:
+            return self._sampler.sample(self._policies[policy], requests, self._seeds(seed, len(requests)))
+        finally:
+            if not keep_cache:
+                self.free_cache()
 
     def stream(
         self, prompt: PromptLike, *, seed: int | None = None, policy: PolicyName = "live", **sampling: Any
     ) -> Iterator[str]:
         """One sample's text, piece by piece."""
-        with self._generating([prompt], seed, policy, False, sampling | {"n": 1}) as (scheduler, ((generation,),)):
-            shown, version = 0, self._version
-            self._schedulers.pop(policy)  # its own, so that no other call runs it to its end
-            while scheduler.busy:
-                if self._version != version:
-                    raise UserError("The weights changed while a stream was being read. Finish it before an update.")
-                scheduler.step()
-                if generation.tokens:
-                    rules, sample = generation.request.rules, generation.sample
-                    text = sample.text if sample else rules.settled_text(generation.tokens)
-                    if piece := text[shown:]:
-                        shown = len(text)
-                        yield piece
+        (request,) = self._sampler.requests([prompt], sampling, self._version, keep_cache=False)
+        for piece in filter(None, self._sampler.stream(self._policies[policy], request, *self._seeds(seed, 1))):
+            yield piece
+            if self._version != request.version:
+                raise UserError("The weights changed while a stream was being read. Finish it before an update.")
 
     def free_cache(self) -> None:
         """Frees what `keep_cache` kept. Every update does this by itself."""
-        if self._schedulers and self._offloads:
-            self._optimizer.place_moments(on_host=False)
-        self._schedulers = {}
+        self._schedulers.clear()
+        self._place_moments(on_host=False)
 
     def save(self, folder: Folder, notes: Mapping[str, Any] | None = None, *, overwrite: bool = False) -> None:
         """Writes what `load` needs to go on bit for bit, with any JSON `notes`. Pending gradients are not saved."""
-        self._check_finite()
+        self._world.each(self._check_finite)
         counters = {"steps": self._steps, "unseeded_calls": self._unseeded_calls}
-        with atomic_folder(user_path(folder), overwrite) as scratch:
+        with atomic_folder(user_path(folder), overwrite, self._world) as scratch:
             write_state(scratch, self._optimizer.state(), self._identity | counters, dict(notes or {}))
 
     def load(self, folder: Folder) -> dict[str, Any]:
-        """Restores what `save` wrote under the same model and adapter settings. Returns its notes."""
-        state = SavedState.open(user_path(folder))
-        if state.engine["model"] != self._fingerprint:
+        """Restores what `save` wrote under the same model and adapter settings, on any layout. Returns its notes."""
+        state = self._world.lead(lambda: SavedState.open(user_path(folder)))
+        if state.engine["model"] != self._model.fingerprint:
             raise UserError(f"{folder} was trained on another model: the config or weights of model= have changed.")
         for name, alpha in self._identity["alphas"].items():
             if not math.isclose(saved := state.engine["alphas"].get(name, alpha), alpha):
@@ -194,76 +209,50 @@ class Engine:
         return state.notes
 
     def export(self, folder: Folder, *, overwrite: bool = False) -> None:
-        """Writes a PEFT adapter, or under full tuning a Hugging Face checkpoint."""
-        self._check_finite()
+        """Writes one PEFT adapter, or under full tuning a Hugging Face checkpoint."""
+        self._world.each(self._check_finite)
         blueprint, settings = self._blueprint, self._settings
-        with atomic_folder(user_path(folder), overwrite) as scratch:
-            if not blueprint.tunes_base:
-                adapter, layout = self._decoder.adapter(SLOT), blueprint.expert_layout
-                write_adapter(scratch, self._decoder, adapter, layout, blueprint.base_name, settings.lora.dropout)
+        with atomic_folder(user_path(folder), overwrite, self._world) as scratch:
+            if blueprint.tunes_base:
+                blueprint.base.export(scratch, self._trained)
+                if settings.data.template not in ("auto", "none") and self.rank == 0:
+                    shutil.copyfile(user_path(settings.data.template), scratch / "chat_template.jinja")
                 return
-            blueprint.base.export(scratch)
-            if settings.data.template not in ("auto", "none"):
-                shutil.copyfile(user_path(settings.data.template), scratch / "chat_template.jinja")
+            adapter = {}
+            for site, size in blueprint.plan.items():
+                a, b = map(self._trained.gather, site.parameter_names)
+                if a is not None and b is not None:
+                    adapter[site] = Factors(a, b, size.alpha)
+            if self.rank == 0:
+                layout, dropout = blueprint.expert_layout, settings.lora.dropout
+                write_adapter(scratch, blueprint.decoder, adapter, layout, blueprint.base_name, dropout)
 
     @cached_property
     def _optimizer(self) -> Optimizer:
-        return Optimizer(self._parameters, self._settings.optim)
+        return Optimizer(self._trained, self._settings.optim)
 
     @cached_property
-    def _encoder(self) -> RowEncoder:
-        return row_encoder(self._blueprint.source, self._settings)
+    def _sampler(self) -> Sampler:
+        return Sampler(
+            self._blueprint, row_encoder(self._blueprint.source, self._settings, self._clock), self._schedulers
+        )
 
     @property
     def _identity(self) -> dict[str, Any]:
-        alphas = {site.name: factors.alpha for site, factors in self._decoder.adapter(SLOT).items()}
-        return {"model": self._fingerprint, "alphas": alphas}
+        alphas = {site.name: size.alpha for site, size in self._blueprint.plan.items()}
+        return {"model": self._model.fingerprint, "alphas": alphas}
 
     @property
     def _version(self) -> tuple[int, int]:
         """Changes with the live weights, also when a caller edits them in place."""
-        return self._steps, sum(parameter._version for parameter in self._parameters.values())
+        return self._steps, sum(each.tensor._version for each in self._trained.held.values())
 
-    @property
-    def _offloads(self) -> bool:
-        return self._blueprint.trainable and self._settings.rl.offload_optimizer
+    def _place_moments(self, on_host: bool) -> None:
+        if self._blueprint.trainable and self._settings.rl.offload_optimizer:
+            self._optimizer.place_moments(on_host)
 
     def _packer(self, slot: str | None, **options: Any) -> Packer:
         return Packer(self._blueprint.micro_batch_tokens, self._blueprint.runtime.device, slot, **options)
-
-    @contextmanager
-    def _generating(
-        self,
-        prompts: Sequence[PromptLike],
-        seed: int | Sequence[int] | None,
-        policy: PolicyName,
-        keep_cache: bool,
-        overrides: Mapping[str, Any],
-    ) -> Iterator[tuple[Scheduler, list[list[Generation]]]]:
-        settings, blueprint, encoder = self._settings, self._blueprint, self._encoder
-        sampling = updated(settings, {f"sampling.{key}": value for key, value in overrides.items()}).sampling
-        for key in overrides.keys() & {"max_batch", "cache_gib"}:
-            raise UserError(f"sampling.{key} is fixed for an engine. Give it to load_settings.")
-        rules, version = TextRules(encoder.optional_tokenizer, encoder.stop_ids, sampling.stop), self._version
-        requests = []
-        for index, prompt in enumerate(prompts):
-            ids = encoder.encode_prompt(_prompt_row(prompt, f"Prompt {index}"), named=isinstance(prompt, Mapping)).ids
-            limit = blueprint.completion_limit(len(ids), sampling.max_new_tokens, f"Prompt {index}")
-            requests.append(Request(ids, sampling, rules, limit, version, keep_cache, blueprint.trainable))
-        seeds = self._seeds(seed, len(requests))
-
-        if policy not in self._schedulers:
-            (decoder, slot), chunk = self._policies[policy], blueprint.micro_batch_tokens
-            self._schedulers[policy] = Scheduler(decoder, slot, settings.sampling, chunk, settings.rl.routing_replay)
-            if self._offloads:
-                self._optimizer.place_moments(on_host=True)
-        scheduler = self._schedulers[policy]
-        try:
-            keys = ([key_of(each, place) for place in range(sampling.n or 1)] for each in seeds)
-            yield scheduler, [scheduler.submit(*pair) for pair in zip(requests, keys, strict=True)]
-        finally:
-            if scheduler.busy or not keep_cache:
-                self.free_cache()
 
     def _seeds(self, seed: int | Sequence[int] | None, prompts: int) -> Sequence[int]:
         if seed is None:
@@ -285,15 +274,11 @@ class Engine:
             if len(example.tokens) > family.context:
                 raise UserError(f"Example {index} has {len(example.tokens)} tokens; the context is {family.context}.")
 
+    def _require_gradient(self) -> None:
+        if not self._world.max(any(each.tensor.grad is not None for each in self._trained.held.values())):
+            raise UserError("There is no gradient. Call forward_backward first.")
+
     def _check_finite(self) -> None:
-        for name, parameter in self._parameters.items():
-            if not parameter.isfinite().all():
+        for name, each in self._trained.held.items():
+            if not each.tensor.isfinite().all():
                 raise NotFiniteError(f"{name} is not finite, so nothing was written.")
-
-
-def _prompt_row(prompt: PromptLike, origin: str) -> Row:
-    if isinstance(prompt, Mapping):
-        return Row(dict(prompt), origin)
-    entries = prompt if isinstance(prompt, str) else prompt.tolist() if hasattr(prompt, "tolist") else list(prompt)
-    is_ids = not isinstance(entries, str) and not any(isinstance(entry, Mapping) for entry in entries)
-    return Row({"input_ids" if is_ids else "prompt": entries}, origin)

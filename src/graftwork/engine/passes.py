@@ -1,18 +1,22 @@
-"""A batch's forward and backward passes, a micro-batch at a time."""
+"""A batch's forward and backward passes, a micro-batch at a time. Every rank gets the whole batch's result."""
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import reduce
 
 import torch
 from torch import Tensor
 
-from graftwork.batch.packing import MicroBatch
+from graftwork.batch.packing import MicroBatch, Packer, Unit
 from graftwork.config.settings import Recompute
 from graftwork.errors import NotFiniteError
 from graftwork.models.decoder import Decoder
 from graftwork.nn.moe import Routing
 from graftwork.train.losses import Loss, load_balance
+from graftwork.train.pipeline import Crossing, run_forward, run_forward_and_backward
+
+Loads = dict[int, Tensor]  # layer -> tokens that each expert computed
 
 
 @dataclass(frozen=True)
@@ -20,17 +24,33 @@ class BatchResult:
     loss: float  # the summed loss over the normalizer
     trained_tokens: int
     aux_loss: float | None  # the router's load-balancing loss, before its coefficient
-    expert_load: dict[int, Tensor]  # layer -> tokens that each expert computed
+    expert_load: Loads
+    notes: dict[int, Tensor]  # by example: what `loss` returned beside its value
 
 
-def forward(
-    decoder: Decoder, batch: MicroBatch, recompute: Recompute = "none", route_all: bool = False
-) -> tuple[Tensor, dict[int, Routing]]:
-    """The targets' log-probabilities. With `route_all`, the last layer too routes every token."""
-    hidden, routings = decoder(batch.tokens, batch.layout, None if route_all else batch.outputs, recompute)
-    if route_all:
-        hidden = hidden.index_select(0, batch.outputs)
-    return decoder.logprobs(hidden, batch.targets, batch.layout.adapter.at(batch.outputs)), routings
+def micro_batches(decoder: Decoder, packer: Packer, units: Sequence[Unit], at_least: int = 1) -> list[MicroBatch]:
+    """This replica's share. Replicas that meet inside a pass need as many each, and fill up with empty ones."""
+    mesh = decoder.mesh
+    batches = list(packer.pack(units, mesh.data.rank, mesh.data.size, at_least))
+    return batches + [packer.filler()] * (mesh.data.max(max(len(batches), at_least)) - len(batches))
+
+
+@torch.no_grad()
+def score(decoder: Decoder, batches: Sequence[MicroBatch]) -> dict[int, Tensor]:
+    scores: dict[int, Tensor] = {}
+
+    def step(number: int, hidden: Tensor | None) -> Tensor:
+        batch = batches[number]
+        output = _forward(decoder, batch, hidden)[0]
+        if decoder.mesh.is_last_stage and batch.units:
+            scores.update(zip(batch.units, map(Tensor.clone, output.cpu().split(batch.counts)), strict=True))
+        return output
+
+    run_forward(decoder, [len(batch.tokens) for batch in batches], step)
+    merged = decoder.mesh.merged(scores)
+    if not all(each.isfinite().all() for each in merged.values()):
+        raise NotFiniteError("The model's log-probabilities are not finite.")
+    return merged
 
 
 @torch.enable_grad()
@@ -42,39 +62,73 @@ def accumulate(
     recompute: Recompute,
     aux_coef: float,
 ) -> BatchResult:
-    batch_counts = _count_routes(decoder, batches) if aux_coef and len(batches) > 1 else None
-    totals = torch.zeros(2, dtype=torch.float64, device=decoder.runtime.device)  # the loss and the auxiliary loss
-    load: dict[int, Tensor] = {}
-    for batch in batches:
-        logprobs, routings = forward(decoder, batch, recompute, route_all=bool(aux_coef))
-        terms = zip(logprobs.split(batch.counts), batch.weights.split(batch.counts), batch.units, strict=True)
-        objective = torch.stack([loss(*term) for term in terms]).sum() / normalizer
-        totals[0] += objective.detach()
-        counts = {layer: routing.counts for layer, routing in routings.items()}
-        if aux_coef:
-            balance = load_balance(routings, batch_counts or counts)
+    """Leaves this rank's gradients, not yet summed over ranks."""
+    mesh, device = decoder.mesh, decoder.runtime.device
+    batch_counts = _count_routes(decoder, batches) if aux_coef and (len(batches) > 1 or mesh.data.size > 1) else None
+    totals = torch.zeros(2, dtype=torch.float64, device=device)  # the loss and the auxiliary loss
+    loads: list[Loads] = []
+    notes: dict[int, Tensor] = {}
+
+    def unit_loss(logprobs: Tensor, weights: Tensor, index: int) -> Tensor:
+        value = loss(logprobs, weights, index)
+        if isinstance(value, tuple):
+            value, notes[index] = value[0], value[1].detach()
+        return value
+
+    def step(number: int, before: Crossing | None) -> Crossing:
+        batch = batches[number]
+        output, routings = _forward(decoder, batch, before.hidden if before else None, recompute, bool(aux_coef))
+        objective = before.objective if before else torch.zeros((), device=device)
+        if batch.units:
+            loads.append({layer: routing.counts for layer, routing in routings.items()})
+        if aux_coef and routings and batch.units:
+            balance = load_balance(routings, batch_counts or loads[-1], decoder.spec.moe_layers)
             totals[1] += balance.detach()
             objective = objective + aux_coef * balance
-        objective.backward()
-        load = add_loads(load, counts)
-    mean, aux_loss = totals.tolist()
-    if not math.isfinite(mean):
+        if not mesh.is_last_stage:
+            return Crossing(output, objective)
+        if not batch.units:  # its backward pass still meets the other replicas'
+            return Crossing(output, objective + 0 * output.sum())
+        terms = zip(output.split(batch.counts), batch.weights.split(batch.counts), batch.units, strict=True)
+        mean = torch.stack([unit_loss(*term) for term in terms]).sum() / normalizer
+        totals[0] += mean.detach()
+        return Crossing(output, objective + mean.float())
+
+    run_forward_and_backward(decoder, [len(batch.tokens) for batch in batches], step)
+    tokens = sum(sum(batch.counts) for batch in batches) * mesh.is_last_stage
+    results = mesh.results((*totals.tolist(), tokens, _on_host(reduce(add_loads, loads, {})), _on_host(notes)))
+    means, balances, counts, all_loads, all_notes = zip(*results, strict=True)
+    if not math.isfinite(mean := sum(means)):
         raise NotFiniteError(f"The loss is not finite ({mean}).")
-    tokens = sum(len(batch.weights) for batch in batches)
-    return BatchResult(
-        mean, tokens, aux_loss if aux_coef else None, {layer: each.cpu() for layer, each in load.items()}
-    )
+    merged = dict(sorted((index, note) for each in all_notes for index, note in each.items()))
+    return BatchResult(mean, sum(counts), sum(balances) if aux_coef else None, reduce(add_loads, all_loads), merged)
 
 
-def add_loads(total: dict[int, Tensor], more: dict[int, Tensor]) -> dict[int, Tensor]:
+def add_loads(total: Loads, more: Loads) -> Loads:
     return total | {layer: counts.long() + total.get(layer, 0) for layer, counts in more.items()}
 
 
+def _forward(
+    decoder: Decoder, batch: MicroBatch, hidden: Tensor | None, recompute: Recompute = "none", route_all: bool = False
+) -> tuple[Tensor, dict[int, Routing]]:
+    inputs = batch.tokens if hidden is None else hidden
+    return decoder(inputs, batch.layout, batch.outputs, batch.targets, recompute, route_all)
+
+
+def _on_host(tensors: dict[int, Tensor]) -> dict[int, Tensor]:
+    return {key: each.to("cpu", copy=True) for key, each in tensors.items()}
+
+
 @torch.no_grad()
-def _count_routes(decoder: Decoder, batches: Sequence[MicroBatch]) -> dict[int, Tensor]:
+def _count_routes(decoder: Decoder, batches: Sequence[MicroBatch]) -> Loads:
     """A pass ahead of the gradient's: each micro-batch's balancing loss needs the whole batch's counts."""
-    total: dict[int, Tensor] = {}
-    for batch in batches:
-        routings = decoder(batch.tokens, batch.layout)[1]
-        total = add_loads(total, {layer: routing.counts for layer, routing in routings.items()})
-    return total
+    loads: list[Loads] = []
+
+    def step(number: int, hidden: Tensor | None) -> Tensor:
+        batch = batches[number]
+        hidden, routings = decoder(batch.tokens if hidden is None else hidden, batch.layout)
+        loads.append({layer: routing.counts * bool(batch.units) for layer, routing in routings.items()})
+        return hidden
+
+    run_forward(decoder, [len(batch.tokens) for batch in batches], step)
+    return {layer: decoder.mesh.data.sum_(counts) for layer, counts in reduce(add_loads, loads, Loads()).items()}

@@ -3,10 +3,9 @@
 from functools import cached_property
 from typing import Literal, NamedTuple, get_args
 
-from graftwork.checkpoint.base import BaseWeights
 from graftwork.engine.blueprint import SLOT, Blueprint
+from graftwork.engine.local_model import LocalModel
 from graftwork.errors import UserError
-from graftwork.models.decoder import Decoder
 
 PolicyName = Literal["live", "start", "base"]
 
@@ -14,37 +13,30 @@ _START_SLOT = "start"
 
 
 class Policy(NamedTuple):
-    decoder: Decoder
+    model: LocalModel
     slot: str | None
 
 
 class Policies:
     """Under LoRA all three share one base. Only full tuning loads a second, and only when it is asked for."""
 
-    def __init__(self, blueprint: Blueprint) -> None:
-        self._blueprint = blueprint
+    def __init__(self, blueprint: Blueprint, model: LocalModel) -> None:
+        self._blueprint, self._model = blueprint, model
 
     def __getitem__(self, name: PolicyName) -> Policy:
         if name not in get_args(PolicyName):
             raise UserError(f"policy={name!r} should be one of {', '.join(get_args(PolicyName))}.")
         if name == "live":
-            return Policy(self._blueprint.decoder, SLOT)
-        return self._warm_start if name == "start" and self._blueprint.settings.adapter else self._base
+            return Policy(self._model, SLOT)
+        return self._warm_start if name == "start" and self._blueprint.warm_start else self._base
 
     @cached_property
     def _base(self) -> Policy:
-        blueprint = self._blueprint
-        if not blueprint.tunes_base:
-            return Policy(blueprint.decoder, None)
-        copy = Decoder(blueprint.decoder.spec, blueprint.runtime)
-        BaseWeights(blueprint.source, copy).load(blueprint.runtime.dtype)
-        return Policy(copy, None)
+        if not self._blueprint.tunes_base:
+            return Policy(self._model, None)
+        return Policy(LocalModel(self._blueprint, self._model.decoder.mesh, tunes_base=False), None)
 
     @cached_property
     def _warm_start(self) -> Policy:
-        decoder = self._blueprint.decoder
-        decoder.attach(_START_SLOT, self._blueprint.read_adapter())
-        for factors in decoder.adapter(_START_SLOT).values():
-            factors.a.requires_grad_(False)
-            factors.b.requires_grad_(False)
-        return Policy(decoder, _START_SLOT)
+        self._model.attach(_START_SLOT, self._blueprint.plan, self._blueprint.start_factors, trained=False)
+        return Policy(self._model, _START_SLOT)

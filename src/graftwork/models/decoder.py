@@ -3,8 +3,6 @@
 Shapes: T flat tokens, N scored rows, H hidden, V vocabulary.
 """
 
-from dataclasses import dataclass
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -12,51 +10,31 @@ from torch import Tensor, nn
 from graftwork.batch.layout import AdapterUse, Layout
 from graftwork.batch.targets import Targets
 from graftwork.config.settings import Recompute
-from graftwork.nn.adapter import Adapter, LowRank, Site
-from graftwork.nn.attention import AttentionSpec
-from graftwork.nn.linear import Linear, Projection
-from graftwork.nn.mlp import MlpSpec
-from graftwork.nn.moe import MoeSpec, Routing
+from graftwork.models.layouts import stage_layers
+from graftwork.models.spec import DecoderSpec
+from graftwork.nn.linear import Linear, Projection, Split
+from graftwork.nn.moe import Routing
 from graftwork.nn.norm import RMSNorm
 from graftwork.nn.recompute import call
+from graftwork.nn.weighted import Weighted
 from graftwork.ops.logprobs import frozen_head_logprobs, recomputed_logprobs
 from graftwork.ops.runtime import Runtime
+from graftwork.parallel.group import ALONE
+from graftwork.parallel.mesh import Mesh
+from graftwork.parallel.shard import Region, Shard
 
 EMBEDDING, HEAD = "model.embed_tokens", "lm_head"
 
 
-@dataclass(frozen=True)
-class LayerSpec:
-    mixer: AttentionSpec
-    feed_forward: MlpSpec | MoeSpec
-
-
-@dataclass(frozen=True)
-class DecoderSpec:
-    vocabulary: int
-    hidden: int
-    layers: tuple[LayerSpec, ...]
-    norm_eps: float
-    tied: bool
-    padding_token: int | None  # its embedding gets no gradient as an input
-    embedding_scale: float = 1.0
-    residual_scale: float = 1.0
-    logit_scale: float = 1.0
-
-    @property
-    def moe(self) -> MoeSpec | None:
-        return next((layer.feed_forward for layer in self.layers if isinstance(layer.feed_forward, MoeSpec)), None)
-
-
 class Layer(nn.Module):
-    def __init__(self, index: int, decoder: DecoderSpec, runtime: Runtime) -> None:
+    def __init__(self, index: int, decoder: DecoderSpec, runtime: Runtime, mesh: Mesh) -> None:
         super().__init__()
         spec = decoder.layers[index]
         self.index, self.spec, self.residual_scale = index, spec, decoder.residual_scale
-        self.input_layernorm = RMSNorm(decoder.hidden, decoder.norm_eps)
-        self.add_module(spec.mixer.name, spec.mixer.build(decoder.hidden, index))
-        self.post_attention_layernorm = RMSNorm(decoder.hidden, decoder.norm_eps)
-        self.add_module(spec.feed_forward.name, spec.feed_forward.build(decoder.hidden, runtime))
+        self.input_layernorm = RMSNorm(decoder.hidden, decoder.norm_eps, mesh)
+        self.add_module(spec.mixer.name, spec.mixer.build(decoder.hidden, index, mesh))
+        self.post_attention_layernorm = RMSNorm(decoder.hidden, decoder.norm_eps, mesh)
+        self.add_module(spec.feed_forward.name, spec.feed_forward.build(decoder.hidden, runtime, mesh))
 
     def forward(
         self, x: Tensor, layout: Layout, outputs: Tensor | None, selective: bool
@@ -73,66 +51,80 @@ class Layer(nn.Module):
         return x.add(update, alpha=self.residual_scale), routing
 
 
-class Embedding(nn.Module):
-    def __init__(self, spec: DecoderSpec) -> None:
+class Embedding(Weighted):
+    """Tensor ranks split the vocabulary, and each gives zeros for the others' tokens."""
+
+    def __init__(self, spec: DecoderSpec, mesh: Mesh) -> None:
         super().__init__()
-        self.weight = nn.Parameter(torch.empty(spec.vocabulary, spec.hidden))
-        self.padding_token, self.scale = spec.padding_token, spec.embedding_scale
+        self.ranks, self.tokens, self.scale = mesh.tensor, mesh.tensor.share(spec.vocabulary), spec.embedding_scale
+        region = Region.whole([spec.vocabulary, spec.hidden]).cut(0, mesh.tensor.rank, mesh.tensor.size)
+        self.declare("weight", Shard(region, replicas=mesh.data, stages=mesh.ends if spec.tied else ALONE))
+        padding = None if spec.padding_token is None else spec.padding_token % spec.vocabulary
+        self.padding_row = self.tokens.index(padding) if padding is not None and padding in self.tokens else None
 
     def forward(self, tokens: Tensor) -> Tensor:
-        return F.embedding(tokens, self.weight, self.padding_token) * self.scale
+        rows = (tokens - self.tokens.start).clamp(0, len(self.tokens) - 1)
+        found = F.embedding(rows, self.weight, self.padding_row) * (rows == tokens - self.tokens.start)[:, None]
+        return self.ranks.leave(found) * self.scale
 
 
 class Trunk(nn.Module):
-    def __init__(self, spec: DecoderSpec, runtime: Runtime) -> None:
+    def __init__(self, spec: DecoderSpec, runtime: Runtime, mesh: Mesh) -> None:
         super().__init__()
-        self.embed_tokens = Embedding(spec)
+        if mesh.is_first_stage or (mesh.is_last_stage and spec.tied):
+            self.embed_tokens = Embedding(spec, mesh)
         # Keyed by global index, so that a run of layers keeps its names without the others.
-        self.layers = nn.ModuleDict({str(i): Layer(i, spec, runtime) for i in range(len(spec.layers))})
-        self.norm = RMSNorm(spec.hidden, spec.norm_eps)
+        indices = stage_layers(spec, mesh.pipeline.size)[mesh.pipeline.rank]
+        self.layers = nn.ModuleDict({str(i): Layer(i, spec, runtime, mesh) for i in indices})
+        if mesh.is_last_stage:
+            self.norm = RMSNorm(spec.hidden, spec.norm_eps, mesh)
 
 
 class Decoder(nn.Module):
-    """Built on the meta device: it takes no memory until `checkpoint.base` fills it."""
+    """One rank's share, by default the whole. Built on the meta device: it takes no memory until it is filled."""
 
-    def __init__(self, spec: DecoderSpec, runtime: Runtime) -> None:
+    def __init__(self, spec: DecoderSpec, runtime: Runtime, mesh: Mesh | None = None) -> None:
         super().__init__()
-        self.spec, self.runtime = spec, runtime
+        self.spec, self.runtime, self.mesh = spec, runtime, mesh or Mesh()
         with torch.device("meta"):
-            self.model = Trunk(spec, runtime)
-            self.lm_head = Linear(spec.hidden, spec.vocabulary)
-        if spec.tied:
+            self.model = Trunk(spec, runtime, self.mesh)
+            if self.mesh.is_last_stage:
+                self.lm_head = Linear(spec.hidden, spec.vocabulary, self.mesh, Split("outputs", self.mesh.tensor))
+        if spec.tied and self.mesh.is_last_stage:
             self.lm_head.weight = self.model.embed_tokens.weight
 
     def forward(
-        self, tokens: Tensor, layout: Layout, outputs: Tensor | None = None, recompute: Recompute = "none"
+        self,
+        inputs: Tensor,
+        layout: Layout,
+        outputs: Tensor | None = None,
+        targets: Targets | None = None,
+        recompute: Recompute = "none",
+        route_all: bool = False,
     ) -> tuple[Tensor, dict[int, Routing]]:
-        """Final hidden states of the tokens `outputs` (of all without it), and each MoE layer's routing."""
-        x = self.model.embed_tokens(tokens).to(self.runtime.dtype)
+        """From tokens, or the stage before's hidden states, to this stage's, and each MoE layer's routing.
+
+        The last stage gives those of the tokens `outputs` alone, or with `targets` their log-probabilities. Its last
+        feed-forward block skips the other tokens, unless `route_all`.
+        """
+        x = self.model.embed_tokens(inputs).to(self.runtime.dtype) if self.mesh.is_first_stage else inputs
         routings = {}
         for key, layer in self.model.layers.items():
-            kept = outputs if int(key) == len(self.spec.layers) - 1 else None
+            kept = outputs if int(key) == len(self.spec.layers) - 1 and not route_all else None
             x, routing = call(layer, x, layout, kept, recompute == "selective", recompute=recompute == "full")
             if routing is not None:
                 routings[int(key)] = routing
-        return self.model.norm(x), routings
+        if not self.mesh.is_last_stage:
+            return x, routings
+        x = self.model.norm(x.index_select(0, outputs) if route_all and outputs is not None else x)
+        if targets is None or outputs is None:
+            return x, routings
+        return self._logprobs(x, targets, layout.adapter.at(outputs)), routings
 
     def logits(self, hidden: Tensor, temperatures: Tensor, use: AdapterUse) -> Tensor:
-        """hidden [N, H] and temperatures [N] -> fp32 [N, V]."""
-        return self.lm_head(self._tempered(hidden, temperatures), use).float()
-
-    def logprobs(self, hidden: Tensor, targets: Targets, use: AdapterUse) -> Tensor:
-        """hidden [N, H] -> fp32 [N]."""
-        head, hidden = self.lm_head, self._tempered(hidden, targets.temperatures)
-        if head.attached(use.slot) or (head.weight.requires_grad and torch.is_grad_enabled()):
-            return recomputed_logprobs(
-                lambda x, rows: head(x, use.at(rows)), hidden, targets.tokens, self.spec.vocabulary, targets.kept
-            )
-        return frozen_head_logprobs(hidden, head.weight.to(hidden.dtype), targets.tokens, targets.kept)
-
-    def _tempered(self, hidden: Tensor, temperatures: Tensor) -> Tensor:
-        """The head is linear, so its small input is scaled instead of its logits."""
-        return (hidden * (self.spec.logit_scale / temperatures)[:, None]).to(hidden.dtype)
+        """For sampling: hidden [N, H] and temperatures [N] -> fp32 [N, V]."""
+        share = self.lm_head(self._tempered(hidden, temperatures), use)
+        return self.mesh.tensor.join_columns(share, self.spec.vocabulary).float()
 
     def projections(self) -> dict[str, Projection]:
         return {name: module for name, module in self.named_modules() if isinstance(module, Projection)}
@@ -141,15 +133,18 @@ class Decoder(nn.Module):
         """Every weight but the adapters', a tied one under the embedding's name alone."""
         return {name: parameter for name, parameter in self.named_parameters() if ".adapters." not in name}
 
-    def attach(self, slot: str, adapter: Adapter, dropout: float = 0.0) -> None:
-        projections = self.projections()
-        for site, factors in adapter.items():
-            projections[site.projection].attach(slot, site.part, LowRank(site, factors, dropout, self.runtime.device))
+    def base_shards(self) -> dict[str, Shard]:
+        modules = {path: module for path, module in self.named_modules() if isinstance(module, Weighted)}
+        return {f"{path}.{name}": shard for path, module in modules.items() for name, shard in module.shards.items()}
 
-    def adapter(self, slot: str) -> Adapter:
-        """The slot's live parameters, not copies."""
-        return {
-            Site(name, part): low_rank.factors
-            for name, projection in self.projections().items()
-            for part, low_rank in projection.attached(slot).items()
-        }
+    def _logprobs(self, hidden: Tensor, targets: Targets, use: AdapterUse) -> Tensor:
+        head, ranks = self.lm_head, self.mesh.tensor
+        hidden = ranks.enter(self._tempered(hidden, targets.temperatures))
+        scored = targets.tokens, self.spec.vocabulary, targets.kept, ranks
+        if head.attached(use.slot) or (head.weight.requires_grad and torch.is_grad_enabled()):
+            return recomputed_logprobs(lambda x, rows: head(x, use.at(rows)), hidden, *scored)
+        return frozen_head_logprobs(hidden, head.weight.to(hidden.dtype), *scored)
+
+    def _tempered(self, hidden: Tensor, temperatures: Tensor) -> Tensor:
+        """The head is linear, so its small input is scaled instead of its logits."""
+        return (hidden * (self.spec.logit_scale / temperatures)[:, None]).to(hidden.dtype)

@@ -9,8 +9,8 @@ from typing import Any, ClassVar, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, PositiveFloat, PositiveInt, field_validator, model_validator
 
-from graftwork.models.decoder import DecoderSpec, LayerSpec
 from graftwork.models.rope import RopeParameters
+from graftwork.models.spec import DecoderSpec, LayerSpec
 from graftwork.nn.attention import AttentionSpec, Rope
 from graftwork.nn.mlp import MlpSpec
 from graftwork.nn.moe import MoeSpec

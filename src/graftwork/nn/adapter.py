@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from graftwork.batch.noise import draw, key_of
 from graftwork.ops.low_rank import Dropout, LowRankTerm
+from graftwork.parallel.shard import Held, Shard
 
 WHOLE = "whole"
 
@@ -22,6 +23,10 @@ class Site(NamedTuple):
     def name(self) -> str:
         """`...experts.gate_up_proj` for the whole, `...experts.gate_proj` for its first half."""
         return self.projection if self.part == WHOLE else f"{self.projection.rpartition('.')[0]}.{self.part}"
+
+    @property
+    def parameter_names(self) -> tuple[str, str]:
+        return f"{self.name}.lora_A", f"{self.name}.lora_B"
 
 
 @dataclass(frozen=True)
@@ -45,19 +50,22 @@ Adapter = dict[Site, Factors]
 
 
 class LowRank(nn.Module):
-    """One site's fp32 factors. They are cast to the compute type as they are used."""
+    """This rank's part of one site's fp32 factors. They are cast to the compute type as they are used."""
 
-    def __init__(self, site: Site, factors: Factors, dropout: float, device: torch.device) -> None:
+    def __init__(
+        self, site: Site, whole: Factors, shards: tuple[Shard, Shard], dropout: float, device: torch.device
+    ) -> None:
         super().__init__()
-        self.a = nn.Parameter(factors.a.to(device, torch.float32).contiguous())
-        self.b = nn.Parameter(factors.b.to(device, torch.float32).contiguous())
-        self.alpha, self.dropout = factors.alpha, dropout
-        self._stream = key_of(site.name)
-
-    @property
-    def factors(self) -> Factors:
-        return Factors(self.a, self.b, self.alpha)
+        self.a, self.b = (
+            nn.Parameter(shard.region.take(factor).to(device, torch.float32))
+            for factor, shard in zip((whole.a, whole.b), shards, strict=True)
+        )
+        self.held = Held(self.a, shards[0]), Held(self.b, shards[1])
+        self.scale, self.dropout = whole.scale, dropout
+        self._stream, self._first_column = key_of(site.name), shards[0].region.spans[-1][0].start
 
     def term(self, columns: slice, dtype: torch.dtype, noise: Tensor | None) -> LowRankTerm:
-        dropout = Dropout(self.dropout, draw(noise, self._stream)) if noise is not None and self.dropout else None
-        return LowRankTerm(self.a.to(dtype), self.b.to(dtype), self.factors.scale, columns, dropout)
+        dropout = None
+        if noise is not None and self.dropout:
+            dropout = Dropout(self.dropout, draw(noise, self._stream), self._first_column)
+        return LowRankTerm(self.a.to(dtype), self.b.to(dtype), self.scale, columns, dropout)

@@ -1,30 +1,49 @@
-"""Projections. Each owns its weight and its adapters, so nothing around it has a case for LoRA.
+"""Projections. Each owns its weight, its shard rule and its adapters, so nothing around it has a case for LoRA.
 
 A weight is cast to its input's type as it is used, which lets full tuning hold fp32 weights and compute in bf16.
+
+Tensor ranks cut a projection along its outputs or its inputs. The factor on that side, B or A, is cut with it. The
+other is replicated, and each rank finds a part of its gradient.
 """
 
 from collections.abc import Sequence
-from typing import cast
+from dataclasses import replace
+from typing import Literal, NamedTuple, cast
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from graftwork.batch.layout import AdapterUse
-from graftwork.nn.adapter import WHOLE, LowRank
+from graftwork.nn.adapter import WHOLE, Factors, LowRank, Site
+from graftwork.nn.weighted import Weighted
 from graftwork.ops.grouped import Routes, grouped_linear
 from graftwork.ops.low_rank import LowRankTerm
 from graftwork.ops.runtime import GroupedKernel
 from graftwork.ops.streamed_experts import StackedProjection
+from graftwork.parallel.group import ALONE, Group
+from graftwork.parallel.mesh import Mesh
+from graftwork.parallel.shard import Region, Shard
 
 
-class Projection(nn.Module):
-    def __init__(self, shape: Sequence[int], parts: Sequence[str] = ()) -> None:
-        """`shape` is [out, in] or [experts, out, in]. `parts` names equal blocks of the output."""
+class Split(NamedTuple):
+    side: Literal["outputs", "inputs"]
+    ranks: Group
+    copies: Group = ALONE  # neighbours among them with one part, as when there are more ranks than key heads
+
+
+UNSPLIT = Split("outputs", ALONE)
+
+
+class Projection(Weighted):
+    def __init__(self, region: Region, split: Split, replicas: Group, parts: Sequence[str] = ()) -> None:
+        """`region` is of [out, in] or [experts, out, in], before the split. `parts` names equal blocks of `out`."""
         super().__init__()
-        self.weight = nn.Parameter(torch.empty(*shape))
         self.adapters = nn.ModuleDict()  # slot -> part -> LowRank
-        self.parts = tuple(parts)
+        self.parts, self.split = tuple(parts), split
+        place = split.ranks.rank // split.copies.size, split.ranks.size // split.copies.size
+        region = region.cut(-2, *place, blocks=len(parts) or 1) if split.side == "outputs" else region.cut(-1, *place)
+        self.declare("weight", Shard(region, split.copies, replicas))
 
     def columns(self, part: str) -> slice:
         width = self.weight.shape[-2]
@@ -33,13 +52,24 @@ class Projection(nn.Module):
         width //= len(self.parts)
         return slice(self.parts.index(part) * width, (self.parts.index(part) + 1) * width)
 
-    def factor_shapes(self, part: str, rank: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
-        *experts, _, in_features = self.weight.shape
-        columns = self.columns(part)
-        return (*experts, rank, in_features), (*experts, columns.stop - columns.start, rank)
+    def factor_shards(self, part: str, rank: int) -> tuple[Shard, Shard]:
+        weight, summed = self.shards["weight"], self.split.ranks
+        a, b = weight.region.with_axis(-2, rank), weight.region.with_axis(-1, rank)
+        if part != WHOLE:  # the parts are cut alike, so each as the first
+            height = b.shape[-2] // len(self.parts)
+            b = b.with_axis(-2, height, (b.spans[-2][0][:height],))
+        if self.split.side == "outputs":
+            return replace(weight, region=a, partial=summed), replace(weight, region=b)
+        return replace(weight, region=a), replace(weight, region=b, partial=summed)
 
-    def attach(self, slot: str, part: str, low_rank: LowRank) -> None:
-        self.adapters[slot] = nn.ModuleDict(self.attached(slot) | {part: low_rank})
+    def factor_shapes(self, part: str, rank: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        a, b = self.factor_shards(part, rank)
+        return a.region.shape, b.region.shape
+
+    def attach(self, slot: str, site: Site, whole: Factors, dropout: float, device: torch.device) -> LowRank:
+        low_rank = LowRank(site, whole, self.factor_shards(site.part, whole.rank), dropout, device)
+        self.adapters[slot] = nn.ModuleDict(self.attached(slot) | {site.part: low_rank})
+        return low_rank
 
     def attached(self, slot: str | None) -> dict[str, LowRank]:
         if slot is None or slot not in self.adapters:
@@ -52,16 +82,24 @@ class Projection(nn.Module):
 
 
 class Linear(Projection):
-    def __init__(self, in_features: int, out_features: int, bias: bool = False) -> None:
-        super().__init__((out_features, in_features))
-        self.bias = nn.Parameter(torch.empty(out_features)) if bias else None
+    """Split along its inputs, it sums the ranks' results. Split along its outputs, its caller must `enter` x."""
+
+    def __init__(
+        self, in_features: int, out_features: int, mesh: Mesh, split: Split = UNSPLIT, bias: bool = False
+    ) -> None:
+        super().__init__(Region.whole([out_features, in_features]), split, mesh.data)
+        self._summed = split.ranks if split.side == "inputs" else ALONE
+        if bias:
+            weight = self.shards["weight"]
+            self.declare("bias", replace(weight, region=Region((out_features,), weight.region.spans[:1])))
 
     def forward(self, x: Tensor, use: AdapterUse) -> Tensor:
-        y = F.linear(x, self.weight.to(x.dtype), None if self.bias is None else self.bias.to(x.dtype))
+        y = F.linear(x, self.weight.to(x.dtype))
         for term in self.terms(use, x.dtype):
             # The scale goes on the rank-r product, the smallest tensor in both directions.
             y.addmm_(F.linear(term.drop(x), term.a) * term.scale, term.b.T)
-        return y
+        y = self._summed.leave(y)
+        return y + cast(Tensor, self.bias).to(x.dtype) if "bias" in self.shards else y
 
 
 class GroupedLinear(Projection):

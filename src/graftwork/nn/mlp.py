@@ -1,14 +1,18 @@
-"""The gated feed-forward block."""
+"""The gated feed-forward block. Tensor ranks split its width."""
 
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Self
 
 from torch import Tensor, nn
 
 from graftwork.batch.layout import AdapterUse
-from graftwork.nn.linear import Linear
+from graftwork.nn.linear import Linear, Split
 from graftwork.nn.recompute import call
 from graftwork.ops.activation import GatedActivation
 from graftwork.ops.runtime import Runtime
+from graftwork.parallel.degrees import Degrees
+from graftwork.parallel.mesh import Mesh
 
 
 @dataclass(frozen=True)
@@ -18,21 +22,32 @@ class MlpSpec:
     bias: bool = False
     name: str = "mlp"
 
-    def build(self, hidden: int, runtime: Runtime) -> nn.Module:
-        return Mlp(self, hidden)
+    def build(self, hidden: int, runtime: Runtime, mesh: Mesh) -> nn.Module:
+        return Mlp(self, hidden, mesh)
+
+    def active_parameters(self, hidden: int) -> int:
+        return 3 * hidden * self.width
+
+    def layout_problems(self, degrees: Degrees) -> Iterator[str]:
+        if degrees.tp > self.width:
+            yield f"parallel.tp={degrees.tp} is more than the MLP's width of {self.width}"
+
+    def shrunk(self, degrees: Degrees, to: Degrees) -> Self:
+        """A toy of the same kind, which under `to` is split in the ways that this is under `degrees`."""
+        return replace(self, width=21)
 
 
 class Mlp(nn.Module):
-    def __init__(self, spec: MlpSpec, hidden: int) -> None:
+    def __init__(self, spec: MlpSpec, hidden: int, mesh: Mesh) -> None:
         super().__init__()
-        self.activation = spec.activation
-        self.gate_proj = Linear(hidden, spec.width, spec.bias)
-        self.up_proj = Linear(hidden, spec.width, spec.bias)
-        self.down_proj = Linear(spec.width, hidden, spec.bias)
+        self.activation, self.ranks = spec.activation, mesh.tensor
+        self.gate_proj = Linear(hidden, spec.width, mesh, Split("outputs", mesh.tensor), spec.bias)
+        self.up_proj = Linear(hidden, spec.width, mesh, Split("outputs", mesh.tensor), spec.bias)
+        self.down_proj = Linear(spec.width, hidden, mesh, Split("inputs", mesh.tensor), spec.bias)
 
     def forward(self, x: Tensor, use: AdapterUse, replayed: Tensor | None, recompute: bool) -> tuple[Tensor, None]:
         """As `Moe`, with no routing to replay or to report."""
-        return call(self._transform, x, use, recompute=recompute), None
+        return call(self._transform, self.ranks.enter(x), use, recompute=recompute), None
 
     def _transform(self, x: Tensor, use: AdapterUse) -> Tensor:
         return self.down_proj(self.activation(self.gate_proj(x, use), self.up_proj(x, use)), use)

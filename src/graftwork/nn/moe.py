@@ -1,21 +1,30 @@
 """The Mixture-of-Experts block.
 
+Every tensor rank runs the router. It then computes its experts, or its slices of them, and the results are summed over
+the tensor ranks. Experts on other data replicas are reached through a dispatcher.
+
 Shapes: T tokens, K experts a token, E experts, H hidden, I an expert's width.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 from torch import Tensor, nn
 
 from graftwork.batch.layout import AdapterUse
 from graftwork.batch.noise import draw
-from graftwork.nn.linear import GroupedLinear, Linear
+from graftwork.nn.linear import GroupedLinear, Linear, Split
 from graftwork.nn.recompute import call
 from graftwork.ops.activation import GatedActivation
 from graftwork.ops.grouped import Routes
 from graftwork.ops.runtime import ExpertKernel, Runtime
 from graftwork.ops.streamed_experts import streamed_experts
+from graftwork.parallel.degrees import Degrees
+from graftwork.parallel.dispatch import AllToAll, Dispatcher
+from graftwork.parallel.hybridep import HybridEp
+from graftwork.parallel.mesh import Mesh
+from graftwork.parallel.shard import Region
 
 GATE, UP = "gate_proj", "up_proj"
 
@@ -30,8 +39,20 @@ class MoeSpec:
     name: str = "mlp"
     router_name: str = "gate"
 
-    def build(self, hidden: int, runtime: Runtime) -> nn.Module:
-        return Moe(self, hidden, runtime.experts)
+    def build(self, hidden: int, runtime: Runtime, mesh: Mesh) -> nn.Module:
+        return Moe(self, hidden, runtime, mesh)
+
+    def active_parameters(self, hidden: int) -> int:
+        return hidden * (3 * self.top_k * self.width + self.experts)
+
+    def layout_problems(self, degrees: Degrees) -> Iterator[str]:
+        if self.experts % degrees.ep:
+            yield f"parallel.ep={degrees.ep} does not divide the model's {self.experts} experts"
+        if degrees.expert_slices > self.width:
+            yield f"parallel.tp={degrees.tp} is more than an expert's width of {self.width}"
+
+    def shrunk(self, degrees: Degrees, to: Degrees) -> Self:
+        return replace(self, experts=max(4, 2 * to.ep), top_k=min(self.top_k, 2), width=11)
 
 
 class Routing(NamedTuple):
@@ -47,15 +68,21 @@ class Router(Linear):
 
 
 class Experts(nn.Module):
-    def __init__(self, spec: MoeSpec, hidden: int, kernel: ExpertKernel) -> None:
+    def __init__(self, spec: MoeSpec, hidden: int, kernel: ExpertKernel, mesh: Mesh) -> None:
         super().__init__()
         self.activation, self.kernel = spec.activation, kernel
-        self.gate_up_proj = GroupedLinear((spec.experts, 2 * spec.width, hidden), parts=(GATE, UP))
-        self.down_proj = GroupedLinear((spec.experts, hidden, spec.width))
+        self.count = spec.experts // mesh.degrees.ep
+        self.first = mesh.expert_rank * self.count
+        up, down = (
+            Region.whole([spec.experts, *shape]).cut(0, mesh.expert_rank, mesh.degrees.ep)
+            for shape in ((2 * spec.width, hidden), (hidden, spec.width))
+        )
+        self.gate_up_proj = GroupedLinear(up, Split("outputs", mesh.expert_tensor), mesh.expert_data, (GATE, UP))
+        self.down_proj = GroupedLinear(down, Split("inputs", mesh.expert_tensor), mesh.expert_data)
 
     def forward(self, x: Tensor, gates: Tensor, routes: Routes, use: AdapterUse) -> Tensor:
         if use.noise is not None:
-            use = replace(use, noise=draw(use.noise[routes.tokens], routes.experts))
+            use = replace(use, noise=draw(use.noise[routes.tokens], self.first + routes.experts))
         if self.kernel == "streamed":
             gate_up, down = self.gate_up_proj.stacked(use, x.dtype), self.down_proj.stacked(use, x.dtype)
             return streamed_experts(x, gates, routes, gate_up, down, self.activation)
@@ -64,11 +91,13 @@ class Experts(nn.Module):
 
 
 class Moe(nn.Module):
-    def __init__(self, spec: MoeSpec, hidden: int, kernel: ExpertKernel) -> None:
+    def __init__(self, spec: MoeSpec, hidden: int, runtime: Runtime, mesh: Mesh) -> None:
         super().__init__()
-        self.spec = spec
-        self.add_module(spec.router_name, Router(hidden, spec.experts))
-        self.experts = Experts(spec, hidden, kernel)
+        self.spec, self.mesh = spec, mesh
+        self.add_module(spec.router_name, Router(hidden, spec.experts, mesh))
+        self.experts = Experts(spec, hidden, runtime.experts, mesh)
+        kind = HybridEp if runtime.dispatcher == "hybridep" else AllToAll
+        self.dispatch: Dispatcher = kind(mesh.dispatch, self.experts.count)
 
     def forward(self, x: Tensor, use: AdapterUse, replayed: Tensor | None, recompute: bool) -> tuple[Tensor, Routing]:
         """`replayed` [T, K] overrides the router's choices where it is not negative. Gates are always live.
@@ -82,5 +111,18 @@ class Moe(nn.Module):
             choices = replayed.where(replayed >= 0, choices)
         gates = logits.gather(1, choices).softmax(1) if self.spec.renormalize else probabilities.gather(1, choices)
         routes = Routes.sort(choices, self.spec.experts)
-        output = call(self.experts, x, gates, routes, use, recompute=recompute)
-        return output, Routing(choices, routes.counts, probabilities.sum(0))
+        x, gates = self.mesh.tensor.enter(x), self.mesh.tensor.enter(gates)
+        if self.mesh.degrees.ep == 1:
+            output = call(self.experts, x, gates, routes, use, recompute=recompute)
+        else:
+            output = self._dispatched(x, gates, choices, use, recompute)
+        return self.mesh.tensor.leave(output), Routing(choices, routes.counts, probabilities.sum(0))
+
+    def _dispatched(self, x: Tensor, gates: Tensor, choices: Tensor, use: AdapterUse, recompute: bool) -> Tensor:
+        """To the experts here, each row that arrives is a token with one choice."""
+        first = self.experts.first - self.mesh.dispatch.rank * self.experts.count
+        arrived = self.dispatch(x, gates, choices - first, use.noise)
+        routes, use = Routes.sort(arrived.experts[:, None], self.experts.count), replace(use, noise=arrived.noise)
+        return arrived.send_back(
+            call(self.experts, arrived.rows, arrived.gates[:, None], routes, use, recompute=recompute)
+        )

@@ -1,15 +1,19 @@
 """RMS normalisation with a learned scale."""
 
-import torch
-from torch import Tensor, nn
+from torch import Tensor
 
+from graftwork.nn.weighted import Weighted
 from graftwork.ops.norm import rms_norm
+from graftwork.parallel.group import ALONE, Group
+from graftwork.parallel.mesh import Mesh
+from graftwork.parallel.shard import Region, Shard
 
 
-class RMSNorm(nn.Module):
-    def __init__(self, width: int, eps: float) -> None:
+class RMSNorm(Weighted):
+    def __init__(self, width: int, eps: float, mesh: Mesh, partial: Group = ALONE) -> None:
+        """`partial` holds the ranks that each normalise other heads."""
         super().__init__()
-        self.weight = nn.Parameter(torch.empty(width))
+        self.declare("weight", Shard(Region.whole([width]), partial, mesh.data))
         self.eps = eps
 
     def forward(self, x: Tensor) -> Tensor:

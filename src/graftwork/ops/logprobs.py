@@ -1,6 +1,7 @@
 """Log-probabilities of target tokens, a chunk of rows at a time: the [rows, vocabulary] logits never exist whole.
 
-Shapes: N rows, H hidden, V vocabulary.
+Under tensor parallelism a rank has the logits of its share of the vocabulary, and ranks exchange two numbers a row.
+Shapes: N rows, H hidden, V this rank's vocabulary.
 """
 
 from collections.abc import Callable
@@ -12,18 +13,33 @@ from torch.autograd.function import once_differentiable
 from torch.utils.checkpoint import checkpoint
 
 from graftwork.batch.targets import KeptTokens
+from graftwork.parallel.group import ALONE, Group
 
 CHUNK_ELEMENTS = 2**25  # logits in one chunk: 128 MiB in fp32
+_EXCLUDED = -1e30  # finite, since all of a rank's tokens may be excluded, and their gradient must not be NaN
 
 
-def _chunks(rows: int, vocabulary: int) -> list[slice]:
-    count = -(-rows * vocabulary // CHUNK_ELEMENTS)
+def _chunks(rows: int, vocabulary: int, group: Group) -> list[slice]:
+    count = -(-rows * vocabulary // (CHUNK_ELEMENTS * group.size))
     size = -(-rows // count)
     return [slice(start, start + size) for start in range(0, rows, size)]
 
 
-def _restrict(logits: Tensor, kept: KeptTokens | None, rows: slice) -> Tensor:
-    return logits if kept is None else logits.masked_fill_(kept.excluded(rows, logits.shape[1]), -torch.inf)
+def _restrict(logits: Tensor, kept: KeptTokens | None, rows: slice, columns: range) -> Tensor:
+    return logits if kept is None else logits.masked_fill_(kept.excluded(rows, columns), _EXCLUDED)
+
+
+def _localise(targets: Tensor, columns: range) -> tuple[Tensor, Tensor]:
+    """[N, 1] each: a column of this rank's, and whether it is the target's."""
+    local = (targets - columns.start).clamp(0, len(columns) - 1)
+    return local[:, None], (local == targets - columns.start)[:, None]
+
+
+def _combine(picked: Tensor, log_total: Tensor, group: Group) -> tuple[Tensor, Tensor]:
+    """From this rank's target logits (0 for another's) and log-sum-exps, [N, 1] each, to those of all ranks."""
+    slots = [log_total if rank == group.rank else torch.zeros_like(log_total) for rank in range(group.size)]
+    summed = group.leave(torch.cat([picked, *slots], dim=1))
+    return summed[:, :1], summed[:, 1:].logsumexp(1, keepdim=True)
 
 
 def recomputed_logprobs(
@@ -32,44 +48,75 @@ def recomputed_logprobs(
     targets: Tensor,
     vocabulary: int,
     kept: KeptTokens | None = None,
+    group: Group = ALONE,
 ) -> Tensor:
     """For any `head(hidden[rows], rows) -> logits`. The backward pass computes each chunk's logits again."""
+    columns = group.share(vocabulary)
+    local, is_here = _localise(targets, columns)
 
     def score(chunk: Tensor, rows: slice) -> Tensor:
-        return _restrict(head(chunk, rows).float(), kept, rows).log_softmax(1).gather(1, targets[rows, None]).squeeze(1)
+        logits = _restrict(head(chunk, rows).float(), kept, rows, columns)
+        if group.size == 1:
+            return logits.log_softmax(1).gather(1, local[rows])
+        return torch.cat([logits.gather(1, local[rows]) * is_here[rows], logits.logsumexp(1, keepdim=True)], dim=1)
 
-    return torch.cat(
+    scores = torch.cat(
         [
             checkpoint(score, hidden[rows], rows, use_reentrant=False, preserve_rng_state=False)
-            for rows in _chunks(len(hidden), vocabulary)
+            for rows in _chunks(len(hidden), vocabulary, group)
         ]
     )
+    if group.size > 1:
+        scores = torch.sub(*_combine(scores[:, :1], scores[:, 1:], group))
+    return scores.squeeze(1).clone()  # FSDP warns of a view among a module's outputs
 
 
-def frozen_head_logprobs(hidden: Tensor, weight: Tensor, targets: Tensor, kept: KeptTokens | None = None) -> Tensor:
+def frozen_head_logprobs(
+    hidden: Tensor,
+    weight: Tensor,
+    targets: Tensor,
+    vocabulary: int,
+    kept: KeptTokens | None = None,
+    group: Group = ALONE,
+) -> Tensor:
     """For a head [V, H] with nothing to train. Its twin is `recomputed_logprobs`.
 
     A row's log-probability is a scalar, so its gradient is formed while the logits are at hand, whatever the loss.
     The backward pass only scales it.
     """
-    return _FrozenHead.apply(hidden, weight, targets, kept, torch.is_grad_enabled() and hidden.requires_grad)
+    with_gradient = torch.is_grad_enabled() and hidden.requires_grad
+    return _FrozenHead.apply(hidden, weight, targets, vocabulary, kept, group, with_gradient)
 
 
 class _FrozenHead(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, kept: KeptTokens | None, with_gradient: bool
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        targets: Tensor,
+        vocabulary: int,
+        kept: KeptTokens | None,
+        group: Group,
+        with_gradient: bool,
     ) -> Tensor:
+        columns = group.share(vocabulary)
+        local, is_here = _localise(targets, columns)
         logprobs = hidden.new_empty(len(hidden), dtype=torch.float32)
         descent = torch.empty_like(hidden) if with_gradient else None  # [N, H] minus d logprob / d hidden
-        for rows in _chunks(len(hidden), len(weight)):
-            scores = _restrict((hidden[rows] @ weight.T).float(), kept, rows)
-            torch.log_softmax(scores, 1, out=scores)
-            picked = scores.gather(1, targets[rows, None])
+        for rows in _chunks(len(hidden), vocabulary, group):
+            scores = _restrict((hidden[rows] @ weight.T).float(), kept, rows, columns)
+            if group.size == 1:
+                picked = torch.log_softmax(scores, 1, out=scores).gather(1, local[rows])
+            else:
+                own = scores.gather(1, local[rows]) * is_here[rows]
+                logit, log_total = _combine(own, scores.logsumexp(1, keepdim=True), group)
+                picked, scores = logit - log_total, scores.sub_(log_total)
             logprobs[rows] = picked.squeeze(1)
             if descent is not None:
                 # Probabilities minus the one-hot target; expm1 keeps the digits of a confident prediction.
-                errors = scores.exp_().scatter_(1, targets[rows, None], picked.expm1())
+                errors = scores.exp_()
+                errors.scatter_(1, local[rows], picked.expm1().where(is_here[rows], errors.gather(1, local[rows])))
                 torch.mm(errors.to(weight.dtype), weight, out=descent[rows])
         ctx.save_for_backward(descent)
         return logprobs
@@ -78,4 +125,4 @@ class _FrozenHead(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, d_logprobs: Tensor) -> tuple[Tensor | None, ...]:
         (descent,) = ctx.saved_tensors
-        return (descent * -d_logprobs[:, None]).to(descent.dtype), None, None, None, None
+        return (descent * -d_logprobs[:, None]).to(descent.dtype), *[None] * 6

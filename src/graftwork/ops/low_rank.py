@@ -14,13 +14,15 @@ _LEVELS = 2**16  # each 64-bit draw decides four elements
 class Dropout:
     rate: float
     keys: Tensor  # [rows]
+    first_column: int = 0  # of the whole input, where a rank has only part of it
 
     def mask(self, like: Tensor, rows: slice = slice(None)) -> Tensor:
         """What to multiply `like`, the input's `rows`, by: 0 or 1 / (1 - rate)."""
-        width = like.shape[1]
-        bits = draw(self.keys[rows, None], torch.arange(1, (width + 3) // 4 + 1, device=like.device))
+        first, skipped = divmod(self.first_column, 4)
+        end = skipped + like.shape[1]
+        bits = draw(self.keys[rows, None], torch.arange(first + 1, first + (end + 3) // 4 + 1, device=like.device))
         dropped = min(round(self.rate * _LEVELS), _LEVELS - 1)
-        kept = bits.view(torch.int16)[:, :width] >= dropped - _LEVELS // 2
+        kept = bits.view(torch.int16)[:, skipped:end] >= dropped - _LEVELS // 2
         return kept.to(like.dtype).mul_(_LEVELS / (_LEVELS - dropped))
 
 

@@ -7,6 +7,8 @@ import torch
 
 from graftwork.config.settings import Settings
 from graftwork.errors import UserError
+from graftwork.parallel import hybridep
+from graftwork.parallel.degrees import Degrees
 
 GroupedKernel = Literal["torch_mm", "loop"]
 ExpertKernel = Literal["torch_mm", "loop", "streamed"]
@@ -17,6 +19,7 @@ class Runtime:
     device: torch.device
     dtype: torch.dtype
     experts: ExpertKernel
+    dispatcher: Literal["all_to_all", "hybridep"] = "all_to_all"
 
     @property
     def dtype_name(self) -> str:
@@ -31,7 +34,27 @@ def choose_runtime(settings: Settings) -> Runtime:
     experts = settings.moe.experts
     if experts == "auto":
         experts = "torch_mm" if on_cuda else "streamed"
-    return Runtime(torch.device("cuda" if on_cuda else "cpu"), torch.bfloat16 if bfloat16 else torch.float32, experts)
+    device, dtype = torch.device("cuda" if on_cuda else "cpu"), torch.bfloat16 if bfloat16 else torch.float32
+    return Runtime(device, dtype, experts, _dispatcher(settings, on_cuda, bfloat16))
+
+
+def _dispatcher(settings: Settings, on_cuda: bool, bfloat16: bool) -> Literal["all_to_all", "hybridep"]:
+    asked = settings.moe.dispatcher
+    if asked == "all_to_all" or (asked == "auto" and not on_cuda):
+        return "all_to_all"
+    needs = {
+        "DeepEP, built from its hybrid-ep branch, which is not installed": hybridep.is_installed(),
+        "experts spread over data replicas, so a factor common to parallel.ep and dp": Degrees.of(
+            settings.parallel
+        ).dispatch
+        > 1,
+        "dtype=bfloat16": bfloat16,
+        "lora.dropout=0": not settings.lora.dropout,
+    }
+    lacking = [need for need, is_met in needs.items() if not is_met]
+    if lacking and asked == "hybridep":
+        raise UserError(f"moe.dispatcher=hybridep needs {lacking[0]}. Without that, set moe.dispatcher=all_to_all.")
+    return "all_to_all" if lacking else "hybridep"
 
 
 def _has_fast_bfloat16(on_cuda: bool) -> bool:

@@ -1,6 +1,7 @@
 """Calls users' code in a child process.
 
-There it has a main thread, which `signal.alarm` needs, and it can be killed when it outlasts its time.
+There it has a main thread, which `signal.alarm` needs, and it can be killed when it outlasts its time. Only the
+first rank has such a process, and every rank gets its answers.
 """
 
 import os
@@ -11,12 +12,13 @@ from contextlib import suppress
 from multiprocessing import Pipe
 from typing import Any
 
-from graftwork.errors import UserError
+from graftwork.errors import RunError, UserError
+from graftwork.parallel import job
 
 _LOAD_SECONDS = 600  # a reward's file may load a model
 
 
-class CallError(Exception):
+class CallError(RunError):
     """The call raised, or its process died. The message is the traceback, if there is one."""
 
 
@@ -30,7 +32,7 @@ class Worker:
         self._timeout, self._setup = timeout, setup
         self._process: subprocess.Popen[bytes] | None = None
         try:
-            self.loaded = self._start()
+            self.loaded = job.world().lead(self._start)
         except BaseException as error:
             self.close()
             if isinstance(error, CallError):
@@ -39,9 +41,7 @@ class Worker:
 
     def call(self, method: str, *arguments: Any) -> Any:
         """Calls a method of `host.Host`."""
-        if self._process is None:
-            self._start()
-        return self._exchange(self._timeout, method, *arguments)
+        return job.world().lead(lambda: self._call(method, *arguments))
 
     def close(self) -> None:
         if self._process is not None:
@@ -50,6 +50,11 @@ class Worker:
             self._process.wait()
             self._connection.close()
             self._process = None
+
+    def _call(self, method: str, *arguments: Any) -> Any:
+        if self._process is None:
+            self._start()
+        return self._exchange(self._timeout, method, *arguments)
 
     def _start(self) -> Any:
         self._connection, theirs = Pipe()

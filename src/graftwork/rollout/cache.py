@@ -13,7 +13,7 @@ import torch
 import torch.nn.functional as F
 from numpy.typing import NDArray
 
-from graftwork.models.decoder import DecoderSpec
+from graftwork.models.spec import DecoderSpec
 from graftwork.ops.runtime import Runtime
 
 PAGE = 16  # slots
@@ -25,18 +25,18 @@ def pages_for(tokens: int) -> int:
     return -(-tokens // PAGE)
 
 
-def page_budget(spec: DecoderSpec, runtime: Runtime, gib: float) -> int:
-    numbers = sum(heads * width for layer in spec.layers for heads, width in layer.mixer.cached)
+def page_budget(spec: DecoderSpec, runtime: Runtime, gib: float, tp: int) -> int:
+    numbers = sum(heads * width for layer in spec.layers for heads, width in layer.mixer.cached(tp))
     return int(gib * 2**30) // (PAGE * numbers * runtime.dtype.itemsize)
 
 
 class PagedCache:
     """Pages are counted by their holders. The tensors grow as pages are first used, up to the budget."""
 
-    def __init__(self, spec: DecoderSpec, runtime: Runtime, gib: float) -> None:
-        self.budget = page_budget(spec, runtime, gib)
+    def __init__(self, spec: DecoderSpec, runtime: Runtime, gib: float, tp: int) -> None:
+        self.budget = page_budget(spec, runtime, gib, tp)
         self.layers = {
-            index: [torch.zeros(h, 0, w, dtype=runtime.dtype, device=runtime.device) for h, w in layer.mixer.cached]
+            index: [torch.zeros(h, 0, w, dtype=runtime.dtype, device=runtime.device) for h, w in layer.mixer.cached(tp)]
             for index, layer in enumerate(spec.layers)
         }
         # [slots, layers, top-k] the experts that each token went to

@@ -8,7 +8,7 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from graftwork.batch.layout import AdapterUse, CacheUse, DecodeBlock, Layout, Prefill
+from graftwork.batch.layout import AdapterUse, CacheUse, DecodeBlock, Layout, Prefill, Segment
 from graftwork.models.decoder import Decoder
 from graftwork.rollout.cache import PagedCache
 from graftwork.rollout.draw import Drawn, draw_tokens
@@ -58,6 +58,10 @@ class Runner:
                 routed = written if len(routing.choices) == len(written) else written[outputs]
                 routes[routed, layer] = routing.choices.cpu().numpy()
         return hidden
+
+    def idle(self) -> None:
+        """A pass over one token, during which this rank's experts serve the other replicas."""
+        self._decoder(self._tensor([0]), Layout(self._tensor([0]), (Segment(1, None),), self._use))
 
     def draw(self, generations: Sequence[Generation], hidden: Tensor) -> list[Drawn]:
         temperatures = [each.request.sampling.temperature or 1.0 for each in generations]

@@ -4,7 +4,7 @@ A sample is admitted only when the pages for its longest completion are promised
 """
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import torch
@@ -21,7 +21,8 @@ class Scheduler:
     def __init__(
         self, decoder: Decoder, slot: str | None, limits: SamplingSettings, prefill_tokens: int, replay_routes: bool
     ) -> None:
-        self.cache = PagedCache(decoder.spec, decoder.runtime, limits.cache_gib)
+        self.cache = PagedCache(decoder.spec, decoder.runtime, limits.cache_gib, decoder.mesh.tensor.size)
+        self._peers = decoder.mesh.dispatch
         self.computed_tokens = 0
         self._prefixes, self._runner = PrefixIndex(self.cache), Runner(decoder, slot, self.cache)
         self._max_batch, self._prefill_tokens, self._replay_routes = limits.max_batch, prefill_tokens, replay_routes
@@ -32,6 +33,12 @@ class Scheduler:
     @property
     def busy(self) -> bool:
         return bool(self._waiting or self._running)
+
+    def run(self) -> Iterator[None]:
+        """Yields after each step. Replicas that hold each other's experts step together until all are done."""
+        while self._peers.max(self.busy):
+            self.step()
+            yield
 
     def submit(self, request: Request, keys: Sequence[int]) -> list[Generation]:
         """A sample for each key. The prompt and one whole completion must fit in the cache."""
@@ -60,6 +67,8 @@ class Scheduler:
             for (request, length), state in zip(chunks, hidden, strict=False):
                 request.computed += length
                 request.hidden = state.clone() if request.computed == len(request.prompt) else None
+        elif self._peers.size > 1:
+            self._runner.idle()
         ready = {each: state for each in self._running if (state := states.get(each, each.request.hidden)) is not None}
         if ready:
             for each, drawn in zip(ready, self._runner.draw(list(ready), torch.stack([*ready.values()])), strict=True):

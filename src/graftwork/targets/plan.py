@@ -13,7 +13,7 @@ from graftwork.config.settings import LoraSettings
 from graftwork.errors import UserError
 from graftwork.models.decoder import Decoder
 from graftwork.nn.adapter import Adapter, Factors, Site
-from graftwork.nn.linear import GroupedLinear
+from graftwork.nn.linear import GroupedLinear, Projection
 from graftwork.targets.select import Catalogue
 
 log = logging.getLogger(__name__)
@@ -31,6 +31,10 @@ class Size(NamedTuple):
     rank: int
     alpha: float  # the scale is always alpha / rank: rsLoRA is folded in
 
+    @property
+    def scale(self) -> float:
+        return self.alpha / self.rank
+
 
 def plan_adapter(decoder: Decoder, lora: LoraSettings) -> dict[Site, Size]:
     catalogue = Catalogue(decoder)
@@ -40,15 +44,11 @@ def plan_adapter(decoder: Decoder, lora: LoraSettings) -> dict[Site, Size]:
     return _sizes(decoder, catalogue, sites, lora)
 
 
-def initialize(decoder: Decoder, plan: Mapping[Site, Size], seed: int) -> Adapter:
+def initialize(projection: Projection, site: Site, size: Size, seed: int) -> Factors:
     """A is uniform within 1 / sqrt(in), as in PEFT, and B is zero. A site's values depend on its name and the seed."""
-    projections, adapter = decoder.projections(), {}
-    for site, (rank, alpha) in plan.items():
-        a_shape, b_shape = projections[site.projection].factor_shapes(site.part, rank)
-        generator, bound = torch.Generator().manual_seed(key_of(seed, "lora", site.name)), a_shape[-1] ** -0.5
-        a = torch.empty(a_shape).uniform_(-bound, bound, generator=generator)
-        adapter[site] = Factors(a, torch.zeros(b_shape), alpha)
-    return adapter
+    a_shape, b_shape = projection.factor_shapes(site.part, size.rank)
+    generator, bound = torch.Generator().manual_seed(key_of(seed, "lora", site.name)), a_shape[-1] ** -0.5
+    return Factors(torch.empty(a_shape).uniform_(-bound, bound, generator=generator), torch.zeros(b_shape), size.alpha)
 
 
 def check_warm_start(decoder: Decoder, lora: LoraSettings, adapter: Adapter) -> None:
@@ -81,12 +81,12 @@ def check_warm_start(decoder: Decoder, lora: LoraSettings, adapter: Adapter) -> 
             refuse(_ALPHA_KEYS, f"{site.name} has scale {factors.scale:g}")
 
 
-def describe(adapter: Adapter) -> str:
+def describe(plan: Mapping[Site, Size]) -> str:
     """A line for each rank and scale, with the sites that have it."""
     lines: dict[str, Counter[str]] = {}
-    for site, factors in adapter.items():
+    for site, size in plan.items():
         kind = ".".join(site.name.split(".")[4:]) or site.name
-        lines.setdefault(f"rank {factors.rank}, scale {factors.scale:.4g}", Counter())[kind] += 1
+        lines.setdefault(f"rank {size.rank}, scale {size.scale:.4g}", Counter())[kind] += 1
     return "\n".join(
         f"{size}: {', '.join(f'{kind} ({count})' for kind, count in kinds.items())}" for size, kinds in lines.items()
     )

@@ -7,16 +7,17 @@ from torch import Tensor
 
 from graftwork.nn.moe import Routing
 
-# (log-probabilities of an example's weighted tokens, their weights, the example's index in the batch) -> a scalar
-Loss = Callable[[Tensor, Tensor, int], Tensor]
+# (log-probabilities of an example's weighted tokens, their weights, the example's index in the batch) -> a scalar,
+# or that and a note for the caller
+Loss = Callable[[Tensor, Tensor, int], Tensor | tuple[Tensor, Tensor]]
 
 
 def cross_entropy(logprobs: Tensor, weights: Tensor, index: int) -> Tensor:
     return -(logprobs * weights).sum()
 
 
-def load_balance(routings: Mapping[int, Routing], counts: Mapping[int, Tensor]) -> Tensor:
-    """One micro-batch's share of the Switch Transformer's loss, averaged over layers.
+def load_balance(routings: Mapping[int, Routing], counts: Mapping[int, Tensor], layers: int) -> Tensor:
+    """One micro-batch's share of the Switch Transformer's loss, averaged over the model's MoE `layers`.
 
     A layer's loss is E * sum_e(f_e * p_e): f_e is the share of the batch's tokens that chose expert e, and p_e its
     mean probability. Given the whole batch's `counts` it is a sum over tokens. Even routing gives top-k.
@@ -25,4 +26,4 @@ def load_balance(routings: Mapping[int, Routing], counts: Mapping[int, Tensor]) 
     for layer, routing in routings.items():
         tokens = counts[layer].sum() / routing.choices.shape[1]
         losses.append(len(counts[layer]) * (counts[layer] / tokens) @ (routing.probabilities / tokens))
-    return torch.stack(losses).mean()
+    return torch.stack(losses).sum() / layers

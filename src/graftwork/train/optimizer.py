@@ -1,18 +1,21 @@
 """PyTorch's optimizers over named fp32 parameters, with clipping, and state that can be saved by name."""
 
 import math
-from collections.abc import Mapping
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from graftwork.config.settings import OptimSettings
 from graftwork.errors import NotFiniteError
+from graftwork.parallel.holdings import Holdings
+from graftwork.parallel.shard import Held, Region, Shard
+from graftwork.train.gradients import gradient_norm
 
 
 class Optimizer:
-    def __init__(self, parameters: Mapping[str, nn.Parameter], settings: OptimSettings) -> None:
-        self.parameters, self._settings = dict(parameters), settings
+    def __init__(self, holdings: Holdings, settings: OptimSettings) -> None:
+        self._holdings, self._settings = holdings, settings
+        self.parameters = parameters = {name: each.tensor for name, each in holdings.held.items()}
         groups = [
             {"params": [each for each in parameters.values() if (each.ndim > 1) == decays], "weight_decay": decay}
             for decays, decay in ((True, settings.weight_decay), (False, 0.0))
@@ -34,7 +37,7 @@ class Optimizer:
         """Applies and clears the gradients. Returns their norm before clipping."""
         parameters = list(self.parameters.values())
         try:
-            norm = nn.utils.get_total_norm([each.grad for each in parameters if each.grad is not None])
+            norm = gradient_norm(self._holdings)
             if not math.isfinite(norm):
                 raise NotFiniteError(f"The gradient's norm is not finite ({float(norm)}), so the step was not taken.")
             if self._settings.clip:
@@ -55,9 +58,10 @@ class Optimizer:
             for kind in state.keys() - {"step"}:
                 state[kind] = state[kind].to("cpu" if on_host else parameter.device)
 
-    def state(self) -> dict[str, Tensor]:
+    def state(self) -> Holdings:
         """The live parameters and moments, by name."""
-        tensors: dict[str, Tensor] = {f"weights/{name}": each for name, each in self.parameters.items()}
-        for name, parameter in self.parameters.items():
-            tensors |= {f"{kind}/{name}": value for kind, value in self._torch.state.get(parameter, {}).items()}
-        return tensors
+        held = {}
+        for name, (parameter, shard) in self._holdings.held.items():
+            for kind, value in {"weights": parameter, **self._torch.state.get(parameter, {})}.items():
+                held[f"{kind}/{name}"] = Held(value, Shard(Region.whole(())) if kind == "step" else shard)
+        return Holdings(self._holdings.world, held)

@@ -4,8 +4,8 @@ from dataclasses import replace
 
 from pydantic import PositiveFloat, PositiveInt
 
-from graftwork.models.decoder import DecoderSpec
 from graftwork.models.family import Family, Stored
+from graftwork.models.spec import DecoderSpec
 from graftwork.nn.attention import AttentionSpec
 from graftwork.nn.moe import MoeSpec
 from graftwork.ops.activation import ACTIVATIONS

@@ -1,0 +1,128 @@
+"""Checks a recipe's layout against one process, on a toy with the same kinds of layers and of parallelism."""
+
+import math
+import re
+import shutil
+import tempfile
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import product
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from graftwork.batch.example import Example
+from graftwork.checkpoint.base import SINGLE_FILE
+from graftwork.checkpoint.files import write_tensors
+from graftwork.config.parse import updated
+from graftwork.config.settings import Settings
+from graftwork.engine.blueprint import Blueprint
+from graftwork.engine.engine import Engine
+from graftwork.models.decoder import Decoder
+from graftwork.models.source import ModelSource
+from graftwork.models.spec import DecoderSpec, LayerSpec
+from graftwork.nn.adapter import Factors
+from graftwork.parallel.degrees import Degrees
+from graftwork.parallel.launch import launch
+from graftwork.targets.select import Catalogue
+
+TOLERANCE = 1e-4
+_MOST_RANKS = 8
+_HIDDEN, _VOCABULARY, _RANK = 24, 101, 3  # odd sizes, so that shards are uneven
+_LENGTHS = (5, 41, 2, 23, 70, 12, 9)
+_LAYER = re.compile(r"^model\.(layers\.\d+\.)?")
+
+
+@dataclass(frozen=True)
+class Verdict:
+    toy: str  # what was run
+    errors: dict[str, float]  # the largest relative error, for each kind of parameter
+
+
+def verify(settings: Settings) -> Verdict:
+    real = Blueprint(updated(settings, {"moe.dispatcher": "auto"}))
+    degrees = _shrunk_degrees(real.degrees)
+    spec = _shrunk_spec(real.decoder.spec, real.degrees, degrees)
+    device = real.runtime.device.type if torch.cuda.device_count() >= degrees.world else "cpu"
+    with tempfile.TemporaryDirectory(prefix="graftwork-") as folder:
+        shutil.copyfile(real.source.folder / "config.json", Path(folder, "config.json"))
+        write_tensors(Path(folder, SINGLE_FILE), dict(_random_weights(Decoder(spec, real.runtime))))
+        alone = _toy_settings(real, folder, device)
+        parallel = settings.parallel.model_dump() | degrees._asdict()
+        spread = updated(
+            alone, {"parallel": parallel, "train": {"recompute": settings.train.recompute, "micro_batch_tokens": 48}}
+        )
+        expected, found = (
+            launch(partial(_measure, real=real.degrees, degrees=degrees), each) for each in (alone, spread)
+        )
+
+    errors: dict[str, float] = {}
+    for name, tensor in expected.items():
+        kind, error = _LAYER.sub("", name), float((found[name] - tensor).norm() / tensor.norm().clamp(min=1e-12))
+        errors[kind] = max(errors.get(kind, 0.0), math.inf if math.isnan(error) else error)
+    toy = f"{len(spec.layers)} layers in fp32 on {device}, under {degrees}{', FSDP' * settings.parallel.fsdp}"
+    return Verdict(toy, errors)
+
+
+def _shrunk_degrees(real: Degrees) -> Degrees:
+    """The fewest ranks with the same axes, and as far as they can, experts laid out in the same ways."""
+
+    def kinds(degrees: Degrees) -> list[bool]:
+        across_tp = degrees.ep // degrees.dispatch
+        return [size > 1 for size in (degrees.dispatch, across_tp, degrees.expert_copies, degrees.expert_slices)]
+
+    candidates = (Degrees(*sizes) for sizes in product(*((2, 4) if size > 1 else (1,) for size in real)))
+    fitting = [each for each in candidates if each.world <= _MOST_RANKS and each.dp * each.tp % each.ep == 0]
+    return min(fitting, key=lambda each: (sum(map(bool.__ne__, kinds(each), kinds(real))), each.world))
+
+
+def _shrunk_spec(spec: DecoderSpec, real: Degrees, degrees: Degrees) -> DecoderSpec:
+    """Each kind of layer twice, so that it also feeds another."""
+    kinds = (
+        LayerSpec(each.mixer.shrunk(real, degrees), each.feed_forward.shrunk(real, degrees)) for each in spec.layers
+    )
+    padding = None if spec.padding_token is None else 1
+    return replace(
+        spec, vocabulary=_VOCABULARY, hidden=_HIDDEN, layers=tuple(dict.fromkeys(kinds)) * 2, padding_token=padding
+    )
+
+
+def _random_weights(decoder: Decoder) -> Iterator[tuple[str, Tensor]]:
+    generator = torch.Generator().manual_seed(0)
+    for name, parameter in decoder.base_parameters().items():
+        values = torch.randn(parameter.shape, generator=generator) * parameter.shape[-1] ** -0.5
+        yield name.removesuffix(".weight") if values.ndim == 3 else name, values + (values.ndim == 1)
+
+
+def _toy_settings(real: Blueprint, folder: str, device: str) -> Settings:
+    """Every kind of projection that the recipe adapts, in every layer."""
+    settings = real.settings
+    toy: dict[str, object] = {"dtype": "float32", "device": device, "tuning": settings.tuning, "optim.name": "sgd"}
+    toy |= {f"moe.{key}": getattr(settings.moe, key) for key in ("experts", "aux_loss_coef")}
+    if real.plan:
+        named = set(Catalogue(real.decoder).sites)  # a warm start may also adapt routers
+        kinds = {_LAYER.sub("*.", site.name) for site in real.plan if site in named}
+        is_separate = any(site.projection != site.name for site in real.plan)
+        experts = "separate" if is_separate else "fused"
+        toy["lora"] = {"targets": sorted(kinds), "rank": _RANK, "experts": experts, "dropout": settings.lora.dropout}
+    return updated(Settings(model=folder), toy)
+
+
+def _measure(settings: Settings, real: Degrees, degrees: Degrees) -> dict[str, Tensor]:
+    spec = _shrunk_spec(ModelSource.open(settings.model).family.decoder(), real, degrees)
+    blueprint, generator = Blueprint(settings, spec=spec), torch.Generator().manual_seed(1)
+    # With B at zero, A has no gradient.
+    starts = {site: blueprint.start_factors(site) for site in blueprint.plan}
+    blueprint.warm_start = {
+        site: Factors(each.a, 0.02 * torch.randn(each.b.shape, generator=generator), each.alpha)
+        for site, each in starts.items()
+    }
+    engine, rng = Engine(blueprint), np.random.default_rng(0)
+    common = rng.integers(_VOCABULARY, size=20)
+    rows = [np.append(common[: 20 * (length % 2)], rng.integers(_VOCABULARY, size=length)) for length in _LENGTHS]
+    result = engine.forward_backward(Example(row, np.arange(len(row) - 1) >= len(row) // 3) for row in rows)
+    gradients = engine.gradients()
+    return gradients | {"loss": torch.tensor(result.loss), "gradient norm": torch.tensor(engine.optim_step())}

@@ -1,0 +1,64 @@
+"""Runs a command on as many ranks as it needs. Only the first speaks."""
+
+import os
+from contextlib import redirect_stdout
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from graftwork.algorithms.signals import Interrupted
+from graftwork.cli import commands
+from graftwork.cli.allocator import keep_freed_memory
+from graftwork.cli.terminal import console, show_logs
+from graftwork.config.settings import Settings
+from graftwork.errors import RunError
+from graftwork.models.layouts import check_layout
+from graftwork.models.source import ModelSource
+from graftwork.ops.runtime import choose_runtime
+from graftwork.parallel import job
+from graftwork.parallel.degrees import Degrees
+from graftwork.parallel.launch import launch
+
+_ON_ONE_PROCESS = ("data", "verify")
+
+
+def run_command(name: str, settings: Settings, options: dict[str, Any]) -> int:
+    """Returns the exit code."""
+    degrees, started = Degrees.of(settings.parallel), job.started_ranks()
+    if name in _ON_ONE_PROCESS or degrees.world == (started or 1) == 1:
+        return _execute(name, options, settings)
+    check_layout(
+        ModelSource.open(settings.model).family.decoder(), degrees, started, settings.is_rl or name == "generate"
+    )
+    choose_runtime(settings)
+    if started is None:
+        return launch(partial(_on_rank, name, options), settings)
+    job.join(settings)
+    try:
+        return _on_rank(name, options, settings)
+    except Exception as error:
+        job.exit_with(job.explain(error))
+
+
+def _on_rank(name: str, options: dict[str, Any], settings: Settings) -> int:
+    keep_freed_memory()
+    show_logs()
+    if job.world().rank == 0:
+        return _execute(name, options, settings)
+    console.quiet = True
+    with Path(os.devnull).open("w") as nowhere, redirect_stdout(nowhere):
+        return _execute(name, options, settings)
+
+
+def _execute(name: str, options: dict[str, Any], settings: Settings) -> int:
+    try:
+        getattr(commands, name)(settings, **options)
+    except Interrupted as stop:
+        return stop.exit_code
+    except torch.OutOfMemoryError as error:
+        raise RunError(
+            "The device is out of memory. Lower train.micro_batch_tokens or data.max_length, or set train.recompute."
+        ) from error
+    return 0

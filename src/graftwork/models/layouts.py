@@ -1,0 +1,68 @@
+"""Which layouts a model can take, and which layers each pipeline stage gets."""
+
+from bisect import bisect_left
+from collections.abc import Iterator
+from itertools import pairwise, product
+
+from graftwork.errors import UserError
+from graftwork.models.spec import DecoderSpec
+from graftwork.parallel.degrees import Degrees
+
+_SUGGESTIONS = 3
+
+
+def check_layout(spec: DecoderSpec, degrees: Degrees, started: int | None, samples: bool) -> None:
+    """`started` is the number of ranks that a launcher has started. With `samples`, no pipeline is suggested."""
+    problem = next(_problems(spec, degrees), None)
+    if started not in (None, degrees.world):
+        problem = f"dp x tp x pp is {degrees.world}, but {started} rank{'s were' if started != 1 else ' was'} started"
+    if problem is None:
+        return
+    world = started or degrees.world
+    fitting = [each for each in layouts_of(spec, world) if not (samples and each.pp > 1)]
+    fitting.sort(key=lambda each: sum(max(pair) / min(pair) for pair in zip(each, degrees, strict=True)))
+    raise UserError(f"{problem}. On {world}, these would work: {'; '.join(map(str, fitting[:_SUGGESTIONS]))}.")
+
+
+def layouts_of(spec: DecoderSpec, world: int) -> Iterator[Degrees]:
+    divisors = [size for size in range(1, world + 1) if world % size == 0]
+    for tp, pp, ep in product(divisors, repeat=3):
+        if world % (tp * pp) == 0 and not any(_problems(spec, degrees := Degrees(world // (tp * pp), tp, pp, ep))):
+            yield degrees
+
+
+def _problems(spec: DecoderSpec, degrees: Degrees) -> Iterator[str]:
+    dp, tp, pp, ep = degrees
+    if dp * tp % ep:
+        yield f"parallel.ep={ep} reuses ranks, and does not divide dp x tp = {dp * tp}"
+    if ep > 1 and spec.moe is None:
+        yield f"parallel.ep={ep} spreads routed experts, and this model has none"
+    if pp > len(spec.layers):
+        yield f"parallel.pp={pp} is more than the model's {len(spec.layers)} layers"
+    for layer in dict.fromkeys(spec.layers):
+        yield from layer.mixer.layout_problems(degrees)
+        yield from layer.feed_forward.layout_problems(degrees)
+    if tp > spec.vocabulary:
+        yield f"parallel.tp={tp} is more than the vocabulary"
+
+
+def stage_layers(spec: DecoderSpec, stages: int) -> list[range]:
+    """Runs of layers whose largest work a token is least. The last stage also has the head's."""
+    costs = [
+        sum(part.active_parameters(spec.hidden) for part in (each.mixer, each.feed_forward)) for each in spec.layers
+    ]
+    costs[-1] += spec.vocabulary * spec.hidden
+
+    def cuts(limit: int) -> list[int]:
+        """Fills the stages from the last, leaving a layer for each earlier one."""
+        starts = [len(costs)]
+        for earlier in reversed(range(stages)):
+            start = starts[0] - 1
+            while start > earlier and sum(costs[start - 1 : starts[0]]) <= limit:
+                start -= 1
+            starts.insert(0, start)
+        return starts
+
+    # The head's layer may exceed any even share, and the others are balanced all the same.
+    limit = bisect_left(range(sum(costs) + 1), True, key=lambda limit: cuts(limit)[0] == 0)
+    return [range(*pair) for pair in pairwise(cuts(limit))]

@@ -1,0 +1,1 @@
+"""Ranks: how they start, how they are arranged, and what they exchange."""

@@ -1,0 +1,90 @@
+"""This process's place in a job of several ranks. It is joined once, and lasts until the process ends."""
+
+import atexit
+import os
+import sys
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any, NoReturn, cast
+
+import torch
+import torch.distributed as dist
+
+from graftwork.config.settings import Settings
+from graftwork.errors import RunError, UserError
+from graftwork.parallel.group import ALONE, Group
+from graftwork.parallel.watchdog import Watchdog
+
+_world, _watchdog = ALONE, None
+
+
+def world() -> Group:
+    return _world
+
+
+def started_ranks() -> int | None:
+    """How many ranks a launcher has started, or None if this process stands alone."""
+    if dist.is_initialized():
+        return dist.get_world_size()
+    return int(os.environ["WORLD_SIZE"]) if {"RANK", "WORLD_SIZE"} <= os.environ.keys() else None
+
+
+def check_devices(settings: Settings, local_ranks: int) -> None:
+    if _uses_cuda(settings) and local_ranks > (devices := torch.cuda.device_count()):
+        raise UserError(
+            f"{local_ranks} ranks need a GPU each, and this machine has {devices}. Lower parallel.*, start the ranks "
+            "on several nodes with torchrun, or set device=cpu."
+        )
+
+
+def exit_with(error: UserError | RunError) -> NoReturn:
+    """At once: an orderly exit would wait for ranks that are gone."""
+    print(f"error: {error}", file=sys.stderr, flush=True)
+    os._exit(2 if isinstance(error, UserError) else 1)
+
+
+def join(settings: Settings, store: dist.Store | None = None, end: Callable[[RunError], object] = exit_with) -> Group:
+    """Joins the ranks that the environment describes, if any. `end` is called when another has failed."""
+    global _world, _watchdog
+    if _world is not ALONE or (size := started_ranks() or 1) == 1:
+        return _world
+    if dist.is_initialized():  # the caller's own job, whose failures are the caller's to watch
+        _world = Group(
+            dist.new_group(backend="gloo" if not _uses_cuda(settings) else "cpu:gloo,cuda:nccl"), dist.get_rank(), size
+        )
+        return _world
+
+    rank, timeout, on_cuda = int(os.environ["RANK"]), timedelta(seconds=settings.parallel.timeout), _uses_cuda(settings)
+    if on_cuda:
+        check_devices(settings, int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
+        torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)))
+    store = store or next(dist.rendezvous("env://", timeout=timeout))[0]
+    # torchrun keeps its store over a restart.
+    store = dist.PrefixStore(f"graftwork/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
+    watchdog = Watchdog(cast(Any, store).clone(), rank, size, settings.parallel.timeout, end)
+    backend = "cpu:gloo,cuda:nccl" if on_cuda else "gloo"
+    dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
+    _world, _watchdog = Group(dist.group.WORLD, rank, size), watchdog
+    watchdog.start()
+    atexit.register(_leave)
+    return _world
+
+
+def explain(error: BaseException) -> UserError | RunError:
+    """Tells the other ranks of this one's failure, and returns the error to end with."""
+    if _watchdog:
+        return _watchdog.explain(error)
+    return error if isinstance(error, UserError | RunError) else RunError(f"A rank failed to start: {error!r}")
+
+
+def _leave() -> None:
+    assert _watchdog
+    if error := getattr(sys, "last_value", None):  # a script that ends on an exception
+        exit_with(explain(error))
+    _watchdog.stop()
+    if dist.is_initialized():
+        dist.destroy_process_group()
+
+
+def _uses_cuda(settings: Settings) -> bool:
+    return settings.device != "cpu" and torch.cuda.is_available()

@@ -1,0 +1,89 @@
+"""FSDP2 over the base's weights: a unit for each layer, and one for the embedding, the last norm and the head.
+
+Adapters are attached afterwards and stay outside it. They are small, and slots come and go.
+"""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+
+from graftwork.models.decoder import Decoder
+from graftwork.nn.moe import Experts
+from graftwork.parallel.group import Group
+from graftwork.parallel.shard import Held, Shard
+
+
+class Fsdp:
+    def __init__(self, decoder: Decoder, reshard_after_forward: bool) -> None:
+        self._decoder, self._reshard = decoder, reshard_after_forward
+        self._units: dict[Any, bool] = {}  # module -> whether it is freed after its forward pass
+        self._unshared: set[nn.Parameter] = set()  # experts that no other rank holds
+        self._views: list[tuple[Any, nn.Parameter]] = []
+
+    def shard(self, module: nn.Module) -> None:
+        """Each layer as soon as it has memory, and then the decoder."""
+        mesh, is_root = self._decoder.mesh, module is self._decoder
+        if mesh.dispatch.size > 1 and not is_root:
+            for experts in (each for each in module.modules() if isinstance(each, Experts)):
+                if mesh.expert_data.size > 1:
+                    self._wrap(experts, mesh.expert_data, self._reshard)
+                else:
+                    self._unshared.update(experts.parameters())
+        # The backward pass starts at the head, so freeing the root's weights would gain nothing.
+        self._wrap(module, mesh.data, self._reshard and not is_root)
+
+    def hold(self, shards: Mapping[str, Shard]) -> dict[str, Held]:
+        """Each weight's local rows as a plain parameter over the same memory, for the loader and the optimizer."""
+        held = {}
+        parameters: dict[str, Any] = self._decoder.base_parameters()
+        for name, parameter in parameters.items():
+            if parameter in self._unshared:
+                held[name] = Held(parameter, shards[name])
+                continue
+            view, replicas = nn.Parameter(parameter.to_local().detach(), parameter.requires_grad), shards[name].replicas
+            start = -(-len(parameter) // replicas.size) * replicas.rank  # as torch.chunk cuts
+            held[name] = Held(view, shards[name].scattered(range(start, start + len(view))))
+            self._views.append((parameter, view))
+        return held
+
+    def take_gradients(self) -> None:
+        for parameter, view in self._views:
+            if parameter.grad is not None:
+                view.grad, parameter.grad = parameter.grad.to_local(), None
+
+    def release(self) -> None:
+        """Frees all that is gathered, which an update would leave stale."""
+        for unit in self._units:
+            unit.reshard()
+
+    @contextmanager
+    def gathered(self) -> Iterator[None]:
+        """For sampling, where replicas take different numbers of steps and so cannot gather in each."""
+        for unit in self._units:
+            unit.set_reshard_after_forward(False, recurse=False)
+            unit.unshard()
+        try:
+            yield
+        finally:
+            for unit, reshard in self._units.items():
+                unit.set_reshard_after_forward(reshard, recurse=False)
+            self.release()
+
+    def _wrap(self, module: nn.Module, group: Group, reshard: bool) -> None:
+        from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard  # slow to import
+
+        runtime = self._decoder.runtime
+        unit: Any = fully_shard(
+            module,
+            mesh=DeviceMesh.from_group(group.handle, runtime.device.type),
+            reshard_after_forward=reshard,
+            mp_policy=MixedPrecisionPolicy(runtime.dtype, reduce_dtype=torch.float32, cast_forward_inputs=False),
+            ignored_params=self._unshared,
+        )
+        unit.set_gradient_divide_factor(1.0)  # a sum, not a mean
+        unit.set_force_sum_reduction_for_comms(True)
+        self._units[unit] = reshard

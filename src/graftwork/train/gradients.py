@@ -1,0 +1,60 @@
+"""Makes each rank's gradients whole. Losses are sums, so every reduction is a sum, and each happens once."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+
+from graftwork.parallel.group import Group
+from graftwork.parallel.holdings import Holdings
+from graftwork.parallel.shard import Held, Shard
+
+_BUCKET_ELEMENTS = 2**24
+
+
+@contextmanager
+def reduce_gradients(parameters: Holdings) -> Iterator[None]:
+    """Sums the gradients that arise inside over the ranks, and adds them to those from before, which are whole."""
+    held = list(parameters.held.values()) if parameters.world.size > 1 else []
+    earlier = [each.tensor.grad for each in held]
+    for each in held:
+        each.tensor.grad = None
+    yield
+    _sum_over(held, lambda shard: shard.partial)
+    _sum_over(held, lambda shard: shard.replicas)
+    _sum_over(held, lambda shard: shard.stages)
+    for each, gradient in zip(held, earlier, strict=True):
+        if gradient is not None and each.tensor.grad is not None:
+            each.tensor.grad += gradient
+
+
+def gradient_norm(parameters: Holdings) -> Tensor:
+    """Over all ranks, each element counted once."""
+    owned = (each.tensor.grad for name, each in parameters.held.items() if name in parameters.owned)
+    norm = torch.nn.utils.get_total_norm([each for each in owned if each is not None and each.numel()])
+    return norm if parameters.world.size == 1 else parameters.world.sum_(norm.cpu().double().square()).sqrt().float()
+
+
+def _sum_over(parameters: list[Held], group_of: Callable[[Shard], Group]) -> None:
+    by_group: dict[Group, list[Tensor]] = {}
+    for tensor, shard in parameters:
+        if group_of(shard).size > 1:
+            assert tensor.grad is not None, "every rank runs the same graph"
+            by_group.setdefault(group_of(shard), []).append(tensor.grad)
+    for group, gradients in by_group.items():
+        for bucket in _buckets(gradients):
+            flat = group.sum_(torch.cat([each.flatten() for each in bucket]))
+            for gradient, total in zip(bucket, flat.split([each.numel() for each in bucket]), strict=True):
+                gradient.copy_(total.view_as(gradient))
+
+
+def _buckets(tensors: list[Tensor]) -> Iterator[list[Tensor]]:
+    bucket, size = [], 0
+    for tensor in tensors:
+        bucket.append(tensor)
+        if (size := size + tensor.numel()) >= _BUCKET_ELEMENTS:
+            yield bucket
+            bucket, size = [], 0
+    if bucket:
+        yield bucket

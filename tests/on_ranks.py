@@ -1,0 +1,100 @@
+"""Functions for `graftwork.launch`. Every rank imports this, so it leaves out transformers and PEFT."""
+
+import os
+import signal
+import sys
+import time
+from pathlib import Path
+
+import torch
+
+from graftwork import Engine, UserError
+from graftwork.parallel import job
+
+
+def steps(_, cases):
+    """For each (settings, batch, folder): scores, a gradient in two calls, and two clipped steps."""
+    results = []
+    for settings, batch, folder in cases:
+        engine = Engine(settings)
+        found = {f"scores {index}": each for index, each in enumerate(engine.score(batch))}
+        for part in (batch[:1], batch[1:]):
+            result = engine.forward_backward(part, normalizer=50)
+        found |= engine.gradients() | {"loss": torch.tensor(result.loss + (result.aux_loss or 0))}
+        found["norm"] = torch.tensor(engine.optim_step())
+        engine.score(batch)  # which must leave no stale weights gathered
+        engine.forward_backward(batch)
+        found["second norm"] = torch.tensor(engine.optim_step())
+        found |= {f"later scores {index}": each for index, each in enumerate(engine.score(batch))}
+        engine.export(folder)
+        _assert_copies_are_identical(engine)
+        results.append(found)
+    return results
+
+
+def _assert_copies_are_identical(engine):
+    held = {(name, each.shard.region): each.tensor.detach().clone() for name, each in engine._trained.held.items()}
+    for other in job.world().collect(held):
+        assert all(torch.equal(held[key], other[key]) for key in held.keys() & other.keys())
+
+
+def gradients(settings, batch):
+    engine = Engine(settings)
+    engine.forward_backward(batch)
+    return engine.gradients()
+
+
+def gradients_with_stand_in(settings, batch):
+    import hybridep_stand_in
+
+    sys.modules["deep_ep"] = hybridep_stand_in
+    return gradients(settings, batch), hybridep_stand_in.calls
+
+
+def bytes_read(settings):
+    def so_far():
+        return int(Path("/proc/self/io").read_text().split()[1])
+
+    Engine(settings)  # imports read files too
+    before = so_far()
+    engine = Engine(settings)
+    held = sum(each.tensor.nbytes for each in engine._model.base.held.values())
+    return job.world().collect((so_far() - before, held))
+
+
+def rollouts(settings, prompts):
+    """Rollout, train, next rollout, train. Returns each rollout, with how far the trainer's scores are from it."""
+    engine, found = Engine(settings), []
+    base = {name: each.tensor.detach().clone() for name, each in engine._model.base.held.items()}
+    for _ in range(2):
+        samples = [each for group in engine.sample(prompts, seed=0, n=3, max_new_tokens=12, top_k=40) for each in group]
+        batch = [each.example() for each in samples]
+        scores = engine.score(batch, weighted_only=True)
+        gap = max(
+            float((mine - torch.tensor(each.logprobs)).abs().max()) for mine, each in zip(scores, samples, strict=True)
+        )
+        found.append((samples, gap))
+        engine.forward_backward(batch, lambda logprobs, _, index: (index % 3 - 1) * logprobs.mean())
+        engine.optim_step()
+    is_unchanged = all(torch.equal(each.tensor, base[name]) for name, each in engine._model.base.held.items())
+    assert is_unchanged == (settings.tuning == "lora")
+    return found
+
+
+def failing(settings, how, pids):
+    engine = Engine(settings)
+    (pids / str(os.getpid())).touch()
+    job.world().max(0)
+    if engine.rank == 1:
+        _fail(how)
+    job.world().max(0)
+
+
+def _fail(how):
+    if how == "raises":
+        {}["the missing key"]
+    elif how == "refuses":
+        raise UserError("Only this rank minds.")
+    elif how == "stalls":
+        time.sleep(600)
+    os.kill(os.getpid(), {"dies": signal.SIGKILL, "freezes": signal.SIGSTOP}[how])

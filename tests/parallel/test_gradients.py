@@ -1,0 +1,127 @@
+"""Every layout against one process, parameter by parameter. One process is itself tested against PEFT."""
+
+from functools import partial
+
+import on_ranks
+import pytest
+import tiny
+import torch
+from safetensors.torch import load_file
+
+from graftwork import UserError, launch, load_settings
+
+LAYOUTS = {
+    "dp3": {"dp": 3},
+    "fsdp3": {"dp": 3, "fsdp": True},
+    "fsdp2-kept": {"dp": 2, "fsdp": True, "reshard_after_forward": False},
+    "tp2": {"tp": 2},
+    "tp4-over-2-kv-heads": {"tp": 4},
+    "ep2-across-dp": {"dp": 2, "ep": 2},
+    "ep2-across-tp": {"tp": 2, "ep": 2},
+    "ep2-fsdp4": {"dp": 4, "ep": 2, "fsdp": True},
+    "tp2-dp2-ep2": {"tp": 2, "dp": 2, "ep": 2},
+    "tp4-ep2": {"tp": 4, "ep": 2},
+    "pp3": {"pp": 3},
+    "pp2-tp2-fsdp2-ep4": {"pp": 2, "tp": 2, "dp": 2, "ep": 4, "fsdp": True},
+}
+# Odd sizes, so that shards are uneven; a dense layer among the MoE ones; biases; a tied head.
+MODEL = {
+    "num_hidden_layers": 3,
+    "mlp_only_layers": [1],
+    "vocab_size": tiny.VOCABULARY + 3,
+    "intermediate_size": 27,
+    "attention_bias": True,
+    "tie_word_embeddings": True,
+    "pad_token_id": 200,
+}
+BATCH = [*tiny.examples(), *tiny.examples((4, 9, 30), prefix=25, seed=1)]
+
+
+@pytest.fixture(scope="module")
+def cases(model, tmp_path_factory):
+    folder, adapters = model("qwen3_moe", **MODEL), tmp_path_factory.mktemp("adapters")
+
+    def lora(name, dropout=0, **shape):
+        tiny.randomized(tiny.engine(folder, lora={"rank": 3, "export": "fused"} | shape)).export(adapters / name)
+        return {"adapter": adapters / name, "lora.dropout": dropout}
+
+    variants = [
+        lora("all", targets="*", dropout=0.2) | {"train.recompute": "selective"},
+        lora("separate", experts="separate") | {"moe.experts": "torch_mm"},
+        lora("last layer", targets="model.layers.2.*") | {"moe.experts": "loop"},
+        {"tuning": "full", "moe.aux_loss_coef": 0.5},
+        {"tuning": "full", "train.recompute": "full", "moe.experts": "torch_mm"},
+    ]
+    common = {"dtype": "float32", "optim": {"name": "sgd", "lr": 0.02, "clip": 0.5}}
+
+    def make(out, **more):
+        made = (load_settings(model=folder, **common | variant | more) for variant in variants)
+        return [(settings, BATCH, out / str(index)) for index, settings in enumerate(made)]
+
+    return make
+
+
+@pytest.fixture(scope="module")
+def alone(cases, tmp_path_factory):
+    made = cases(tmp_path_factory.mktemp("alone"))
+    return made, on_ranks.steps(None, made)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_a_layout_changes_no_score_gradient_norm_or_export(cases, alone, tmp_path, layout):
+    made = cases(tmp_path, parallel=LAYOUTS[layout], **{"train.micro_batch_tokens": 50})
+    results = launch(partial(on_ranks.steps, cases=made), made[0][0])
+    for (*_, folder), found, (*_, own_folder), expected in zip(made, results, *alone, strict=True):
+        assert expected["norm"] > 0.5, "clipping must be active"
+        tiny.assert_close(found, expected)
+        exports = (load_file(next(each.glob("*.safetensors"))) for each in (folder, own_folder))
+        torch.testing.assert_close(*exports, atol=1e-5, rtol=0)
+
+
+def test_a_fresh_adapter_starts_the_same_on_any_layout(model):
+    settings = {"model": model("granitemoe"), "dtype": "float32", "seed": 3}
+    measure = partial(on_ranks.gradients, batch=BATCH)
+    found, expected = (launch(measure, load_settings(**settings, parallel=each)) for each in ({"tp": 2, "ep": 2}, {}))
+    tiny.assert_close(*({name: each for name, each in side.items() if "lora_B" in name} for side in (found, expected)))
+
+
+def test_bfloat16_under_fsdp_reduces_in_fp32(model):
+    settings = {"model": model("llama"), "dtype": "bfloat16", "tuning": "full"}
+    measure = partial(on_ranks.gradients, batch=BATCH)
+    found, expected = (
+        launch(measure, load_settings(**settings, parallel=each)) for each in ({"dp": 2, "fsdp": True}, {})
+    )
+    tiny.assert_close(found, expected, tolerance=0.05)
+    assert not torch.equal(found["lm_head.weight"], found["lm_head.weight"].bfloat16().float())
+
+
+@pytest.mark.parametrize("layout", [{"dp": 2, "ep": 2}, {"dp": 2, "tp": 2, "ep": 4}], ids=str)
+def test_hybridep_equals_all_to_all(model, layout):
+    # One layer, so that the two sums' different rounding cannot flip a later router.
+    settings = {
+        "model": model("granitemoe", num_hidden_layers=1),
+        "dtype": "bfloat16",
+        "tuning": "full",
+        "parallel": layout,
+    }
+    measure = partial(on_ranks.gradients_with_stand_in, batch=BATCH)
+    (found, calls), (expected, no_calls) = (
+        launch(measure, load_settings(**settings, moe={"dispatcher": each}, train={"micro_batch_tokens": 50}))
+        for each in ("hybridep", "auto")
+    )
+    tiny.assert_close(found, expected, tolerance=0.03)
+    assert calls["buffers"] == 1 and calls["dispatch"] == calls["dispatch again"] > 1 and not no_calls
+
+
+def test_hybridep_without_deepep_is_a_clear_error(model):
+    with pytest.raises(UserError, match=r"needs DeepEP.*all_to_all"):
+        tiny.engine(model("granitemoe"), moe={"dispatcher": "hybridep"}, parallel={"dp": 2, "ep": 2})
+
+
+@pytest.mark.parametrize("family", tiny.MOE_FAMILIES)
+def test_a_rank_reads_and_holds_its_own_shard_alone(model, family):
+    folder = model(family, hidden_size=256, intermediate_size=256, moe_intermediate_size=256)
+    whole = (folder / "model.safetensors").stat().st_size
+    layout = {"pp": 2, "tp": 2, "dp": 2, "ep": 2, "fsdp": True}
+    for read, held in launch(on_ranks.bytes_read, load_settings(model=folder, dtype="float32", parallel=layout)):
+        assert held <= read < 1.25 * whole / 8

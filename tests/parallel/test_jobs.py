@@ -1,0 +1,164 @@
+"""How jobs of several ranks start, stop, fail and resume."""
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+from functools import partial
+
+import on_ranks
+import pytest
+import tiny
+from runs import RESUME, assert_all_end, assert_same_run, column, descendants, start, wait_for_steps
+from safetensors.torch import load_file
+
+from graftwork import RunError, UserError, launch, load_settings
+
+EP2 = {"parallel.dp": 2, "parallel.ep": 2}
+ENDLESS = {"train.steps": 10**6, "train.save_every": 2}
+
+
+@pytest.fixture
+def recipe(model, tmp_path):
+    return {
+        "model": model("qwen3_moe"),
+        "data.train": tiny.write_rows(tmp_path / "rows.jsonl", tiny.examples((6, 47, 2, 21, 33, 9, 14))),
+        "dtype": "float32",
+        "output": tmp_path / "out",
+        "train.batch_size": 3,
+        "optim.lr": 0.001,
+        "optim.schedule": "constant",
+        "optim.warmup_steps": 0,
+    }
+
+
+def steps_done(folder):
+    return (folder / "metrics.jsonl").read_text().count("\n")
+
+
+@pytest.mark.parametrize(
+    "tuning", [{"lora.targets": "*", "lora.dropout": 0.1}, {"tuning": "full"}], ids=["lora", "full"]
+)
+def test_a_checkpoint_resumes_on_any_other_layout(command, recipe, tmp_path, tuning):
+    layouts = [
+        {"parallel.tp": 4},
+        EP2 | {"parallel.pp": 2, "parallel.fsdp": True},
+        {},
+        {"parallel.dp": 3, "parallel.fsdp": True},
+    ]
+    recipe |= tuning | {"data.holdout": 1, "optim.eps": 1e-4}  # which keeps Adam from magnifying rounding
+    for steps, layout in enumerate(layouts, start=2):
+        command("train", recipe, layout, RESUME, {"train.steps": steps})
+    whole, moved = tmp_path / "whole", recipe["output"]
+    command("train", recipe, {"train.steps": 5, "output": whole})
+    for key in ("loss", "grad_norm"):
+        assert column(moved, key) == pytest.approx(column(whole, key), rel=1e-4)
+    assert column(moved, "eval_loss")[-1] == pytest.approx(column(whole, "eval_loss")[-1], rel=1e-4)
+    tiny.assert_close(*(load_file(next(each.glob("[am]*/*.safetensors"))) for each in (moved, whole)), tolerance=1e-3)
+
+
+def test_a_checkpoint_that_lacks_a_ranks_file_is_passed_over(command, recipe):
+    command("train", recipe, EP2, {"train.steps": 2, "train.save_every": 1})
+    (recipe["output"] / "checkpoints/step-0000002/tensors-00001.safetensors").unlink()
+    said = command("train", recipe, RESUME, {"train.steps": 3}).err
+    assert "tensors-00001.safetensors is missing" in said and "resuming after 1" in said
+
+
+@pytest.mark.parametrize(
+    ("how", "kind", "named"),
+    [
+        ("raises", RunError, r"(?s)Rank 1 failed.*in _fail.*KeyError: 'the missing key'"),
+        ("refuses", UserError, "Only this rank minds"),
+        ("dies", RunError, "Rank 1 was ended by SIGKILL"),
+        ("freezes", RunError, "Rank 1 died or stopped responding"),
+        ("stalls", RunError, r"Rank 1 stalled in _fail \(.*on_ranks.py"),
+    ],
+    ids=lambda value: value if isinstance(value, str) and value.isalpha() else "",
+)
+def test_a_job_ends_with_the_error_of_the_rank_that_failed(model, tmp_path, how, kind, named):
+    settings = load_settings(model=model("llama"), parallel={"dp": 3, "timeout": 10})
+    with pytest.raises(kind, match=named):
+        launch(partial(on_ranks.failing, how=how, pids=tmp_path), settings)
+    pids = [int(path.name) for path in tmp_path.iterdir()]
+    assert len(pids) == 3
+    assert_all_end(pids)
+
+
+@pytest.mark.parametrize("how", ["Ctrl-C", "SIGTERM", "SIGKILL"])
+def test_a_stopped_job_leaves_no_process_and_resumes_bit_for_bit(command, recipe, tmp_path, how):
+    out = recipe["output"]
+    with start(recipe, EP2, ENDLESS, start_new_session=True) as process:
+        wait_for_steps(process, out, 3)
+        pids = descendants(process.pid)
+        if how == "Ctrl-C":  # a terminal sends it to every process
+            os.killpg(process.pid, signal.SIGINT)
+        else:
+            process.send_signal(signal.Signals[how])
+        said = process.communicate(timeout=60)[1]
+    assert_all_end(pids)
+    assert "Traceback" not in said and said.count("Trainable") == 1
+    if how != "SIGKILL":
+        assert process.returncode == {"Ctrl-C": 130, "SIGTERM": 143}[how] and f"Saved step {steps_done(out)}" in said
+    length = {"train.steps": steps_done(out) + 2}
+    command("train", recipe, EP2, length, RESUME)
+    command("train", recipe, EP2, length, {"output": tmp_path / "whole"})
+    assert_same_run(tmp_path / "whole", out)
+
+
+def two_nodes(*sections):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    agent = [
+        sys.executable,
+        "-m",
+        "torch.distributed.run",
+        "--nnodes=2",
+        "--master-addr=127.0.0.1",
+        f"--master-port={port}",
+    ]
+    return [
+        subprocess.Popen(
+            [*agent, f"--node-rank={node}", "-m", "graftwork", "train", *tiny.arguments(*sections)],
+            env=tiny.ONE_THREAD | {"GLOO_SOCKET_IFNAME": "lo"},
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            text=True,
+        )
+        for node in range(2)
+    ]
+
+
+def test_two_torchrun_agents_end_when_a_rank_is_killed_and_resume(command, recipe, tmp_path):
+    out, agents = recipe["output"], two_nodes(recipe, EP2, ENDLESS)
+    try:
+        wait_for_steps(agents[0], out, 3)
+        pids = [descendants(agent.pid) for agent in agents]
+        os.kill(pids[1][0], signal.SIGKILL)
+        said = [agent.communicate(timeout=60)[1] for agent in agents]
+    finally:
+        for agent in agents:
+            agent.terminate()
+    assert all(agent.returncode for agent in agents) and "error: Rank 1 died" in said[0]
+    assert_all_end([*pids[0], *pids[1]])
+
+    length = {"train.steps": steps_done(out) + 2}
+    agents = two_nodes(recipe, EP2, length, RESUME)
+    assert [agent.communicate(timeout=120)[0] for agent in agents] == [f"{out}/adapter\n", ""]
+    assert [agent.returncode for agent in agents] == [0, 0]
+    command("train", recipe, EP2, length, {"output": tmp_path / "whole"})
+    assert_same_run(tmp_path / "whole", out)
+
+
+def test_a_mistake_that_the_ranks_find_is_one_message(command, recipe):
+    recipe["data.train"].write_text('{"input_ids": [1, 9999]}\n')
+    said = command("train", recipe, EP2, expect=2).err
+    assert said.count("9999") == 1 and not recipe["output"].exists()
+
+
+def test_a_loss_that_diverges_stops_every_rank(command, recipe):
+    sgd = {"optim.name": "sgd", "optim.clip": 0, "train.save_every": 1, "parallel.pp": 2}
+    command("train", recipe, sgd, {"train.steps": 2})
+    said = command("train", recipe, sgd, RESUME, {"optim.lr": 1e38, "train.steps": 9}, expect=1).err
+    assert "not finite" in said and "step-0000002 is whole" in said

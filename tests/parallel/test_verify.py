@@ -1,0 +1,71 @@
+import json
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import tiny
+
+import graftwork
+
+# Qwen3-30B-A3B's sizes, with a dense first layer. There are no weights.
+LARGE = {
+    "model_type": "qwen3_moe",
+    "vocab_size": 151936,
+    "hidden_size": 2048,
+    "intermediate_size": 6144,
+    "num_hidden_layers": 48,
+    "num_attention_heads": 32,
+    "head_dim": 128,
+    "mlp_only_layers": [0],
+}
+
+
+@pytest.fixture
+def large(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(LARGE))
+    return {"model": tmp_path}
+
+
+def test_a_large_layout_is_shrunk_with_every_kind_of_layer_and_of_parallelism(command, large):
+    layout = {"parallel.dp": 16, "parallel.tp": 8, "parallel.pp": 4, "parallel.ep": 16, "parallel.fsdp": True}
+    heading, *lines = command(
+        "verify", large, layout, {"lora.targets": "*", "lora.exclude": "model.layers.40.*"}
+    ).out.splitlines()
+    assert "parallel.dp=2 parallel.tp=2 parallel.pp=2 parallel.ep=2, FSDP" in heading
+    errors = dict(line.rsplit(maxsplit=1) for line in lines)
+    assert {"mlp.up_proj.lora_A", "mlp.experts.down_proj.lora_B", "lm_head.lora_A", "gradient norm"} < set(
+        map(str.strip, errors)
+    )
+    assert 0 < max(map(float, errors.values())) < 1e-4
+
+
+@pytest.mark.parametrize(
+    ("file", "reduction", "without", "settings", "wrong"),
+    [
+        (
+            "train/gradients.py",
+            "_sum_over(held, lambda shard: shard.partial)",
+            "pass",
+            {"parallel.tp": 2},
+            "q_proj.lora_A",
+        ),
+        (
+            "nn/moe.py",
+            "self.mesh.tensor.enter(gates)",
+            "gates",
+            {"parallel.tp": 2, "tuning": "full"},
+            "mlp.gate.weight",
+        ),
+    ],
+    ids=["replicated factors", "gates"],
+)
+def test_it_fails_when_a_reduction_is_removed(large, tmp_path, file, reduction, without, settings, wrong):
+    path = shutil.copytree(Path(graftwork.__file__).parent, tmp_path / "graftwork") / file
+    assert reduction in path.read_text()
+    path.write_text(path.read_text().replace(reduction, without))
+    argv = [sys.executable, "-m", "graftwork", "verify", *tiny.arguments(large, settings)]
+    done = subprocess.run(argv, env=tiny.ONE_THREAD | {"PYTHONPATH": str(tmp_path)}, capture_output=True, text=True)
+    assert done.returncode == 1, done.stderr
+    assert any(wrong in line and line.endswith("FAILED") for line in done.stdout.splitlines())
