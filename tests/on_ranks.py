@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from graftwork import Engine, UserError
+from graftwork import Engine, RunError, UserError
 from graftwork.parallel import job
 
 
@@ -98,3 +98,20 @@ def _fail(how):
     elif how == "stalls":
         time.sleep(600)
     os.kill(os.getpid(), {"dies": signal.SIGKILL, "freezes": signal.SIGSTOP}[how])
+
+
+def errors_that_every_rank_catches(settings, batch):
+    """Only one replica has the first example, and only one has a sample to draw."""
+    engine, caught = Engine(settings), []
+
+    def picky(logprobs, _, index):
+        return logprobs.sum() / index if index else {}["first"]
+
+    for attempt in (lambda: engine.forward_backward(batch, picky), lambda: engine.sample([[3, 4]])):
+        try:
+            attempt()
+        except (KeyError, RunError) as error:
+            caught.append(str(error))
+        for each in engine.trainable_parameters().values():
+            each.detach().fill_(torch.nan)
+    return job.world().collect(caught)

@@ -13,7 +13,7 @@ from graftwork.errors import RunError, UserError
 if TYPE_CHECKING:
     from graftwork.batch.example import Example
     from graftwork.engine.engine import BatchResult, Engine
-    from graftwork.parallel.launch import launch
+    from graftwork.engine.launch import launch
     from graftwork.rollout.sample import Sample
 
 __all__ = ["BatchResult", "Engine", "Example", "RunError", "Sample", "Settings", "UserError", "launch", "load_settings"]
@@ -24,7 +24,7 @@ _LAZY = {
     "Engine": "engine.engine",
     "Example": "batch.example",
     "Sample": "rollout.sample",
-    "launch": "parallel.launch",
+    "launch": "engine.launch",
 }
 
 if not TYPE_CHECKING:

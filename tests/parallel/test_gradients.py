@@ -1,7 +1,9 @@
 """Every layout against one process, parameter by parameter. One process is itself tested against PEFT."""
 
+import sys
 from functools import partial
 
+import hybridep_stand_in
 import on_ranks
 import pytest
 import tiny
@@ -96,7 +98,8 @@ def test_bfloat16_under_fsdp_reduces_in_fp32(model):
 
 
 @pytest.mark.parametrize("layout", [{"dp": 2, "ep": 2}, {"dp": 2, "tp": 2, "ep": 4}], ids=str)
-def test_hybridep_equals_all_to_all(model, layout):
+def test_hybridep_equals_all_to_all(model, monkeypatch, layout):
+    monkeypatch.setitem(sys.modules, "deep_ep", hybridep_stand_in)
     # One layer, so that the two sums' different rounding cannot flip a later router.
     settings = {
         "model": model("granitemoe", num_hidden_layers=1),

@@ -106,7 +106,7 @@ def test_a_stopped_job_leaves_no_process_and_resumes_bit_for_bit(command, recipe
     assert_same_run(tmp_path / "whole", out)
 
 
-def two_nodes(*sections):
+def two_nodes(*sections, restarts=0):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
@@ -118,9 +118,18 @@ def two_nodes(*sections):
         "--master-addr=127.0.0.1",
         f"--master-port={port}",
     ]
+    elastic = ["--max-restarts=1", "--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{port}", "--local-addr=127.0.0.1"]
     return [
         subprocess.Popen(
-            [*agent, f"--node-rank={node}", "-m", "graftwork", "train", *tiny.arguments(*sections)],
+            [
+                *agent,
+                f"--node-rank={node}",
+                *elastic * restarts,
+                "-m",
+                "graftwork",
+                "train",
+                *tiny.arguments(*sections),
+            ],
             env=tiny.ONE_THREAD | {"GLOO_SOCKET_IFNAME": "lo"},
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
@@ -149,6 +158,24 @@ def test_two_torchrun_agents_end_when_a_rank_is_killed_and_resume(command, recip
     assert [agent.returncode for agent in agents] == [0, 0]
     command("train", recipe, EP2, length, {"output": tmp_path / "whole"})
     assert_same_run(tmp_path / "whole", out)
+
+
+def test_torchrun_restarts_a_job_that_then_goes_on(recipe):
+    out, agents = recipe["output"], two_nodes(recipe, EP2, ENDLESS, RESUME, restarts=1)
+    try:
+        wait_for_steps(agents[0], out, 3)
+        os.kill(descendants(agents[1].pid)[0], signal.SIGKILL)
+        wait_for_steps(agents[0], out, steps_done(out) + 5)
+    finally:
+        for agent in agents:
+            agent.terminate()
+    assert "resuming after" in "".join(agent.communicate(timeout=90)[1] for agent in agents)
+
+
+def test_an_error_on_one_replica_is_raised_on_all(model):
+    settings = load_settings(model=model("qwen3_moe"), parallel={"dp": 2, "ep": 2, "timeout": 60})
+    caught = launch(partial(on_ranks.errors_that_every_rank_catches, batch=tiny.examples()), settings)
+    assert caught == [["'first'", "The model's logits are not finite."]] * 2
 
 
 def test_a_mistake_that_the_ranks_find_is_one_message(command, recipe):

@@ -45,6 +45,7 @@ def test_an_rl_run_with_episodes_is_that_of_one_process(command, rl_recipe, tmp_
     folder = tiny.with_tokenizer(rl_recipe["model"], tmp_path / "model")
     tiny.edit_json(folder / "generation_config.json", eos_token_id=tiny.MANY_STOPS)
     (tmp_path / "turns.py").write_text(
+        "import os\nassert 'RANK' not in os.environ\n"
         "class E:\n    def step(self, reply):\n        return len(reply) % 3 or 'Again'\n"
     )
     rows = [{"prompt": f"Go {index}", "wanted": 1} for index in range(5)]

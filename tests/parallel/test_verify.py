@@ -58,8 +58,9 @@ def test_a_large_layout_is_shrunk_with_every_kind_of_layer_and_of_parallelism(co
             {"parallel.tp": 2, "tuning": "full"},
             "mlp.gate.weight",
         ),
+        ("nn/linear.py", "Shard(region, split.copies,", "Shard(region, ALONE,", {"parallel.tp": 8}, "k_proj.lora_B"),
     ],
-    ids=["replicated factors", "gates"],
+    ids=["replicated factors", "gates", "copied key heads"],
 )
 def test_it_fails_when_a_reduction_is_removed(large, tmp_path, file, reduction, without, settings, wrong):
     path = shutil.copytree(Path(graftwork.__file__).parent, tmp_path / "graftwork") / file

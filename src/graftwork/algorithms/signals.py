@@ -1,5 +1,6 @@
 """Ctrl-C and SIGTERM, taken only where the run's state is consistent."""
 
+import os
 import signal
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -46,6 +47,8 @@ class StopSignals:
             self._allowed = False
 
     def _receive(self, number: int, frame: FrameType | None) -> None:
+        if self._received is None and job.world().size > 1 and job.world().rank == 0:
+            os.write(2, b"Stopping after this step. A second Ctrl-C stops without saving.\n")
         self._received = number
         self._raise_if_received()
 

@@ -1,5 +1,6 @@
 """Checks a recipe's layout against one process, on a toy with the same kinds of layers and of parallelism."""
 
+import logging
 import math
 import re
 import shutil
@@ -26,8 +27,10 @@ from graftwork.models.source import ModelSource
 from graftwork.models.spec import DecoderSpec, LayerSpec
 from graftwork.nn.adapter import Factors
 from graftwork.parallel.degrees import Degrees
-from graftwork.parallel.launch import launch
+from graftwork.parallel.launch import run_on_ranks
 from graftwork.targets.select import Catalogue
+
+log = logging.getLogger(__name__)
 
 TOLERANCE = 1e-4
 _MOST_RANKS = 8
@@ -44,6 +47,8 @@ class Verdict:
 
 def verify(settings: Settings) -> Verdict:
     real = Blueprint(updated(settings, {"moe.dispatcher": "auto"}))
+    if settings.moe.dispatcher == "hybridep":
+        log.warning("hybridep is not checked: verify runs in fp32, and so through all_to_all.")
     degrees = _shrunk_degrees(real.degrees)
     spec = _shrunk_spec(real.decoder.spec, real.degrees, degrees)
     device = real.runtime.device.type if torch.cuda.device_count() >= degrees.world else "cpu"
@@ -56,7 +61,7 @@ def verify(settings: Settings) -> Verdict:
             alone, {"parallel": parallel, "train": {"recompute": settings.train.recompute, "micro_batch_tokens": 48}}
         )
         expected, found = (
-            launch(partial(_measure, real=real.degrees, degrees=degrees), each) for each in (alone, spread)
+            run_on_ranks(partial(_measure, real=real.degrees, degrees=degrees), each) for each in (alone, spread)
         )
 
     errors: dict[str, float] = {}
@@ -68,25 +73,33 @@ def verify(settings: Settings) -> Verdict:
 
 
 def _shrunk_degrees(real: Degrees) -> Degrees:
-    """The fewest ranks with the same axes, and as far as they can, experts laid out in the same ways."""
+    """The fewest ranks with the same axes, and as far as they can, the same kinds of sharding along them."""
 
     def kinds(degrees: Degrees) -> list[bool]:
         across_tp = degrees.ep // degrees.dispatch
-        return [size > 1 for size in (degrees.dispatch, across_tp, degrees.expert_copies, degrees.expert_slices)]
+        experts = [size > 1 for size in (degrees.dispatch, across_tp, degrees.expert_copies, degrees.expert_slices)]
+        # With three stages one is in the middle. With four tensor ranks, key heads can be both split and copied.
+        return [*experts * (real.ep > 1), degrees.pp > 2, degrees.tp > 2]
 
-    candidates = (Degrees(*sizes) for sizes in product(*((2, 4) if size > 1 else (1,) for size in real)))
-    fitting = [each for each in candidates if each.world <= _MOST_RANKS and each.dp * each.tp % each.ep == 0]
+    candidates = (Degrees(*sizes) for sizes in product(*((2, 3, 4) if size > 1 else (1,) for size in real)))
+    fitting = [
+        each for each in candidates if each.world <= _MOST_RANKS and each.dp * each.tp % each.ep == 0 and each.tp != 3
+    ]
     return min(fitting, key=lambda each: (sum(map(bool.__ne__, kinds(each), kinds(real))), each.world))
 
 
 def _shrunk_spec(spec: DecoderSpec, real: Degrees, degrees: Degrees) -> DecoderSpec:
-    """Each kind of layer twice, so that it also feeds another."""
+    """Each kind of layer at least twice, so that it also feeds another."""
     kinds = (
         LayerSpec(each.mixer.shrunk(real, degrees), each.feed_forward.shrunk(real, degrees)) for each in spec.layers
     )
     padding = None if spec.padding_token is None else 1
     return replace(
-        spec, vocabulary=_VOCABULARY, hidden=_HIDDEN, layers=tuple(dict.fromkeys(kinds)) * 2, padding_token=padding
+        spec,
+        vocabulary=_VOCABULARY,
+        hidden=_HIDDEN,
+        layers=tuple(dict.fromkeys(kinds)) * max(2, degrees.pp),
+        padding_token=padding,
     )
 
 

@@ -13,13 +13,11 @@ from graftwork.cli import commands
 from graftwork.cli.allocator import keep_freed_memory
 from graftwork.cli.terminal import console, show_logs
 from graftwork.config.settings import Settings
+from graftwork.engine.launch import check_before_launch
 from graftwork.errors import RunError
-from graftwork.models.layouts import check_layout
-from graftwork.models.source import ModelSource
-from graftwork.ops.runtime import choose_runtime
 from graftwork.parallel import job
 from graftwork.parallel.degrees import Degrees
-from graftwork.parallel.launch import launch
+from graftwork.parallel.launch import run_on_ranks
 
 _ON_ONE_PROCESS = ("data", "verify")
 
@@ -29,12 +27,9 @@ def run_command(name: str, settings: Settings, options: dict[str, Any]) -> int:
     degrees, started = Degrees.of(settings.parallel), job.started_ranks()
     if name in _ON_ONE_PROCESS or degrees.world == (started or 1) == 1:
         return _execute(name, options, settings)
-    check_layout(
-        ModelSource.open(settings.model).family.decoder(), degrees, started, settings.is_rl or name == "generate"
-    )
-    choose_runtime(settings)
+    check_before_launch(settings, samples=settings.is_rl or name == "generate")
     if started is None:
-        return launch(partial(_on_rank, name, options), settings)
+        return run_on_ranks(partial(_on_rank, name, options), settings)
     job.join(settings)
     try:
         return _on_rank(name, options, settings)

@@ -53,7 +53,11 @@ class Engine:
         self._world = world = job.join(settings)
         if world.size != blueprint.degrees.world:
             raise UserError(f"{blueprint.degrees} needs its ranks started: by graftwork.launch, or by torchrun.")
-        mesh = Mesh() if world.size == 1 else build_mesh(blueprint.degrees, world, settings.parallel.timeout)
+        mesh = (
+            Mesh()
+            if world.size == 1
+            else build_mesh(blueprint.degrees, world, job.backend(settings), settings.parallel.timeout)
+        )
         self._model = model = LocalModel(blueprint, mesh, blueprint.tunes_base)
         adapter = model.attach(
             SLOT, blueprint.plan, blueprint.start_factors, trained=True, dropout=settings.lora.dropout

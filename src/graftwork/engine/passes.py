@@ -68,9 +68,16 @@ def accumulate(
     totals = torch.zeros(2, dtype=torch.float64, device=device)  # the loss and the auxiliary loss
     loads: list[Loads] = []
     notes: dict[int, Tensor] = {}
+    errors: list[Exception] = []
 
     def unit_loss(logprobs: Tensor, weights: Tensor, index: int) -> Tensor:
-        value = loss(logprobs, weights, index)
+        try:
+            value = loss(logprobs, weights, index)
+        except Exception as error:
+            if mesh.world.size == 1:
+                raise
+            errors.append(error)  # raised on every rank, once they have finished the pass together
+            return 0 * logprobs.sum()
         if isinstance(value, tuple):
             value, notes[index] = value[0], value[1].detach()
         return value
@@ -96,8 +103,12 @@ def accumulate(
 
     run_forward_and_backward(decoder, [len(batch.tokens) for batch in batches], step)
     tokens = sum(sum(batch.counts) for batch in batches) * mesh.is_last_stage
-    results = mesh.results((*totals.tolist(), tokens, _on_host(reduce(add_loads, loads, {})), _on_host(notes)))
-    means, balances, counts, all_loads, all_notes = zip(*results, strict=True)
+    results = mesh.results(
+        (*totals.tolist(), tokens, _on_host(reduce(add_loads, loads, {})), _on_host(notes), errors[:1])
+    )
+    means, balances, counts, all_loads, all_notes, all_errors = zip(*results, strict=True)
+    for found in filter(None, (errors, *all_errors)):
+        raise found[0]
     if not math.isfinite(mean := sum(means)):
         raise NotFiniteError(f"The loss is not finite ({mean}).")
     merged = dict(sorted((index, note) for each in all_notes for index, note in each.items()))

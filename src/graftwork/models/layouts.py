@@ -12,8 +12,10 @@ _SUGGESTIONS = 3
 
 
 def check_layout(spec: DecoderSpec, degrees: Degrees, started: int | None, samples: bool) -> None:
-    """`started` is the number of ranks that a launcher has started. With `samples`, no pipeline is suggested."""
+    """`started` is the number of ranks that a launcher has started. With `samples`, there can be no pipeline."""
     problem = next(_problems(spec, degrees), None)
+    if samples and degrees.pp > 1:
+        problem = "Sampling does not run under parallel.pp above 1"
     if started not in (None, degrees.world):
         problem = f"dp x tp x pp is {degrees.world}, but {started} rank{'s were' if started != 1 else ' was'} started"
     if problem is None:

@@ -3,9 +3,11 @@
 import atexit
 import os
 import sys
+import time
 from collections.abc import Callable
 from datetime import timedelta
 from typing import Any, NoReturn, cast
+from uuid import uuid4
 
 import torch
 import torch.distributed as dist
@@ -37,6 +39,11 @@ def check_devices(settings: Settings, local_ranks: int) -> None:
         )
 
 
+def backend(settings: Settings) -> str:
+    """Counts and objects go through gloo on any device."""
+    return "cpu:gloo,cuda:nccl" if _uses_cuda(settings) else "gloo"
+
+
 def exit_with(error: UserError | RunError) -> NoReturn:
     """At once: an orderly exit would wait for ranks that are gone."""
     print(f"error: {error}", file=sys.stderr, flush=True)
@@ -48,22 +55,20 @@ def join(settings: Settings, store: dist.Store | None = None, end: Callable[[Run
     global _world, _watchdog
     if _world is not ALONE or (size := started_ranks() or 1) == 1:
         return _world
+    timeout = timedelta(seconds=settings.parallel.timeout)
     if dist.is_initialized():  # the caller's own job, whose failures are the caller's to watch
-        _world = Group(
-            dist.new_group(backend="gloo" if not _uses_cuda(settings) else "cpu:gloo,cuda:nccl"), dist.get_rank(), size
-        )
+        _world = Group(dist.new_group(timeout=timeout, backend=backend(settings)), dist.get_rank(), size)
         return _world
 
-    rank, timeout, on_cuda = int(os.environ["RANK"]), timedelta(seconds=settings.parallel.timeout), _uses_cuda(settings)
-    if on_cuda:
+    rank = int(os.environ["RANK"])
+    if _uses_cuda(settings):
         check_devices(settings, int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
         torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)))
-    store = store or next(dist.rendezvous("env://", timeout=timeout))[0]
-    # torchrun keeps its store over a restart.
-    store = dist.PrefixStore(f"graftwork/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
+    if store is None:
+        store = next(dist.rendezvous("env://", timeout=timeout))[0]
+        store = dist.PrefixStore(_agree_on_attempt(store, rank, size, timeout), store)
     watchdog = Watchdog(cast(Any, store).clone(), rank, size, settings.parallel.timeout, end)
-    backend = "cpu:gloo,cuda:nccl" if on_cuda else "gloo"
-    dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
+    dist.init_process_group(backend(settings), store=store, rank=rank, world_size=size, timeout=timeout)
     _world, _watchdog = Group(dist.group.WORLD, rank, size), watchdog
     watchdog.start()
     atexit.register(_leave)
@@ -75,6 +80,25 @@ def explain(error: BaseException) -> UserError | RunError:
     if _watchdog:
         return _watchdog.explain(error)
     return error if isinstance(error, UserError | RunError) else RunError(f"A rank failed to start: {error!r}")
+
+
+def _agree_on_attempt(store: dist.Store, rank: int, size: int, timeout: timedelta) -> str:
+    """A prefix that no earlier attempt has used. torchrun keeps its store over restarts."""
+    own = f"graftwork/{uuid4()}"
+    if rank:
+        store.set(f"graftwork/asking/{rank}", own)
+        prefix = store.get(own).decode()
+        store.set(f"{prefix}/{rank}", "")
+        return prefix
+    deadline = time.monotonic() + timeout.total_seconds()
+    while absent := [each for each in range(1, size) if not store.check([f"{own}/{each}"])]:
+        if time.monotonic() > deadline:
+            raise RunError(f"Rank {absent[0]} did not start within parallel.timeout={timeout.total_seconds():g}.")
+        for key in (f"graftwork/asking/{each}" for each in absent):
+            if store.check([key]):
+                store.set(store.get(key).decode(), own)
+        time.sleep(0.05)
+    return own
 
 
 def _leave() -> None:

@@ -20,7 +20,7 @@ import torch
 import torch.distributed as dist
 
 from graftwork.config.settings import Settings
-from graftwork.errors import RunError, UserError
+from graftwork.errors import RunError
 from graftwork.parallel import job
 from graftwork.parallel.degrees import Degrees
 
@@ -31,11 +31,8 @@ _GRACE_SECONDS = 2  # after one rank's error, for the first rank to close its fi
 _PRELOADED = ["graftwork.engine.engine", "graftwork.parallel.launch", "torch.distributed.pipelining", "torch._dynamo"]
 
 
-def launch(function: Callable[[Settings], Result], settings: Settings) -> Result:
-    """Runs `function(settings)` on each rank that `parallel.*` needs, and returns the first rank's result.
-
-    Under torchrun, or if one rank is enough, that is a plain call. Otherwise `function` must be importable.
-    """
+def run_on_ranks(function: Callable[[Settings], Result], settings: Settings) -> Result:
+    """Returns the first rank's result. With one rank, or ranks that are already started, this is a plain call."""
     size = Degrees.of(settings.parallel).world
     if size == 1 or job.started_ranks() is not None:
         return function(settings)
@@ -109,7 +106,7 @@ def _forwarding_signals(ranks: dict[Connection, BaseProcess]) -> Iterator[list[i
 
     def forward(number: int, _: object) -> None:
         received.append(number)
-        _signal_all(ranks, number)
+        _signal_all(ranks, signal.SIGKILL if received.count(signal.SIGINT) > 1 else number)
 
     numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
     previous = {number: signal.signal(number, forward) for number in numbers}
@@ -125,7 +122,7 @@ def _run_rank(
 ) -> None:
     lock = threading.Lock()
 
-    def report(result: Any, error: UserError | RunError | None) -> NoReturn:
+    def report(result: Any, error: Exception | None) -> NoReturn:
         """Then waits to be ended: closed sockets would fail the other ranks in ways that hide the cause."""
         message = pickle.dumps((result, error))  # by value, where the pipe's own pickler would share tensors
         with lock:
@@ -144,6 +141,8 @@ def _run_rank(
         world = job.join(settings, dist.FileStore(store, -1), lambda error: report(None, error))
         result = function(settings)
         report(result if world.rank == 0 else None, None)
+    except BrokenPipeError as error:  # stdout was closed, as by `head`
+        report(None, error)
     except (Exception, SystemExit) as error:
         report(None, job.explain(error))
 

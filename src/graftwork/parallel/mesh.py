@@ -59,14 +59,14 @@ class Mesh:
 
 
 @cache
-def build_mesh(degrees: Degrees, world: Group, timeout: float) -> Mesh:
+def build_mesh(degrees: Degrees, world: Group, backend: str, timeout: float) -> Mesh:
     """Every rank of the job must call this."""
     dp, tp, pp, _ = degrees
     grid = torch.arange(degrees.world).view(pp, degrees.expert_copies, degrees.dispatch, tp)
 
     def along(ranks: Tensor, axis: int) -> Group:
         rows = ranks.movedim(axis, -1).reshape(-1, ranks.shape[axis])
-        return _subgroup(tuple(map(tuple, rows.tolist())), timeout)
+        return _subgroup(tuple(map(tuple, rows.tolist())), backend, timeout)
 
     return Mesh(
         degrees,
@@ -81,8 +81,8 @@ def build_mesh(degrees: Degrees, world: Group, timeout: float) -> Mesh:
 
 
 @cache
-def _subgroup(groups: tuple[tuple[int, ...], ...], timeout: float) -> Group:
+def _subgroup(groups: tuple[tuple[int, ...], ...], backend: str, timeout: float) -> Group:
     if len(groups[0]) == 1:
         return ALONE
-    handle, _ = dist.new_subgroups_by_enumeration([list(each) for each in groups], timedelta(seconds=timeout))
+    handle, _ = dist.new_subgroups_by_enumeration([list(each) for each in groups], timedelta(seconds=timeout), backend)
     return ALONE if handle is None else Group(handle, dist.get_rank(handle), len(groups[0]))

@@ -51,18 +51,18 @@ class Watchdog:
             return error
         if isinstance(error, RuntimeError) and not _whereabouts(traceback.extract_tb(error.__traceback__)):
             with suppress(RuntimeError):  # the store may have gone with its node
-                if culprit := self._culprit():
-                    return RunError(self._post(culprit))
+                if culprit := self._culprit(timed_out="Timed out" in str(error)):
+                    return RunError(self._post(f"{culprit} Rank {self._rank} saw: {str(error).splitlines()[0]:.200}"))
         return RunError(self._post(f"Rank {self._rank} failed:\n\n{''.join(traceback.format_exception(error))}"))
 
-    def _culprit(self) -> str | None:
+    def _culprit(self, timed_out: bool) -> str | None:
         before = self._beats()
         time.sleep(_GRACE_SECONDS)
         beats = self._beats()
         for rank in (rank for rank in range(self._size) if beats[rank] == before[rank]):
             return f"Rank {rank} {'ended early' if beats[rank] == _DONE else 'died or stopped responding'}."
         for rank, where in enumerate(beat.partition(" ")[2] for beat in beats):
-            if where:
+            if where and timed_out:
                 return f"Rank {rank} stalled in {where}, past parallel.timeout={self._timeout:g}."
         return None
 

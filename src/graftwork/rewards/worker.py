@@ -5,6 +5,7 @@ first rank has such a process, and every rank gets its answers.
 """
 
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -16,6 +17,8 @@ from graftwork.errors import RunError, UserError
 from graftwork.parallel import job
 
 _LOAD_SECONDS = 600  # a reward's file may load a model
+# That process is no rank, and libraries in it must not take it for one.
+_JOB_VARIABLE = re.compile(r"((LOCAL|GROUP|ROLE)_)?(RANK|WORLD_SIZE)|MASTER_(ADDR|PORT)|TORCHELASTIC_.*")
 
 
 class CallError(RunError):
@@ -61,6 +64,7 @@ class Worker:
         with theirs:
             self._process = subprocess.Popen(
                 [sys.executable, "-u", "-P", "-m", "graftwork.rewards.host", str(theirs.fileno()), str(os.getpid())],
+                env={name: value for name, value in os.environ.items() if not _JOB_VARIABLE.fullmatch(name)},
                 stdin=subprocess.DEVNULL,
                 stdout=2,  # what users' code prints must not mix with results
                 pass_fds=[theirs.fileno()],

@@ -10,11 +10,14 @@ import numpy as np
 import torch
 
 from graftwork.config.settings import SamplingSettings
+from graftwork.errors import NotFiniteError
 from graftwork.models.decoder import Decoder
 from graftwork.rollout.cache import PAGE, PagedCache, PrefixIndex, pages_for
 from graftwork.rollout.requests import Generation, Request
 from graftwork.rollout.runner import Runner
 from graftwork.rollout.sample import Finish
+
+_BUSY, _FAILED = 1, 2
 
 
 class Scheduler:
@@ -36,9 +39,17 @@ class Scheduler:
 
     def run(self) -> Iterator[None]:
         """Yields after each step. Replicas that hold each other's experts step together until all are done."""
-        while self._peers.max(self.busy):
-            self.step()
+        vote = int(self.busy)
+        while (vote := self._peers.max(vote)) == _BUSY:
+            try:
+                self.step()
+            except NotFiniteError:
+                vote = _FAILED
+                continue
             yield
+            vote = int(self.busy)
+        if vote == _FAILED:
+            raise NotFiniteError("The model's logits are not finite.")
 
     def submit(self, request: Request, keys: Sequence[int]) -> list[Generation]:
         """A sample for each key. The prompt and one whole completion must fit in the cache."""
