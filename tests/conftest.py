@@ -90,3 +90,19 @@ def rl_recipe(model, tmp_path):
         "sampling.n": 4,
         "sampling.max_new_tokens": 10,
     }
+
+
+@pytest.fixture(scope="session")
+def named_model(tmp_path_factory):
+    """As `model`, for every family that has names, trainable or not."""
+    import families
+
+    made = {}
+
+    def make(family, **config):
+        key = repr((family, sorted(config.items())))
+        if key not in made:
+            made[key] = families.save_model(tmp_path_factory.mktemp(family), family, **config)
+        return made[key]
+
+    return make

@@ -47,3 +47,9 @@ def read_json(path: Path) -> dict[str, Any]:
     if not isinstance(content, dict):
         raise UserError(f"{path} should hold a JSON object.")
     return content
+
+
+def recorded_name(model: str) -> str:
+    """A model's name as an adapter records it, good from any working directory."""
+    path = user_path(model)
+    return str(path.resolve()) if path.is_dir() else model

@@ -50,6 +50,7 @@ def cases(model, tmp_path_factory):
     variants = [
         lora("all", targets="*", dropout=0.2) | {"train.recompute": "selective"},
         lora("separate", experts="separate") | {"moe.experts": "torch_mm"},
+        lora("shared", experts="shared_outer", targets="mlp,gate", dropout=0.1),
         lora("last layer", targets="model.layers.2.*") | {"moe.experts": "loop"},
         {"tuning": "full", "moe.aux_loss_coef": 0.5},
         {"tuning": "full", "train.recompute": "full", "moe.experts": "torch_mm"},

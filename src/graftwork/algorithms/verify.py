@@ -5,7 +5,7 @@ import math
 import re
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import product
@@ -16,8 +16,8 @@ import torch
 from torch import Tensor
 
 from graftwork.batch.example import Example
-from graftwork.checkpoint.base import SINGLE_FILE
 from graftwork.checkpoint.files import write_tensors
+from graftwork.checkpoint.stored_model import SINGLE_FILE
 from graftwork.config.parse import updated
 from graftwork.config.settings import Settings
 from graftwork.engine.blueprint import Blueprint
@@ -25,10 +25,10 @@ from graftwork.engine.engine import Engine
 from graftwork.models.decoder import Decoder
 from graftwork.models.source import ModelSource
 from graftwork.models.spec import DecoderSpec, LayerSpec
-from graftwork.nn.adapter import Factors
+from graftwork.nn.adapter import Adapter, Factors, Site
 from graftwork.parallel.degrees import Degrees
 from graftwork.parallel.launch import run_on_ranks
-from graftwork.targets.select import Catalogue
+from graftwork.targets.plan import Size, sizes_of
 
 log = logging.getLogger(__name__)
 
@@ -61,7 +61,8 @@ def verify(settings: Settings) -> Verdict:
             alone, {"parallel": parallel, "train": {"recompute": settings.train.recompute, "micro_batch_tokens": 48}}
         )
         expected, found = (
-            run_on_ranks(partial(_measure, real=real.degrees, degrees=degrees), each) for each in (alone, spread)
+            run_on_ranks(partial(_measure, real=real.degrees, degrees=degrees, plan=real.plan), each)
+            for each in (alone, spread)
         )
 
     errors: dict[str, float] = {}
@@ -111,28 +112,31 @@ def _random_weights(decoder: Decoder) -> Iterator[tuple[str, Tensor]]:
 
 
 def _toy_settings(real: Blueprint, folder: str, device: str) -> Settings:
-    """Every kind of projection that the recipe adapts, in every layer."""
     settings = real.settings
     toy: dict[str, object] = {"dtype": "float32", "device": device, "tuning": settings.tuning, "optim.name": "sgd"}
     toy |= {f"moe.{key}": getattr(settings.moe, key) for key in ("experts", "aux_loss_coef")}
-    if real.plan:
-        named = set(Catalogue(real.decoder).sites)  # a warm start may also adapt routers
-        kinds = {_LAYER.sub("*.", site.name) for site in real.plan if site in named}
-        is_separate = any(site.projection != site.name for site in real.plan)
-        experts = "separate" if is_separate else "fused"
-        toy["lora"] = {"targets": sorted(kinds), "rank": _RANK, "experts": experts, "dropout": settings.lora.dropout}
+    toy["lora.dropout"] = settings.lora.dropout
     return updated(Settings(model=folder), toy)
 
 
-def _measure(settings: Settings, real: Degrees, degrees: Degrees) -> dict[str, Tensor]:
+def _random_adapter(decoder: Decoder, plan: Mapping[Site, Size]) -> Adapter:
+    """In every layer, each kind of site that the recipe adapts. B is random, since at zero A has no gradient."""
+    kinds = {(_LAYER.sub("", site.projection), site.part): size.is_shared for site, size in plan.items()}
+    generator, adapter = torch.Generator().manual_seed(1), {}
+    for name, projection in decoder.projections().items():
+        for (kind, part), is_shared in kinds.items():
+            if kind == _LAYER.sub("", name):
+                shards = projection.factor_shards(part, _RANK, is_shared)
+                a, b = (0.15 * torch.randn(each.region.shape, generator=generator) for each in shards)
+                adapter[Site(name, part)] = Factors(a, b, _RANK)
+    return adapter
+
+
+def _measure(settings: Settings, real: Degrees, degrees: Degrees, plan: Mapping[Site, Size]) -> dict[str, Tensor]:
     spec = _shrunk_spec(ModelSource.open(settings.model).family.decoder(), real, degrees)
-    blueprint, generator = Blueprint(settings, spec=spec), torch.Generator().manual_seed(1)
-    # With B at zero, A has no gradient.
-    starts = {site: blueprint.start_factors(site) for site in blueprint.plan}
-    blueprint.warm_start = {
-        site: Factors(each.a, 0.02 * torch.randn(each.b.shape, generator=generator), each.alpha)
-        for site, each in starts.items()
-    }
+    blueprint = Blueprint(settings, spec=spec)
+    blueprint.warm_start = _random_adapter(blueprint.decoder, plan)
+    blueprint.plan = sizes_of(blueprint.warm_start)
     engine, rng = Engine(blueprint), np.random.default_rng(0)
     common = rng.integers(_VOCABULARY, size=20)
     rows = [np.append(common[: 20 * (length % 2)], rng.integers(_VOCABULARY, size=length)) for length in _LENGTHS]

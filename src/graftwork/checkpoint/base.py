@@ -3,7 +3,6 @@
 import hashlib
 import json
 import math
-import shutil
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -12,31 +11,20 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from graftwork.checkpoint.files import write_tensors
-from graftwork.checkpoint.regions import FLOAT_TYPES, StoredTensor, stored_tensors
+from graftwork.checkpoint.regions import FLOAT_TYPES
+from graftwork.checkpoint.stored_model import INDEX_FILE, SINGLE_FILE, StoredModel
 from graftwork.errors import UserError
-from graftwork.hub import locate, read_json
 from graftwork.models.decoder import EMBEDDING, HEAD, Decoder
-from graftwork.models.family import Stored
 from graftwork.models.source import ModelSource
 from graftwork.parallel.holdings import Holdings
 from graftwork.parallel.shard import Box
+from graftwork.targets.families import Stored
+from graftwork.targets.inventory import Inventory
 
-SINGLE_FILE, INDEX_FILE = "model.safetensors", "model.safetensors.index.json"
 SHARD_BYTES = 2**31  # an exported shard is held in memory once more while it is written
 _DERIVED = ".rotary_emb.inv_freq"  # stored by older versions of transformers, and a function of the config
-_COMPANIONS = (
-    "generation_config.json",
-    "tokenizer*",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "vocab.*",
-    "merges.txt",
-    "chat_template.*",
-    "additional_chat_templates/*.jinja",
-)
 _TIED_NAMES = (f"{EMBEDDING}.weight", f"{HEAD}.weight")  # a tied model stores either, or both
 _UNHASHED_CONFIG = ("transformers_version", "_name_or_path")
 
@@ -57,19 +45,14 @@ class _Piece:
 class BaseWeights:
     """Opening one reads the shards' headers alone, and proves that they fill the decoder with nothing left over."""
 
-    def __init__(self, source: ModelSource, decoder: Decoder) -> None:
+    def __init__(self, source: ModelSource, inventory: Inventory, decoder: Decoder) -> None:
         """`decoder` is the whole model's."""
-        self._source, self._decoder = source, decoder
-        self._stored: dict[str, StoredTensor] = {}
-        for path in _shard_paths(source):
-            for name, stored in stored_tensors(path).items():
-                if name.endswith(_DERIVED):
-                    continue
-                if name in self._stored:
-                    raise UserError(f"{name} is in both {self._stored[name].path} and {path.name}.")
-                if stored.kind not in FLOAT_TYPES:
-                    raise UserError(f"{path}: {name} is {stored.kind}; quantised weights are not supported.")
-                self._stored[name] = stored
+        self._source, self._inventory, self._decoder = source, inventory, decoder
+        self._model = StoredModel(source.name, inventory)
+        self._stored = {name: each for name, each in self._model.tensors.items() if not name.endswith(_DERIVED)}
+        for name, (path, kind, _, _) in self._stored.items():
+            if kind not in FLOAT_TYPES:
+                raise UserError(f"{path}: {name} is {kind}; quantised weights are not supported.")
 
         parameters = decoder.base_parameters()
         self._pieces = {
@@ -81,10 +64,6 @@ class BaseWeights:
             piece = self._pieces[name]
             if shape != (wanted := tuple(parameters[piece.parameter][piece.index].shape)):
                 raise UserError(f"{path}: {name} has shape {shape}, but config.json gives {wanted}.")
-
-    def read(self, parameter: str) -> Tensor:
-        """A parameter that is stored whole, as it is stored."""
-        return next(self._stored[name] for name, piece in self._pieces.items() if piece.parameter == parameter).read()
 
     def load(self, weights: Holdings) -> str:
         """Fills what this rank holds, a block at a time. Returns a fingerprint of the config and all ranks' weights."""
@@ -153,21 +132,18 @@ class BaseWeights:
     def _write_companions(self, folder: Path) -> None:
         config = {key: value for key, value in self._source.config.items() if key != "torch_dtype"}
         (folder / "config.json").write_text(json.dumps(config | {"dtype": self._decoder.runtime.dtype_name}, indent=2))
-        for path in (path for pattern in _COMPANIONS for path in self._source.folder.glob(pattern) if path.is_file()):
-            copy = folder / path.relative_to(self._source.folder)
-            copy.parent.mkdir(exist_ok=True)
-            shutil.copyfile(path, copy)
+        self._model.copy_companions(folder)
 
     def _find(self, parameter: str, shape: torch.Size) -> list[_Piece]:
         """The pieces of a parameter, under whichever of its spellings the checkpoint uses."""
         if parameter in _TIED_NAMES and self._decoder.spec.tied:
             stored = [_Piece(name, parameter) for name in _TIED_NAMES if name in self._stored]
             spellings = [stored or [_Piece(parameter, parameter)]]
+        elif len(shape) == 1:
+            spellings = [[_Piece(parameter, parameter)]]
         else:
-            table = (row for row in self._source.family.tensor_table if parameter.endswith(f".{row.parameter}"))
+            table = self._inventory.spellings(parameter.removesuffix(".weight"), is_stack=len(shape) == 3)
             spellings = [list(_split(row, parameter, shape)) for row in table]
-            # transformers can also save under its own names, and has no `.weight` on stacked experts.
-            spellings.append([_Piece(parameter.removesuffix(".weight") if len(shape) == 3 else parameter, parameter)])
         pieces = next((each for each in spellings if any(p.tensor in self._stored for p in each)), spellings[0])
         for piece in pieces:
             if piece.tensor not in self._stored:
@@ -176,27 +152,11 @@ class BaseWeights:
 
 
 def _split(row: Stored, parameter: str, shape: torch.Size) -> Iterator[_Piece]:
-    prefix, height = parameter.removesuffix(row.parameter), shape[-2] // len(row.tensors)
+    height = shape[-2] // len(row.tensors)
     for block, name in enumerate(row.tensors):
         rows = slice(block * height, (block + 1) * height)
         if "{expert}" in name:
             for expert in range(shape[0]):
-                yield _Piece(prefix + name.format(expert=expert), parameter, (expert, rows))
+                yield _Piece(name.format(expert=expert), parameter, (expert, rows))
         else:
-            yield _Piece(prefix + name, parameter, (*[slice(None)] * (len(shape) - 2), rows))
-
-
-def _shard_paths(source: ModelSource) -> list[Path]:
-    index = source.folder / INDEX_FILE
-    names = [SINGLE_FILE]
-    if index.exists() and not (source.folder / SINGLE_FILE).exists():
-        weight_map = read_json(index).get("weight_map")
-        if not isinstance(weight_map, dict) or not all(isinstance(name, str) for name in weight_map.values()):
-            raise UserError(f"{index} has no weight_map from tensors to files.")
-        names = sorted(set(weight_map.values()))
-    folder = locate(source.name, names)
-    for name in names:
-        if not (folder / name).exists():
-            mend = "Copy or download it again" if index.exists() else "Weights are read from safetensors files alone"
-            raise UserError(f"{folder / name} is missing. {mend}.")
-    return [folder / name for name in names]
+            yield _Piece(name, parameter, (*[slice(None)] * (len(shape) - 2), rows))

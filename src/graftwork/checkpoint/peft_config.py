@@ -2,6 +2,7 @@
 
 import math
 import re
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal, Self
 
@@ -10,6 +11,7 @@ from pydantic import BaseModel, ConfigDict, PositiveInt, ValidationError, model_
 from graftwork.config.parse import describe_error
 from graftwork.errors import UserError
 from graftwork.hub import read_json
+from graftwork.targets.inventory import unwrapped, within_layer
 
 CONFIG_FILE, WEIGHTS_FILE = "adapter_config.json", "adapter_model.safetensors"
 KEY_PREFIX = "base_model.model."
@@ -39,7 +41,9 @@ class PeftConfig(BaseModel):
     base_model_name_or_path: str | None = None
     r: PositiveInt = 8
     lora_alpha: float = 8
+    lora_dropout: float = 0.0
     use_rslora: bool = False
+    ensure_weight_tying: bool | None = None
     bias: Literal["none"] = "none"
     rank_pattern: dict[str, PositiveInt] | None = None
     alpha_pattern: dict[str, float] | None = None
@@ -76,10 +80,13 @@ class PeftConfig(BaseModel):
         return self
 
     @property
-    def transposes_experts(self) -> bool:
-        """PEFT before 0.19.1 swapped a stacked weight's inputs and outputs, which square weights would not show."""
-        version = tuple(map(int, re.findall(r"\d+", self.peft_version or "")[:3]))
-        return bool(version) and version < (0, 19, 1)
+    def version(self) -> tuple[int, ...]:
+        return tuple(map(int, re.findall(r"\d+", self.peft_version or "")[:3]))
+
+    @property
+    def names_halves(self) -> bool:
+        """From bare `gate_proj` and `up_proj` targets, PEFT makes fused experts of twice the rank."""
+        return isinstance(self.target_modules, list) and {"gate_proj", "up_proj"} <= set(self.target_modules)
 
     def size(self, name: str, packed: str | None = None, parts: int = 1) -> tuple[int, float]:
         """Rank and alpha, rsLoRA folded in. A per-expert tensor may be described through its `packed` weight,
@@ -96,15 +103,21 @@ class PeftConfig(BaseModel):
         return rank, alpha * (math.sqrt(rank) if self.use_rslora else 1)
 
     def targets_parameter(self, name: str) -> bool:
-        return _lists(self.target_parameters, name)
+        return self._lists("target_parameters", name)
 
     def targets_module(self, name: str) -> bool:
         layers = [self.layers_to_transform] if isinstance(self.layers_to_transform, int) else self.layers_to_transform
-        in_layers = not layers or any(name.startswith(f"model.layers.{layer}.") for layer in layers)
-        return in_layers and _lists(self.target_modules, name) and not _lists(self.exclude_modules, name)
+        in_layers = not layers or within_layer(name)[0] in layers
+        return in_layers and self._lists("target_modules", name) and not self._lists("exclude_modules", name)
 
+    def _lists(self, field: str, name: str) -> bool:
+        """A list's entries are ends of names, under any prefix. A text is a regular expression."""
+        if isinstance(entries := getattr(self, field), str):
+            return re.fullmatch(entries, name) is not None
+        parts = name.split(".")
+        return any(".".join(parts[start:]) in self._ends[field] for start in range(len(parts)))
 
-def _lists(entries: str | list[str] | None, name: str) -> bool:
-    if isinstance(entries, str):
-        return re.fullmatch(entries, name) is not None
-    return any(name == entry or name.endswith(f".{entry}") for entry in entries or ())
+    @cached_property
+    def _ends(self) -> dict[str, set[str]]:
+        fields = ("target_modules", "exclude_modules", "target_parameters")
+        return {field: set(map(unwrapped, getattr(self, field) or ())) for field in fields}

@@ -1,28 +1,69 @@
-"""Writes an adapter for PEFT, vLLM and SGLang, with experts in the per-expert or the fused layout.
+"""Writes an adapter for PEFT, vLLM and SGLang, in any layout.
 
 Tensors keep their true ranks, and patterns in the config describe those that differ from the most common one.
 """
 
 import json
+import logging
 import re
 from collections import Counter, defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
+from graftwork.checkpoint import inkling
+from graftwork.checkpoint.expert_import import has_interleaved_module
+from graftwork.checkpoint.factors import (
+    Parts,
+    alternate_rows,
+    by_weight,
+    common_size,
+    expanded,
+    resized,
+    split,
+    whole,
+    zeros,
+)
 from graftwork.checkpoint.files import write_tensors
 from graftwork.checkpoint.peft_config import CONFIG_FILE, KEY_PREFIX, WEIGHTS_FILE
-from graftwork.models.decoder import Decoder
-from graftwork.models.family import ExpertLayout
+from graftwork.errors import UserError
 from graftwork.nn.adapter import WHOLE, Adapter, Factors
-from graftwork.nn.linear import GroupedLinear, Projection
-from graftwork.nn.moe import Router
+from graftwork.targets.families import HF_LEAVES, NUMBERED_LEAVES, Layout
+from graftwork.targets.inventory import Inventory
+from graftwork.targets.weight import Weight
 
-# Servers fuse each of these sets into one weight or one kernel, and need an adapter for all of it or none.
-_TOGETHER = (("q_proj", "k_proj", "v_proj"), ("experts.gate_up_proj", "experts.down_proj"))
+log = logging.getLogger(__name__)
+
+_PEFT_VERSION = "0.22.0"  # whose orientation of fused experts is written
+_QKV = ("q_proj", "k_proj", "v_proj")
+
+
+@dataclass(frozen=True)
+class Export:
+    layout: Layout
+    uniform_rank: bool
+    base_model: str
+    dropout: float
+
+    def check(self, inventory: Inventory) -> None:
+        if self.layout == "inkling" and not inventory.naming.has_inkling_layout:
+            raise UserError(f"lora.export=inkling is Inkling's own format, and this model is {inventory.model_type}.")
+        if self.layout == "fused" and not inventory.naming.in_transformers:
+            raise UserError(
+                f"lora.export=fused is PEFT's, which has no {inventory.model_type}. Use per_expert or shared_outer."
+            )
+
+
+class _Pair(NamedTuple):
+    """One pair of tensors, or in the per-expert layout one for each expert."""
+
+    weight: Weight
+    module: str  # as `target_modules` or `target_parameters` lists it
+    factors: Factors
 
 
 class _Size(NamedTuple):
@@ -35,52 +76,112 @@ class _Size(NamedTuple):
 
 
 @torch.no_grad()
-def write_adapter(
-    folder: Path, decoder: Decoder, adapter: Adapter, layout: ExpertLayout, base_model: str, dropout: float
-) -> None:
-    projections = decoder.projections()
-    tensors: dict[str, Tensor] = {}
-    modules: list[str] = []
-    parameters: list[str] = []
-    sizes: list[_Size] = []
-
-    def add(module: str, a: Tensor, b: Tensor) -> None:
-        tensors[f"{KEY_PREFIX}{module}.lora_A.weight"], tensors[f"{KEY_PREFIX}{module}.lora_B.weight"] = a, b
-
-    for name, parts in _by_projection(adapter, projections).items():
-        projection, (block, _, leaf) = projections[name], name.rpartition(".")
-        if not isinstance(projection, GroupedLinear):
-            factors, is_parameter = parts[WHOLE], isinstance(projection, Router)
-            add(name, factors.a, factors.b)
-            (parameters if is_parameter else modules).append(target := f"{name}.weight" if is_parameter else name)
-            sizes.append(_Size(re.escape(target), factors.rank, factors.alpha))
-        elif layout == "fused":
-            factors = _stack_parts(projection, parts)
-            # PEFT wraps the block for gate_up_proj first, then for down_proj. B's columns are rank-major.
-            module = f"{block}.base_layer" if projection.parts else block
-            add(module, factors.a.flatten(0, 1), factors.b.permute(1, 2, 0).flatten(1))
-            parameters.append(name)
-            sizes.append(_Size(re.escape(name), factors.rank, factors.alpha))
-        else:
-            split = _equal_parts(projection, parts) if projection.parts else {leaf: parts[WHOLE]}
-            for part, factors in split.items():
-                for expert, pair in enumerate(zip(factors.a, factors.b, strict=True)):
-                    add(f"{block}.{expert}.{part}", *pair)
-                modules.append(f"{block}.{part}")  # with an expert's index in a target, PEFT drops the experts
-                sizes.append(_Size(rf"{re.escape(block)}\.\d+\.{part}", factors.rank, factors.alpha))  # for vLLM
-            sizes.append(_Size(re.escape(name), factors.rank, factors.alpha, len(split)))  # for PEFT
-
-    ordinary = [each for site, each in adapter.items() if not isinstance(projections[site.projection], GroupedLinear)]
-    ((rank, alpha), _), *_ = Counter((each.rank, each.alpha) for each in ordinary or sizes).most_common()
-    config = {
+def write_adapter(folder: Path, inventory: Inventory, adapter: Adapter, export: Export) -> None:
+    export.check(inventory)
+    if export.layout == "inkling":
+        tensors, config = _native(inventory, adapter)
+    else:
+        pairs = list(_pairs(inventory, _completed(inventory, by_weight(adapter)), export.layout))
+        if export.uniform_rank:
+            size = common_size(each.factors for each in pairs)
+            pairs = [each._replace(factors=resized(each.factors, *size)) for each in pairs]
+        tensors, config = _tensors(inventory, pairs, export.layout), _config(pairs, export)
+    common = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
-        "base_model_name_or_path": base_model,
-        "r": rank,
-        "lora_alpha": _tidy(alpha),
-        # PEFT refuses dropout on a stacked weight.
-        "lora_dropout": dropout if len(ordinary) == len(adapter) and not parameters else 0.0,
+        "base_model_name_or_path": export.base_model,
         "bias": "none",
+    }
+    write_tensors(folder / WEIGHTS_FILE, tensors)
+    (folder / CONFIG_FILE).write_text(json.dumps(common | config, indent=2) + "\n")
+
+
+def _completed(inventory: Inventory, adapter: dict[str, Parts]) -> dict[str, Parts]:
+    """In the model's order. Servers fuse q, k and v, and an expert's projections, so the untrained ones are zeros."""
+
+    def set_of(weight: Weight) -> tuple[str, str]:
+        return weight.block, "stacks" if weight.is_stack else "qkv" if weight.leaf in _QKV else weight.leaf
+
+    examples = {set_of(inventory.weights[name]): next(iter(parts.values())) for name, parts in adapter.items()}
+    return {
+        name: adapter.get(name) or {WHOLE: zeros(weight, WHOLE, examples[set_of(weight)])}
+        for name, weight in inventory.weights.items()
+        if set_of(weight) in examples
+    }
+
+
+def _pairs(inventory: Inventory, adapter: dict[str, Parts], layout: Layout) -> Iterator[_Pair]:
+    # The layouts that PEFT does not load are for servers, which go by the checkpoint's module names.
+    naming, has_stacks = inventory.naming, any(inventory.weights[name].is_stack for name in adapter)
+    is_served = has_stacks and layout not in ("fused", naming.auto_layout) and not naming.has_inkling_layout
+    for name, parts in adapter.items():
+        weight = inventory.weights[name]
+        module = naming.renamed(f"{name}.")[:-1] if is_served else name
+        if not weight.is_stack:
+            yield _Pair(
+                weight,
+                f"{module}.weight" if weight.kind == "router" and naming.in_transformers else module,
+                parts[WHOLE],
+            )
+        elif layout == "fused":
+            yield _Pair(weight, module, whole(weight, parts))
+        else:
+            parts = split(weight, parts)
+            rank, scale = common_size(parts.values())  # PEFT fuses gate and up, which needs them alike
+            for piece in weight.pieces:
+                factors = resized(
+                    parts.get(piece.part) or zeros(weight, piece.part, next(iter(parts.values()))), rank, scale
+                )
+                if layout == "per_expert":
+                    leaf, factors = inventory.expert_leaf(piece), expanded(weight, factors)
+                else:
+                    leaf = NUMBERED_LEAVES[HF_LEAVES.index(piece.name.rpartition(".")[2])]
+                    factors = inkling.require_shared_outer(weight, factors, layout)
+                yield _Pair(weight, f"{module.rpartition('.')[0]}.{leaf}", factors)
+
+
+def _tensors(inventory: Inventory, pairs: list[_Pair], layout: Layout) -> dict[str, Tensor]:
+    found: dict[str, tuple[Tensor, Tensor]] = {}
+    depths = Counter(each.weight.block for each in pairs if each.weight.is_stack)
+    for weight, module, factors in pairs:
+        a, b, (block, _, leaf) = factors.a, factors.b, module.rpartition(".")
+        if not weight.is_stack or layout == "shared_outer":
+            found[module.removesuffix(".weight")] = a, b
+        elif layout == "per_expert":
+            found |= {f"{block}.{expert}.{leaf}": pair for expert, pair in enumerate(zip(a, b, strict=True))}
+        else:  # PEFT wraps the block once a parameter, the first innermost. B's columns are rank-major.
+            depths[block] -= 1
+            b = alternate_rows(b) if has_interleaved_module(inventory, weight) else b
+            found[block + ".base_layer" * depths[block]] = a.flatten(0, 1), b.permute(1, 2, 0).flatten(1)
+    return {
+        f"{KEY_PREFIX}{module}.lora_{side}.weight": each
+        for module, pair in found.items()
+        for side, each in zip("AB", pair, strict=True)
+    }
+
+
+def _config(pairs: list[_Pair], export: Export) -> dict[str, Any]:
+    modules, parameters, sizes = [], [], []
+    for weight, module, factors in pairs:
+        # With an expert's index in a target, PEFT drops the experts.
+        is_parameter = module.endswith(".weight") or (weight.is_stack and export.layout == "fused")
+        parameters.append(module) if is_parameter else modules.append(module)
+        pattern, size = re.escape(module), (factors.rank, factors.alpha)
+        if weight.is_stack and export.layout == "per_expert":
+            block, _, leaf = module.rpartition(".")
+            pattern = rf"{re.escape(block)}\.\d+\.{leaf}"  # for vLLM
+            sizes.append(_Size(re.escape(weight.name), *size, len(weight.pieces)))  # for PEFT
+        sizes.append(_Size(pattern, *size))
+    ordinary = [each for each in pairs if not each.weight.is_stack]
+    ((rank, alpha), _), *_ = Counter(
+        (each.factors.rank, _tidy(each.factors.alpha)) for each in ordinary or pairs
+    ).most_common()
+    return {
+        "peft_version": _PEFT_VERSION,
+        "r": rank,
+        "lora_alpha": alpha,
+        # PEFT refuses dropout on a stacked weight.
+        "lora_dropout": export.dropout if len(ordinary) == len(pairs) and not parameters else 0.0,
         "use_rslora": False,
         "inference_mode": True,
         "target_modules": modules,
@@ -88,60 +189,26 @@ def write_adapter(
         "rank_pattern": _pattern({size: size.rank for size in sizes}, rank),
         "alpha_pattern": _pattern({size: size.alpha for size in sizes}, alpha),
     }
-    write_tensors(folder / WEIGHTS_FILE, tensors)
-    (folder / CONFIG_FILE).write_text(json.dumps(config, indent=2) + "\n")
 
 
-def _by_projection(adapter: Adapter, projections: dict[str, Projection]) -> dict[str, dict[str, Factors]]:
-    """Each projection's factors by part, in the model's order, with zeros for the untrained members of a set."""
-    found: dict[str, dict[str, Factors]] = defaultdict(dict)
-    for site, factors in adapter.items():
-        found[site.projection][site.part] = factors
-    for site, factors in adapter.items():
-        for names in _TOGETHER:
-            for name in (name for name in names if site.projection.endswith(f".{name}")):
-                for sibling in (site.projection.removesuffix(name) + other for other in names):
-                    if sibling not in found:
-                        found[sibling][WHOLE] = _zeros(projections[sibling], WHOLE, factors)
-    return {name: found[name] for name in projections if name in found}
-
-
-def _zeros(projection: Projection, part: str, like: Factors) -> Factors:
-    a, b = (like.a.new_zeros(shape) for shape in projection.factor_shapes(part, like.rank))
-    return Factors(a, b, like.alpha)
-
-
-def _stack_parts(projection: Projection, parts: dict[str, Factors]) -> Factors:
-    """One pair with the parts' update: their A's stacked, and B block-diagonal."""
-    if WHOLE in parts:
-        return parts[WHOLE]
-    height, scale = projection.weight.shape[-2], next(iter(parts.values())).scale
-    blocks = [
-        F.pad(factors.b * (factors.scale / scale), (0, 0, rows.start, height - rows.stop))
-        for factors, rows in zip(parts.values(), map(projection.columns, parts), strict=True)
-    ]
-    a = torch.cat([factors.a for factors in parts.values()], dim=1)
-    return Factors(a, torch.cat(blocks, dim=2), scale * a.shape[1])
-
-
-def _equal_parts(projection: Projection, parts: dict[str, Factors]) -> dict[str, Factors]:
-    """A pair for every part, all of one rank and scale, as PEFT needs to fuse them."""
-    if whole := parts.get(WHOLE):
-        return {part: Factors(whole.a, whole.b[:, projection.columns(part)], whole.alpha) for part in projection.parts}
-    widest = max(parts.values(), key=lambda factors: factors.rank)
-    equal = {}
-    for part in projection.parts:
-        factors = parts.get(part) or _zeros(projection, part, widest)
-        extra, b = widest.rank - factors.rank, factors.b * (factors.scale / widest.scale)
-        equal[part] = Factors(F.pad(factors.a, (0, 0, 0, extra)), F.pad(b, (0, extra)), widest.alpha)
-    return equal
+def _native(inventory: Inventory, adapter: Adapter) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    pairs = dict(inkling.native_pairs(inventory, by_weight(adapter)))
+    rank, scale = common_size(pairs.values())
+    exact: dict[str, Tensor] = {}
+    for module, pair in pairs.items():
+        pair = resized(pair, rank, scale)
+        exact |= {f"{module}.lora_A.weight": pair.a, f"{module}.lora_B.weight": pair.b}
+    tensors = {name: each.bfloat16() for name, each in exact.items()}
+    if not all(torch.equal(each.float(), exact[name]) for name, each in tensors.items()):
+        log.warning("Inkling's format is bf16, so the factors were rounded.")
+    return tensors, {"r": rank, "lora_alpha": _tidy(rank * scale), "lora_dropout": 0.0, "target_modules": sorted(pairs)}
 
 
 def _pattern(values: dict[_Size, float], default: float) -> dict[str, float]:
     """The values that differ from `default`: under one key where all layers agree, else under a key a layer."""
     by_kind: dict[str, dict[_Size, float]] = defaultdict(dict)
     for size, value in values.items():
-        by_kind[re.sub(r"^model\\\.layers\\\.\d+\\\.", "", size.pattern)][size] = _tidy(value)
+        by_kind[re.sub(r"^.*layers\\\.\d+\\\.", "", size.pattern)][size] = _tidy(value)
     pattern = {}
     for kind, layers in by_kind.items():
         for size, value in layers.items():

@@ -1,6 +1,6 @@
 """The commands' arguments and exit codes. What they do is in `commands`, which is slow to import."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import typer
 
@@ -17,6 +17,8 @@ Arguments = Annotated[
         metavar="[RECIPE.yaml] [key=value ...]", help="Dotted keys override the recipe.", show_default=False
     ),
 ]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+Names = Literal["hf", "checkpoint", "megatron", "megatron-canonical", "tinker"]
 
 app = typer.Typer(
     help="Fine-tune dense and Mixture-of-Experts language models, with LoRA or in full.",
@@ -27,6 +29,10 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
+adapter = typer.Typer(
+    help="Inspect, convert or merge the adapter= of a model=.", no_args_is_help=True, rich_markup_mode=None
+)
+app.add_typer(adapter, name="adapter")
 
 
 @app.command(epilog=settings_help())
@@ -48,9 +54,7 @@ def generate(arguments: Arguments = None) -> None:
 
 
 @app.command("eval", epilog=settings_help())
-def evaluate(
-    arguments: Arguments = None, as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False
-) -> None:
+def evaluate(arguments: Arguments = None, as_json: AsJson = False) -> None:
     """Print loss, reward or accuracy on data.eval, base beside adapter."""
     _run("evaluate", arguments, as_json=as_json)
 
@@ -67,11 +71,42 @@ def verify(arguments: Arguments = None) -> None:
     _run("verify", arguments)
 
 
+@app.command(epilog=settings_help())
+def targets(
+    arguments: Arguments = None, names: Annotated[Names, typer.Option(help="Whose names to print.")] = "hf"
+) -> None:
+    """Print what lora.targets and lora.exclude select, from config.json alone."""
+    _run("targets", arguments, names=names)
+
+
+@adapter.command(epilog=settings_help())
+def inspect(arguments: Arguments = None, as_json: AsJson = False) -> None:
+    """Print an adapter's layout and sizes, and which tools will load it rightly."""
+    _run("inspect", arguments, as_json=as_json)
+
+
+@adapter.command(epilog=settings_help())
+def convert(arguments: Arguments = None) -> None:
+    """Write the same update to output, in the layout lora.export."""
+    _run("convert", arguments)
+
+
+@adapter.command(epilog=settings_help())
+def merge(arguments: Arguments = None) -> None:
+    """Write the model to output, with the adapter added into its weights."""
+    _run("merge", arguments)
+
+
 def _run(name: str, arguments: list[str] | None, **options: Any) -> None:
     show_logs()
     try:
         settings = parse_arguments(arguments or [])
         warn_of_unread(name, arguments or [])
+        if name in ("targets", "inspect", "convert", "merge"):
+            from graftwork.cli import adapters
+
+            getattr(adapters, name)(settings, **options)
+            return
         from graftwork.cli.ranks import run_command
 
         raise typer.Exit(run_command(name, settings, options))

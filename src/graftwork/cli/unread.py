@@ -18,10 +18,18 @@ _UNREAD = {
     "evaluate": (*_TRAINING, "prompt"),
     "data": (*_TRAINING, "prompt", "seed", "adapter", "moe.", "train.", "rl.", "dpo.", "data.holdout", "parallel."),
 }
+# These commands read so little that it is listed instead.
+_READ = {
+    "targets": ("model", "lora.targets", "lora.exclude", "lora.experts"),
+    "inspect": ("model", "adapter"),
+    "convert": ("model", "adapter", "output", "lora.export", "lora.uniform_rank"),
+    "merge": ("model", "adapter", "output", "dtype"),
+}
 
 
 def warn_of_unread(command: str, arguments: Sequence[str]) -> None:
     keys = [argument.partition("=")[0] for argument in arguments if "=" in argument]
     prefixes = _UNREAD.get(command, ()) + (("data.eval",) if command == "generate" and "prompt" in keys else ())
-    if unread := [key for key in keys if key.startswith(prefixes)]:
+    unread = [key for key in keys if key.startswith(prefixes) or key not in _READ.get(command, keys)]
+    if unread := [key for key in unread if key != "lora.fused_columns"]:  # it goes with adapter=
         log.warning("This command does not read %s.", ", ".join(unread))

@@ -109,13 +109,19 @@ class LoraSettings(Section):
     dropout: Fraction = _setting(0.0, "Dropout on each adapter's input, experts included")
     targets: Names = _setting(("all-linear",), "Groups (attn, mlp, unembed), names or globs; all-linear is attn,mlp")
     exclude: Names = _setting((), "Groups, names or globs to take out of the targets")
-    experts: Literal["fused", "separate"] = _setting("fused", "One A for an expert's gate and up, or one each")
+    experts: Literal["fused", "separate", "shared_outer"] = _setting(
+        "fused", "One A for an expert's gate and up, one each, or the hidden-side factors shared by all experts"
+    )
     moe_rank_scaling: bool = _setting(False, "Routed experts get rank // top-k; alpha stays")
     rslora: bool = _setting(False, "Scale by alpha / sqrt(rank)")
     rank_pattern: dict[str, Rank] = _setting({}, "Other ranks by group, name or glob; the first match holds")
     alpha_pattern: dict[str, PositiveAmount] = _setting({}, "Other alphas, in the same way")
-    export: Literal["auto", "per_expert", "fused"] = _setting(
+    export: Literal["auto", "per_expert", "fused", "shared_outer", "inkling"] = _setting(
         "auto", "Layout of exported expert tensors; auto is the one that PEFT loads exactly"
+    )
+    uniform_rank: bool = _setting(False, "Export with one rank and alpha, for readers that ignore patterns")
+    fused_columns: Literal["by_rank", "by_expert"] = _setting(
+        "by_rank", "The order of a fused B's columns in adapter: PEFT's, or that of older Unsloth versions"
     )
 
 
@@ -245,6 +251,8 @@ class Settings(Section):
     def _check_tuning(self) -> Self:
         if self.tuning == "lora" and self.moe.aux_loss_coef:
             raise ValueError("moe.aux_loss_coef trains the router, which is frozen under LoRA; set tuning=full")
+        if self.lora.fused_columns != "by_rank" and not self.adapter:
+            raise ValueError("lora.fused_columns describes adapter=, which is not set")
         if self.tuning == "full" and self.adapter:
             raise ValueError("tuning=full trains no adapter; remove adapter=, or set tuning=lora")
         if self.tuning == "full" and (changed := self.lora.model_dump(exclude_defaults=True)):

@@ -7,23 +7,23 @@ from datetime import datetime
 from functools import cached_property
 
 from graftwork.checkpoint.base import BaseWeights
-from graftwork.checkpoint.peft_import import read_adapter, warn_of_another_base
+from graftwork.checkpoint.peft_export import Export
+from graftwork.checkpoint.peft_import import read_adapter
 from graftwork.config.settings import Settings
 from graftwork.data.encoder import RowEncoder
 from graftwork.errors import UserError
+from graftwork.hub import recorded_name
 from graftwork.models.decoder import Decoder
-from graftwork.models.family import ExpertLayout
 from graftwork.models.layouts import check_layout, stage_layers
 from graftwork.models.source import ModelSource
 from graftwork.models.spec import DecoderSpec
 from graftwork.nn.adapter import Adapter, Factors, Site
-from graftwork.nn.linear import GroupedLinear
 from graftwork.ops.runtime import choose_runtime
 from graftwork.parallel import job
 from graftwork.parallel.degrees import Degrees
-from graftwork.paths import user_path
 from graftwork.rollout.cache import PAGE, page_budget, pages_for
-from graftwork.targets.plan import Size, check_warm_start, describe, initialize, plan_adapter
+from graftwork.targets.inventory import Inventory
+from graftwork.targets.plan import Size, check_warm_start, describe, initialize, plan_adapter, sizes_of
 
 log = logging.getLogger(__name__)
 
@@ -43,31 +43,31 @@ class Blueprint:
         check_layout(spec, self.degrees, job.started_ranks(), samples=settings.is_rl)
         self.runtime = choose_runtime(settings)
         self.decoder = Decoder(spec, self.runtime)
-        self._projections = self.decoder.projections()
+        self.inventory = Inventory(self.source.config, self.source.folder / "config.json")
         if trainable:
             self._check_trainable()
         self.warm_start: Adapter = {}
         self.plan: dict[Site, Size] = {}
         if settings.adapter:
-            self.warm_start = read_adapter(settings.adapter, self.decoder, lambda name: self.base.read(name))
-            self.plan = {site: Size(each.rank, each.alpha) for site, each in self.warm_start.items()}
-            warn_of_another_base(settings.adapter, self.base_name)
+            self.warm_start = read_adapter(settings, self.inventory).adapter
+            self.plan = sizes_of(self.warm_start)
             if trainable:
-                check_warm_start(self.decoder, settings.lora, self.warm_start)
+                check_warm_start(self.inventory, settings.lora, self.warm_start)
         elif trainable and settings.tuning == "lora":
-            self.plan = plan_adapter(self.decoder, settings.lora)
+            self.plan = plan_adapter(self.inventory, settings.lora)
         if trainable:
             self._check_export()
 
     @cached_property
     def base(self) -> BaseWeights:
         """Opened late: for a hub model this is the long download."""
-        return BaseWeights(self.source, self.decoder)
+        return BaseWeights(self.source, self.inventory, self.decoder)
 
     @property
-    def expert_layout(self) -> ExpertLayout:
-        asked = self.settings.lora.export
-        return self.source.family.expert_layout if asked == "auto" else asked
+    def export(self) -> Export:
+        lora = self.settings.lora
+        layout = self.inventory.naming.auto_layout if lora.export == "auto" else lora.export
+        return Export(layout, lora.uniform_rank, recorded_name(self.source.name), lora.dropout)
 
     @property
     def micro_batch_tokens(self) -> int:
@@ -75,17 +75,11 @@ class Blueprint:
         dense_on_cpu = self.runtime.device.type == "cpu" and self.decoder.spec.moe is None
         return self.settings.train.micro_batch_tokens or DEFAULT_MICRO_BATCH_TOKENS // (2 if dense_on_cpu else 1)
 
-    @property
-    def base_name(self) -> str:
-        """The model's name as an adapter records it, good from any working directory."""
-        path = user_path(self.source.name)
-        return str(path.resolve()) if path.is_dir() else self.source.name
-
     def start_factors(self, site: Site) -> Factors:
         """Whole, so that no layout changes them."""
         if self.warm_start:
             return self.warm_start[site]
-        return initialize(self._projections[site.projection], site, self.plan[site], self.settings.seed)
+        return initialize(self.inventory.weights[site.projection], site, self.plan[site], self.settings.seed)
 
     def start_fingerprint(self) -> str:
         digest = hashlib.sha256()
@@ -124,8 +118,10 @@ class Blueprint:
         """What a run will train, and with which kernels, for people to read."""
         decoder, runtime = self.decoder, self.runtime
         total = sum(parameter.numel() for parameter in decoder.base_parameters().values())
+        weights = self.inventory.weights
         shapes = (
-            self._projections[site.projection].factor_shapes(site.part, size.rank) for site, size in self.plan.items()
+            weights[site.projection].factor_shapes(site.part, size.rank, size.is_shared)
+            for site, size in self.plan.items()
         )
         trained = total if self.tunes_base else sum(math.prod(a) + math.prod(b) for a, b in shapes)
         kernel = f", {runtime.experts} experts" if decoder.spec.moe else ""
@@ -159,11 +155,16 @@ class Blueprint:
             raise UserError(f"moe.{next(iter(given))} is for routed experts, and this model has none. Remove it.")
 
     def _check_export(self) -> None:
-        has_experts = any(isinstance(self._projections[site.projection], GroupedLinear) for site in self.plan)
-        if has_experts and self.expert_layout == "per_expert" != self.source.family.expert_layout:
+        self.export.check(self.inventory)
+        stacks = [size for site, size in self.plan.items() if self.inventory.weights[site.projection].is_stack]
+        layout = self.export.layout
+        if layout == "shared_outer" and not all(size.is_shared for size in stacks):
+            raise UserError(
+                "lora.export=shared_outer can hold only experts that were trained with lora.experts=shared_outer."
+            )
+        if stacks and layout not in ("fused", self.inventory.naming.auto_layout):
             log.warning(
-                "PEFT drops per-expert tensors for %s: this export is for vLLM and SGLang. PEFT needs fused.",
-                self.source.family.model_type,
+                "PEFT drops %s experts on %s: this export is for vLLM and SGLang.", layout, self.inventory.model_type
             )
 
 

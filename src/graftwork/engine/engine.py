@@ -228,8 +228,7 @@ class Engine:
                 if a is not None and b is not None:
                     adapter[site] = Factors(a, b, size.alpha)
             if self.rank == 0:
-                layout, dropout = blueprint.expert_layout, settings.lora.dropout
-                write_adapter(scratch, blueprint.decoder, adapter, layout, blueprint.base_name, dropout)
+                write_adapter(scratch, blueprint.inventory, adapter, blueprint.export)
 
     @cached_property
     def _optimizer(self) -> Optimizer:

@@ -1,11 +1,10 @@
-"""What families have in common: the usual fields of config.json, and the form of their tensor tables.
+"""What families have in common: the usual fields of config.json.
 
 A family subclasses `Family`, states the fields and defaults in which it differs, and says which parts a layer has.
 """
 
-from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, ClassVar, Literal, Self
+from typing import Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, PositiveFloat, PositiveInt, field_validator, model_validator
 
@@ -17,7 +16,6 @@ from graftwork.nn.moe import MoeSpec
 from graftwork.ops.activation import ACTIVATIONS
 
 LayerType = Literal["full_attention", "sliding_attention"]
-ExpertLayout = Literal["per_expert", "fused"]
 
 # Fields that change the maths in ways that no family here has, with the values that leave it alone.
 _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
@@ -28,24 +26,8 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
 }
 
 
-@dataclass(frozen=True)
-class Stored:
-    """A parameter that checkpoints hold under other names. Loading and saving both derive from this.
-
-    Both sides are the ends of names. Several `tensors` are equal blocks of the output rows, in order; `{expert}` in
-    them means one tensor an expert.
-    """
-
-    parameter: str
-    tensors: tuple[str, ...]
-
-
 class Family(BaseModel):
     model_config = ConfigDict(frozen=True)
-
-    tensor_table: ClassVar[tuple[Stored, ...]] = ()
-    # The layout of expert adapters that PEFT loads exactly, and that most servers take.
-    expert_layout: ClassVar[ExpertLayout] = "fused"
 
     model_type: str
     vocab_size: PositiveInt

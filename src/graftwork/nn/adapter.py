@@ -38,6 +38,11 @@ class Factors:
     alpha: float
 
     @property
+    def is_shared(self) -> bool:
+        """One of the two has a single entry, which serves all experts."""
+        return self.a.shape[:-2] != self.b.shape[:-2]
+
+    @property
     def rank(self) -> int:
         return self.a.shape[-2]
 

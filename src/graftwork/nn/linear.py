@@ -52,7 +52,7 @@ class Projection(Weighted):
         width //= len(self.parts)
         return slice(self.parts.index(part) * width, (self.parts.index(part) + 1) * width)
 
-    def factor_shards(self, part: str, rank: int) -> tuple[Shard, Shard]:
+    def factor_shards(self, part: str, rank: int, shared: bool = False) -> tuple[Shard, Shard]:
         weight, summed = self.shards["weight"], self.split.ranks
         a, b = weight.region.with_axis(-2, rank), weight.region.with_axis(-1, rank)
         if part != WHOLE:  # the parts are cut alike, so each as the first
@@ -62,12 +62,8 @@ class Projection(Weighted):
             return replace(weight, region=a, partial=summed), replace(weight, region=b)
         return replace(weight, region=a), replace(weight, region=b, partial=summed)
 
-    def factor_shapes(self, part: str, rank: int) -> tuple[tuple[int, ...], tuple[int, ...]]:
-        a, b = self.factor_shards(part, rank)
-        return a.region.shape, b.region.shape
-
     def attach(self, slot: str, site: Site, whole: Factors, dropout: float, device: torch.device) -> LowRank:
-        low_rank = LowRank(site, whole, self.factor_shards(site.part, whole.rank), dropout, device)
+        low_rank = LowRank(site, whole, self.factor_shards(site.part, whole.rank, whole.is_shared), dropout, device)
         self.adapters[slot] = nn.ModuleDict(self.attached(slot) | {site.part: low_rank})
         return low_rank
 
@@ -105,6 +101,22 @@ class Linear(Projection):
 class GroupedLinear(Projection):
     """One weight an expert, applied to rows that are sorted by expert."""
 
+    def __init__(
+        self, shape: Sequence[int], side: Literal["outputs", "inputs"], mesh: Mesh, parts: Sequence[str] = ()
+    ) -> None:
+        region = Region.whole(shape).cut(0, mesh.expert_rank, mesh.degrees.ep)
+        super().__init__(region, Split(side, mesh.expert_tensor), mesh.expert_data, parts)
+        self._mesh = mesh
+
+    def factor_shards(self, part: str, rank: int, shared: bool = False) -> tuple[Shard, Shard]:
+        """The shared factor faces the hidden state, so it is never cut. All the stage's ranks add to its gradient."""
+        a, b = super().factor_shards(part, rank)
+        if not shared:
+            return a, b
+        is_a = self.split.side == "outputs"
+        outer = Shard((a if is_a else b).region.with_axis(0, 1), self._mesh.tensor, self._mesh.data)
+        return (outer, b) if is_a else (a, outer)
+
     def forward(self, x: Tensor, routes: Routes, use: AdapterUse, kernel: GroupedKernel) -> Tensor:
         y = grouped_linear(x, self.weight.to(x.dtype), routes, kernel)
         for term in self.terms(use, x.dtype):
@@ -113,4 +125,6 @@ class GroupedLinear(Projection):
         return y
 
     def stacked(self, use: AdapterUse, dtype: torch.dtype) -> StackedProjection:
-        return StackedProjection(self.weight.to(dtype), self.terms(use, dtype))
+        each = len(self.weight), -1, -1
+        terms = [replace(term, a=term.a.expand(each), b=term.b.expand(each)) for term in self.terms(use, dtype)]
+        return StackedProjection(self.weight.to(dtype), terms)

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from graftwork.batch.layout import AdapterUse
 from graftwork.batch.noise import draw
-from graftwork.nn.linear import GroupedLinear, Linear, Split
+from graftwork.nn.linear import GroupedLinear, Linear
 from graftwork.nn.recompute import call
 from graftwork.ops.activation import GatedActivation
 from graftwork.ops.grouped import Routes
@@ -24,7 +24,6 @@ from graftwork.parallel.degrees import Degrees
 from graftwork.parallel.dispatch import AllToAll, Dispatcher
 from graftwork.parallel.hybridep import HybridEp
 from graftwork.parallel.mesh import Mesh
-from graftwork.parallel.shard import Region
 
 GATE, UP = "gate_proj", "up_proj"
 
@@ -73,12 +72,8 @@ class Experts(nn.Module):
         self.activation, self.kernel = spec.activation, kernel
         self.count = spec.experts // mesh.degrees.ep
         self.first = mesh.expert_rank * self.count
-        up, down = (
-            Region.whole([spec.experts, *shape]).cut(0, mesh.expert_rank, mesh.degrees.ep)
-            for shape in ((2 * spec.width, hidden), (hidden, spec.width))
-        )
-        self.gate_up_proj = GroupedLinear(up, Split("outputs", mesh.expert_tensor), mesh.expert_data, (GATE, UP))
-        self.down_proj = GroupedLinear(down, Split("inputs", mesh.expert_tensor), mesh.expert_data)
+        self.gate_up_proj = GroupedLinear((spec.experts, 2 * spec.width, hidden), "outputs", mesh, (GATE, UP))
+        self.down_proj = GroupedLinear((spec.experts, hidden, spec.width), "inputs", mesh)
 
     def forward(self, x: Tensor, gates: Tensor, routes: Routes, use: AdapterUse) -> Tensor:
         if use.noise is not None:

@@ -54,7 +54,9 @@ class Routes:
 
 
 def grouped_linear(x: Tensor, weight: Tensor, routes: Routes, kernel: GroupedKernel) -> Tensor:
-    """Each expert's rows of x [N, in] times its weight [E, out, in] -> [N, out]."""
+    """Each expert's rows of x [N, in] times its weight [E, out, in] -> [N, out]. One weight may serve them all."""
+    if len(weight) == 1:
+        return F.linear(x, weight[0])
     if kernel == "loop":
         return torch.cat([F.linear(*pair) for pair in zip(x.split(routes.sizes), weight.unbind(), strict=True)])
 

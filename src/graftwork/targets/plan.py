@@ -11,10 +11,10 @@ import torch
 from graftwork.batch.noise import key_of
 from graftwork.config.settings import LoraSettings
 from graftwork.errors import UserError
-from graftwork.models.decoder import Decoder
 from graftwork.nn.adapter import Adapter, Factors, Site
-from graftwork.nn.linear import GroupedLinear, Projection
+from graftwork.targets.inventory import Inventory, within_layer
 from graftwork.targets.select import Catalogue
+from graftwork.targets.weight import Weight
 
 log = logging.getLogger(__name__)
 Value = TypeVar("Value")
@@ -30,28 +30,35 @@ SHAPE_KEYS = (*_SITE_KEYS, *_PART_KEYS, *_RANK_KEYS, *_ALPHA_KEYS)
 class Size(NamedTuple):
     rank: int
     alpha: float  # the scale is always alpha / rank: rsLoRA is folded in
+    is_shared: bool = False  # all experts have one outer factor
 
     @property
     def scale(self) -> float:
         return self.alpha / self.rank
 
 
-def plan_adapter(decoder: Decoder, lora: LoraSettings) -> dict[Site, Size]:
-    catalogue = Catalogue(decoder)
+def plan_adapter(inventory: Inventory, lora: LoraSettings) -> dict[Site, Size]:
+    catalogue = Catalogue(inventory)
     sites = catalogue.select(lora.targets, lora.exclude)
-    if lora.experts == "separate":
+    for site in (site for site in sites if inventory.weights[site.projection].kind == "tower"):
+        raise UserError(f"{site.name} is in a tower, which is not trained. Leave it out.")
+    if lora.experts != "fused":
         sites = [part for site in sites for part in catalogue.parts(site) or [site]]
-    return _sizes(decoder, catalogue, sites, lora)
+    return _sizes(inventory, catalogue, sites, lora)
 
 
-def initialize(projection: Projection, site: Site, size: Size, seed: int) -> Factors:
+def sizes_of(adapter: Adapter) -> dict[Site, Size]:
+    return {site: Size(each.rank, each.alpha, each.is_shared) for site, each in adapter.items()}
+
+
+def initialize(weight: Weight, site: Site, size: Size, seed: int) -> Factors:
     """A is uniform within 1 / sqrt(in), as in PEFT, and B is zero. A site's values depend on its name and the seed."""
-    a_shape, b_shape = projection.factor_shapes(site.part, size.rank)
+    a_shape, b_shape = weight.factor_shapes(site.part, size.rank, size.is_shared)
     generator, bound = torch.Generator().manual_seed(key_of(seed, "lora", site.name)), a_shape[-1] ** -0.5
     return Factors(torch.empty(a_shape).uniform_(-bound, bound, generator=generator), torch.zeros(b_shape), size.alpha)
 
 
-def check_warm_start(decoder: Decoder, lora: LoraSettings, adapter: Adapter) -> None:
+def check_warm_start(inventory: Inventory, lora: LoraSettings, adapter: Adapter) -> None:
     """Refuses settings that were given and that the adapter contradicts, since they would have no effect."""
 
     def refuse(keys: Iterable[str], fact: str) -> None:
@@ -60,7 +67,7 @@ def check_warm_start(decoder: Decoder, lora: LoraSettings, adapter: Adapter) -> 
 
     if not lora.model_fields_set & set(SHAPE_KEYS):
         return
-    catalogue = Catalogue(decoder)
+    catalogue = Catalogue(inventory)
     sites = [site for site in catalogue.sites if site in adapter]
 
     def blocks(among: Iterable[Site]) -> set[Site]:
@@ -69,10 +76,12 @@ def check_warm_start(decoder: Decoder, lora: LoraSettings, adapter: Adapter) -> 
     trained = blocks(sites)
     if different := blocks(catalogue.select(lora.targets, lora.exclude)) ^ trained:
         refuse(_SITE_KEYS, f"its targets differ from the settings' in {min(different).name}")
-    for site, size in _sizes(decoder, catalogue, sites, lora).items():
+    for site, size in _sizes(inventory, catalogue, sites, lora).items():
         factors, whole = adapter[site], Site(site.projection)
         parts, kind = catalogue.parts(whole), "fused" if site == whole else "separate"
-        if parts and trained.issuperset(parts) and kind != lora.experts:
+        if factors.is_shared != size.is_shared:
+            refuse(_PART_KEYS, f"its experts are {'not ' * size.is_shared}shared-outer")
+        if parts and trained.issuperset(parts) and kind != lora.experts and not size.is_shared:
             refuse(_PART_KEYS, f"its experts are {kind}")
         if size.rank != factors.rank:
             refuse(_RANK_KEYS, f"{site.name} has rank {factors.rank}")
@@ -85,35 +94,39 @@ def describe(plan: Mapping[Site, Size]) -> str:
     """A line for each rank and scale, with the sites that have it."""
     lines: dict[str, Counter[str]] = {}
     for site, size in plan.items():
-        kind = ".".join(site.name.split(".")[4:]) or site.name
-        lines.setdefault(f"rank {size.rank}, scale {size.scale:.4g}", Counter())[kind] += 1
+        kind = within_layer(site.name)[1].split(".", 1)[-1]
+        lines.setdefault(f"rank {size.rank}, scale {size.scale:.4g}{', shared-outer' * size.is_shared}", Counter())[
+            kind
+        ] += 1
     return "\n".join(
         f"{size}: {', '.join(f'{kind} ({count})' for kind, count in kinds.items())}" for size, kinds in lines.items()
     )
 
 
-def _sizes(decoder: Decoder, catalogue: Catalogue, sites: list[Site], lora: LoraSettings) -> dict[Site, Size]:
-    projections = decoder.projections()
-    experts = {site for site in sites if isinstance(projections[site.projection], GroupedLinear)}
+def _sizes(inventory: Inventory, catalogue: Catalogue, sites: list[Site], lora: LoraSettings) -> dict[Site, Size]:
+    experts = {site for site in sites if inventory.weights[site.projection].is_routed}
     if not experts and (lora.moe_rank_scaling or lora.experts != "fused"):
         key = "moe_rank_scaling" if lora.moe_rank_scaling else "experts"
         raise UserError(f"lora.{key} is for routed experts, and no target is one. Remove it.")
     expert_rank = lora.rank
-    if lora.moe_rank_scaling and (moe := decoder.spec.moe):
-        expert_rank, remainder = divmod(lora.rank, moe.top_k)
+    if lora.moe_rank_scaling:
+        expert_rank, remainder = divmod(lora.rank, inventory.top_k)
         if not expert_rank:
-            raise UserError(f"lora.moe_rank_scaling leaves experts rank 0. Set lora.rank to at least {moe.top_k}.")
+            raise UserError(
+                f"lora.moe_rank_scaling leaves experts rank 0. Set lora.rank to at least {inventory.top_k}."
+            )
         if remainder:
             log.warning(
-                "Top-k %d does not divide lora.rank=%d: experts get rank %d.", moe.top_k, lora.rank, expert_rank
+                "Top-k %d does not divide lora.rank=%d: experts get rank %d.", inventory.top_k, lora.rank, expert_rank
             )
 
     ranks = _by_pattern(catalogue, sites, "lora.rank_pattern", lora.rank_pattern)
     alphas = _by_pattern(catalogue, sites, "lora.alpha_pattern", lora.alpha_pattern)
     sizes = {}
     for site in sites:
+        is_shared = lora.experts == "shared_outer" and inventory.weights[site.projection].is_stack
         rank = ranks.get(site, expert_rank if site in experts else lora.rank)
-        sizes[site] = Size(rank, alphas.get(site, lora.alpha) * (math.sqrt(rank) if lora.rslora else 1))
+        sizes[site] = Size(rank, alphas.get(site, lora.alpha) * (math.sqrt(rank) if lora.rslora else 1), is_shared)
     return sizes
 
 

@@ -1,86 +1,119 @@
-"""Resolves groups, names and globs to sites, from the model's structure alone."""
+"""Resolves groups, names and globs to sites. Training, `targets` and the adapter tools all select through this."""
 
 import logging
+import re
 from collections.abc import Iterable, Sequence
 from fnmatch import fnmatchcase
 
 from graftwork.errors import UserError, suggest
-from graftwork.models.decoder import HEAD, Decoder
 from graftwork.nn.adapter import WHOLE, Site
-from graftwork.nn.moe import Router
+from graftwork.targets.inventory import Inventory
+from graftwork.targets.megatron import leaf_names
 
 log = logging.getLogger(__name__)
 
 GROUPS = ("attn", "mlp", "unembed")
-DEFAULT, DEFAULT_GROUPS = "all-linear", ("attn", "mlp")
+DEFAULT = "all-linear"
+_MEGATRON_LEAF = re.compile(r"linear_\w+|output_layer|in_proj")
+
+
+def _has_wildcard(text: str) -> bool:
+    return any(sign in text for sign in "*?[")
 
 
 class Catalogue:
     """Every site that a selection can name, in the model's order."""
 
-    def __init__(self, decoder: Decoder) -> None:
-        blocks = {HEAD: "unembed"}
-        for index, layer in enumerate(decoder.spec.layers):
-            blocks[f"model.layers.{index}.{layer.mixer.name}"] = "attn"
-            blocks[f"model.layers.{index}.{layer.feed_forward.name}"] = "mlp"
-        self._projections = {name: each for name, each in decoder.projections().items() if not isinstance(each, Router)}
-        self._groups = {name: blocks[".".join(name.split(".")[:4])] for name in self._projections}
-        self.sites = [Site(name, part) for name, each in self._projections.items() for part in (WHOLE, *each.parts)]
+    def __init__(self, inventory: Inventory) -> None:
+        self._inventory, self._weights = inventory, inventory.weights
+        self.sites = [Site(name, part) for name, each in self._weights.items() for part in (WHOLE, *each.parts)]
 
     def parts(self, site: Site) -> list[Site]:
         """The named blocks of a whole packed projection."""
-        names = self._projections[site.projection].parts if site.part == WHOLE else ()
-        return [Site(site.projection, part) for part in names]
+        return [Site(site.projection, part) for part in self._weights[site.projection].parts if site.part == WHOLE]
 
     def matches(self, entry: str, site: Site) -> bool:
+        weight = self._weights[site.projection]
         if entry in GROUPS:
-            return self._groups[site.projection] == entry
-        return fnmatchcase(site.name if "." in entry else site.name.rpartition(".")[2], entry)
+            return weight.group == entry
+        if _MEGATRON_LEAF.fullmatch(entry):
+            names = None if self.parts(site) else leaf_names(self._inventory, site)
+            return names is not None and entry in (names.standard, names.canonical)
+        if weight.kind != "projection" and _has_wildcard(entry.rpartition(".")[2]):
+            return False
+        return any(fnmatchcase(name if "." in entry else name.rpartition(".")[2], entry) for name in self._names(site))
 
     def select(self, targets: Sequence[str], exclude: Sequence[str]) -> list[Site]:
         """A packed projection is selected whole when all its parts are."""
+        default = self._inventory.naming.default_groups
         if DEFAULT in targets and len(targets) > 1:
-            raise UserError(
-                f"lora.targets: {DEFAULT} stands alone. Write {','.join(DEFAULT_GROUPS)} beside other names."
-            )
-        entries = DEFAULT_GROUPS if DEFAULT in targets else targets
+            raise UserError(f"lora.targets: {DEFAULT} stands alone. Write {','.join(default)} beside other names.")
+        entries = default if DEFAULT in targets else targets
         matched = {site for entry in entries for site in self.find("lora.targets", entry, self.sites)}
-        matched |= {site for site in self.sites if (parts := self.parts(site)) and matched.issuperset(parts)}
+        paired = [
+            site
+            for site in self.sites
+            if site not in matched and (parts := self.parts(site)) and matched.issuperset(parts)
+        ]
+        if paired and self._inventory.naming.in_transformers:
+            log.warning("Gate and up together select the packed %s and its like.", paired[0].name)
+        matched.update(paired)
         selected = [
             site
             for site in self.sites
             if site in matched and (site.part == WHOLE or Site(site.projection) not in matched)
         ]
-
-        excluded = {site for entry in exclude for site in self._excluded(entry, selected)}
-        named = [entry for entry in entries if entry not in GROUPS and not set(entry) & set("*?[")]
-        for site in selected:
-            if site in excluded and any(self.matches(entry, site) for entry in named):
-                raise UserError(f"{site.name} is both named in lora.targets and excluded. Remove it from one.")
-        kept = [site for site in selected if site not in excluded]
-        if not kept:
-            raise UserError("lora.targets and lora.exclude leave nothing to train.")
-        for site in kept:
-            if any(self.matches(entry, part) for part in self.parts(site) for entry in exclude):
-                log.warning("%s and its like stay trained: lora.exclude must name a packed weight whole.", site.name)
-                break
-        return kept
+        if tower := next((site for site in selected if self._weights[site.projection].kind == "tower"), None):
+            log.warning("lora.targets also names %s, in a tower. Groups stay within the text layers.", tower.name)
+        return self._without(
+            selected, exclude, named=[each for each in entries if each not in GROUPS and not _has_wildcard(each)]
+        )
 
     def find(
         self, setting: str, entry: str, among: Iterable[Site], what: str = "projection of this model"
     ) -> list[Site]:
+        if re.search(r"experts\.[\d?[]", entry):
+            raise UserError(f"{setting}: {entry} picks among a layer's experts, which are adapted all together.")
         if found := [site for site in among if self.matches(entry, site)]:
             return found
-        leaves = list(dict.fromkeys(site.name.rpartition(".")[2] for site in self.sites))
+        plain = (site for site in self.sites if self._weights[site.projection].kind == "projection")
+        leaves = list(dict.fromkeys(name.rpartition(".")[2] for site in plain for name in self._names(site)))
         if "." in entry and any(self.matches(f"*.{entry}", site) for site in self.sites):
             hint = f" An entry with a dot is matched against the whole path: write *.{entry}"
         else:
-            hint = "" if entry in (*leaves, *GROUPS) else suggest(entry, [*leaves, *GROUPS])
+            hint = "" if entry in (*leaves, *GROUPS) else suggest(entry.lower(), [*leaves, *GROUPS])
             hint += f" The groups are {', '.join(GROUPS)}, and the names {', '.join(leaves)}."
         raise UserError(f"{setting}: {entry} matches no {what}.{hint}")
 
-    def _excluded(self, entry: str, selected: list[Site]) -> list[Site]:
-        """An entry that names only parts of packed targets excludes nothing, and `select` says so."""
-        parts = [part for site in selected for part in self.parts(site)]
-        found = set(self.find("lora.exclude", entry, [*selected, *parts], "target"))
-        return [site for site in selected if site in found]
+    def _names(self, site: Site) -> list[str]:
+        """Where a family has a module for each expert, the first stands for all."""
+        weight = self._weights[site.projection]
+        if self._inventory.naming.in_transformers or not weight.is_routed:
+            return [site.name]
+        leaves = [] if self.parts(site) else [self._inventory.expert_leaf(site)]
+        return [f"{weight.block}.{index}{leaf}" for leaf in leaves for index in ("0.", "")]
+
+    def _without(self, selected: list[Site], exclude: Sequence[str], named: Sequence[str]) -> list[Site]:
+        pieces = {site: self.parts(site) or [site] for site in selected}
+        among = list(dict.fromkeys([*selected, *(piece for each in pieces.values() for piece in each)]))
+        excluded = {site for entry in exclude for site in self.find("lora.exclude", entry, among, "target")}
+        # A half is a module of its own only outside transformers, and under Megatron's fused name.
+        by_halves = {
+            site for entry in filter(_MEGATRON_LEAF.fullmatch, exclude) for site in among if self.matches(entry, site)
+        }
+        removed = by_halves if self._inventory.naming.in_transformers else excluded
+        kept, still_trained = [], []
+        for site, own in pieces.items():
+            left = [] if site in excluded else [piece for piece in own if piece not in removed]
+            for gone in {site, *own}.difference(left) if left != own else ():
+                if any(self.matches(entry, gone) for entry in named):
+                    raise UserError(f"{gone.name} is both named in lora.targets and excluded. Remove it from one.")
+            kept += [site] if left == own else left
+            still_trained += [site] if excluded.intersection(left) else []
+        if not kept:
+            raise UserError("lora.targets and lora.exclude leave nothing to train.")
+        if still_trained:
+            log.warning(
+                "%s and its like stay trained: lora.exclude must name a packed weight whole.", still_trained[0].name
+            )
+        return kept

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from pydantic import PositiveFloat, PositiveInt
 
-from graftwork.models.family import Family, Stored
+from graftwork.models.family import Family
 from graftwork.models.spec import DecoderSpec
 from graftwork.nn.attention import AttentionSpec
 from graftwork.nn.moe import MoeSpec
@@ -12,12 +12,6 @@ from graftwork.ops.activation import ACTIVATIONS
 
 
 class GraniteMoe(Family):
-    tensor_table = (
-        Stored("experts.gate_up_proj.weight", ("input_linear.weight",)),
-        Stored("experts.down_proj.weight", ("output_linear.weight",)),
-        Stored("router.weight", ("router.layer.weight",)),
-    )
-
     attention_bias: bool = False
     num_local_experts: PositiveInt = 8
     num_experts_per_tok: PositiveInt = 2

@@ -3,19 +3,12 @@
 from pydantic import AliasChoices, Field, NonNegativeInt, PositiveInt
 
 from graftwork.models.families.qwen3 import Qwen3
-from graftwork.models.family import Stored
 from graftwork.nn.mlp import MlpSpec
 from graftwork.nn.moe import MoeSpec
 from graftwork.ops.activation import ACTIVATIONS
 
 
 class Qwen3Moe(Qwen3):
-    tensor_table = (
-        Stored("experts.gate_up_proj.weight", ("experts.{expert}.gate_proj.weight", "experts.{expert}.up_proj.weight")),
-        Stored("experts.down_proj.weight", ("experts.{expert}.down_proj.weight",)),
-    )
-    expert_layout = "per_expert"
-
     num_key_value_heads: PositiveInt | None = 4
     head_dim: PositiveInt | None = None
     num_experts: NonNegativeInt = Field(128, validation_alias=AliasChoices("num_local_experts", "num_experts"))

@@ -1,0 +1,133 @@
+"""Exact rearrangements of an adapter's factors. Shapes: E experts, r rank."""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from graftwork.nn.adapter import WHOLE, Adapter, Factors, Site
+from graftwork.targets.weight import Weight
+
+Parts = dict[str, Factors]  # one weight's, by part
+
+
+def by_weight(adapter: Adapter) -> dict[str, Parts]:
+    found: dict[str, Parts] = {}
+    for site, factors in adapter.items():
+        found.setdefault(site.projection, {})[site.part] = factors
+    return found
+
+
+def zeros(weight: Weight, part: str, like: Factors) -> Factors:
+    a, b = map(torch.zeros, weight.factor_shapes(part, like.rank))
+    return Factors(a, b, like.alpha)
+
+
+def is_blank(factors: Factors) -> bool:
+    """Such a pair stands in for a projection that was not trained, and could never learn."""
+    return not (factors.a.any() or factors.b.any())
+
+
+def resized(factors: Factors, rank: int, scale: float) -> Factors:
+    """The same update, zero-padded to `rank`, with what `scale` lacks folded into B."""
+    extra, b = rank - factors.rank, factors.b if scale == factors.scale else factors.b * (factors.scale / scale)
+    return Factors(F.pad(factors.a, (0, 0, 0, extra)), F.pad(b, (0, extra)), scale * rank)
+
+
+def common_size(pairs: Iterable[Factors]) -> tuple[int, float]:
+    """The largest rank, and the scale that most pairs have."""
+    listed = list(pairs)
+    return max(each.rank for each in listed), Counter(each.scale for each in listed).most_common(1)[0][0]
+
+
+def expanded(weight: Weight, factors: Factors) -> Factors:
+    """With a shared factor repeated for each expert."""
+    a, b = (each.expand(*weight.shape[:-2], -1, -1) for each in (factors.a, factors.b))
+    return Factors(a, b, factors.alpha)
+
+
+def with_shared_outer(weight: Weight, factors: Factors) -> Factors | None:
+    """With the outer factor held once, if all experts have the same."""
+    a, b = factors.a, factors.b
+    outer = a if weight.outer_factor == "A" else b
+    if not (outer == outer[:1]).all():
+        return None
+    return Factors(a[:1], b, factors.alpha) if outer is a else Factors(a, b[:1], factors.alpha)
+
+
+def split(weight: Weight, parts: Parts) -> Parts:
+    """A pair for each part that has an update."""
+    if not weight.parts or WHOLE not in parts:
+        return parts
+    whole = parts[WHOLE]
+    return {part: Factors(whole.a, whole.b[..., weight.rows(part), :], whole.alpha) for part in weight.parts}
+
+
+def joined(pairs: Sequence[Factors]) -> Factors:
+    """One pair whose output is those of `pairs` in order. Different A's are stacked, and B is block-diagonal."""
+    first = pairs[0]
+    blocks = [resized(each, each.rank, first.scale).b for each in pairs]
+    if all(torch.equal(each.a, first.a) for each in pairs):
+        return Factors(first.a, torch.cat(blocks, dim=-2), first.alpha)
+    rank, start, rows = sum(each.rank for each in pairs), 0, []
+    for block in blocks:
+        rows.append(F.pad(block, (start, rank - start - block.shape[-1])))
+        start += block.shape[-1]
+    return Factors(torch.cat([each.a for each in pairs], dim=-2), torch.cat(rows, dim=-2), first.scale * rank)
+
+
+def whole(weight: Weight, parts: Parts) -> Factors:
+    """One pair for a stack's whole weight, for each expert."""
+    parts = {part: expanded(weight, each) for part, each in parts.items()}
+    if WHOLE in parts:
+        return parts[WHOLE]
+    pair, rows = joined(list(parts.values())), [weight.rows(part) for part in parts]
+    return Factors(pair.a, F.pad(pair.b, (0, 0, rows[0].start, weight.shape[-2] - rows[-1].stop)), pair.alpha)
+
+
+def as_trained(weight: Weight, parts: Mapping[str, Factors]) -> Adapter:
+    """Undoes what layouts do to a stack: shared factors are held once again, and stacked A's apart."""
+    found = {part: each for part, each in parts.items() if not is_blank(each)}
+    pairs = list(found.values())
+    if len(pairs) > 1 and all(torch.equal(pairs[0].a, each.a) and pairs[0].alpha == each.alpha for each in pairs):
+        found = {WHOLE: joined(pairs)}
+    elif weight.parts and WHOLE in found:
+        found = _separated(weight, found[WHOLE])
+    adapter = {}
+    for part, each in found.items():
+        # A fresh B is zero in every expert, which does not make it shared.
+        is_trained = weight.is_stack and (each.a if weight.outer_factor == "A" else each.b).any()
+        adapter[Site(weight.name, part)] = (with_shared_outer(weight, each) if is_trained else None) or each
+    return adapter
+
+
+def update_norm(factors: Factors) -> float:
+    """The Frobenius norm of the update, from r x r products alone."""
+    a, b = factors.a.double(), factors.b.double()
+    return abs(factors.scale) * float(((b.mT @ b) * (a @ a.mT)).sum().clamp(min=0).sqrt())
+
+
+def alternate_rows(b: Tensor) -> Tensor:
+    """Gate's rows and then up's -> one of each in turn."""
+    return b.unflatten(-2, (2, -1)).transpose(-3, -2).flatten(-3, -2)
+
+
+def gather_rows(b: Tensor) -> Tensor:
+    """The inverse of `alternate_rows`."""
+    return b.unflatten(-2, (-1, 2)).transpose(-3, -2).flatten(-3, -2)
+
+
+def _separated(weight: Weight, pair: Factors) -> Parts:
+    """In a block-diagonal B, each rank index serves one part, or none if it is padding."""
+    blocks = {part: pair.b[:, weight.rows(part)] for part in weight.parts}
+    used = {part: block.flatten(0, 1).any(0) for part, block in blocks.items()}  # [r] each
+    users, is_padding = torch.stack(list(used.values())).sum(0), ~pair.a.transpose(0, 1).flatten(1).any(1)
+    if not ((users == 1) | ((users == 0) & is_padding)).all():
+        return {WHOLE: pair}
+    return {
+        part: Factors(pair.a[:, ranks], blocks[part][..., ranks], pair.scale * int(ranks.sum()))
+        for part, ranks in used.items()
+        if ranks.any()
+    }

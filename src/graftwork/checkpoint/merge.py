@@ -1,0 +1,139 @@
+"""Adds an adapter into a checkpoint's weights, one shard in memory at a time."""
+
+import json
+import logging
+import math
+from collections import defaultdict
+from collections.abc import Iterator
+from itertools import groupby
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from graftwork.checkpoint.factors import by_weight, expanded, split
+from graftwork.checkpoint.files import open_tensors, write_tensors
+from graftwork.checkpoint.regions import FLOAT_TYPES
+from graftwork.checkpoint.stored_model import INDEX_FILE, SINGLE_FILE, StoredModel
+from graftwork.errors import UserError
+from graftwork.nn.adapter import Adapter, Factors, Site
+from graftwork.nn.moe import UP
+from graftwork.targets.inventory import Inventory
+
+log = logging.getLogger(__name__)
+
+_BLOCK_ELEMENTS = 2**22  # widened at a time
+_ROUNDING_TO_WARN = 0.05
+
+
+class _Update(NamedTuple):
+    """A matrix's update, and where that matrix lies in a stored tensor."""
+
+    expert: int | None
+    is_transposed: bool
+    rows: slice
+    factors: Factors
+
+    def view(self, tensor: Tensor) -> Tensor:
+        matrix = tensor if self.expert is None else tensor[self.expert]
+        return (matrix.T if self.is_transposed else matrix)[self.rows]
+
+
+def merge(folder: Path, model: StoredModel, inventory: Inventory, adapter: Adapter, dtype: torch.dtype | None) -> None:
+    """Without `dtype`, each tensor keeps its own. Tensors that the adapter does not touch are copied, towers too."""
+    sources, config = {name: name for name in model.tensors}, dict(inventory.config)
+    if unties := inventory.is_tied and Site(inventory.naming.head) in adapter:
+        sources = _untied(model, inventory)
+    updates: dict[str, list[_Update]] = defaultdict(list)
+    for name, update in _updates(model, inventory, adapter, sources):
+        updates[name].append(update)
+
+    weight_map: dict[str, str] = {}
+    total_size, squares = 0, torch.zeros(2, dtype=torch.float64)  # of the update, and of what rounding changed in it
+    for path, names in groupby(sources, lambda name: model.tensors[sources[name]].path):
+        tensors = {}
+        with open_tensors(path) as shard:
+            for name in names:
+                tensor = shard.get_tensor(sources[name])
+                is_cast = dtype is not None and tensor.dtype in FLOAT_TYPES.values()
+                tensors[name] = merged = tensor.to(dtype) if is_cast else tensor
+                for update in updates.get(name, ()):
+                    squares += _add(update.view(tensor), update.view(merged), update.factors)
+                weight_map[name], total_size = path.name, total_size + merged.nbytes
+        write_tensors(folder / path.name, tensors)
+
+    if set(weight_map.values()) != {SINGLE_FILE}:
+        (folder / INDEX_FILE).write_text(
+            json.dumps({"metadata": {"total_size": total_size}, "weight_map": weight_map}, indent=2)
+        )
+    changes: dict[str, Any] = {"tie_word_embeddings": False} if unties else {}
+    if dtype:
+        changes |= dict.fromkeys(
+            {"dtype", "torch_dtype"} & config.keys() | {"dtype"}, str(dtype).removeprefix("torch.")
+        )
+    text = {"text_config": config["text_config"] | changes} if inventory.naming.is_multimodal else {}
+    (folder / "config.json").write_text(json.dumps(config | changes | text, indent=2))
+    model.copy_companions(folder)
+    if squares[0] and (lost := math.sqrt(squares[1] / squares[0])) > _ROUNDING_TO_WARN:
+        log.warning("Rounding to the weights' type changed the update by %.0f%%. dtype=float32 keeps it.", 100 * lost)
+
+
+def _untied(model: StoredModel, inventory: Inventory) -> dict[str, str]:
+    """Each tensor to write with the one it is read from. A tied model stores the head, the embedding or both."""
+    names = inventory.embedding, inventory.naming.head
+    found = [model.find(name, is_stack=False) for name in names]
+    stored = next((each.tensors[0] for each in found if each), None)
+    missing = [
+        inventory.spellings(name, False)[0].tensors[0] for name, each in zip(names, found, strict=True) if not each
+    ]
+    return {each: name for name in model.tensors for each in (name, *missing * (name == stored))}
+
+
+def _updates(
+    model: StoredModel, inventory: Inventory, adapter: Adapter, sources: dict[str, str]
+) -> Iterator[tuple[str, _Update]]:
+    for name, parts in by_weight(adapter).items():
+        weight = inventory.weights[name]
+        stored = model.find(name, weight.is_stack) or inventory.spellings(name, weight.is_stack)[0]
+        for part, factors in split(weight, parts).items():
+            is_up, is_apart = UP in (part, weight.leaf), len(stored.tensors) > 1
+            rows = (
+                slice(int(is_up), None, 2) if stored.is_interleaved else slice(None) if is_apart else weight.rows(part)
+            )
+            template, pair = stored.tensors[is_up and is_apart], expanded(weight, factors)
+            for expert in range(weight.shape[0]) if weight.is_stack else [None]:
+                own = pair if expert is None else Factors(pair.a[expert], pair.b[expert], pair.alpha)
+                update = _Update(None if "{expert}" in template else expert, stored.is_transposed, rows, own)
+                _check(model, sources.get(tensor := template.format(expert=expert)), tensor, update)
+                yield tensor, update
+
+
+def _check(model: StoredModel, source: str | None, name: str, update: _Update) -> None:
+    if source is None or model.tensors[source].kind not in FLOAT_TYPES:
+        is_packed = source or any(each.startswith(f"{name}_") for each in model.tensors)
+        problem = (
+            "is quantised, and cannot be merged into. Use unquantised weights"
+            if is_packed
+            else "is not in the model's weights"
+        )
+        raise UserError(f"{name} {problem}.")
+    shape, wanted = model.tensors[source].shape, (len(update.factors.b), update.factors.a.shape[1])
+    is_stack = update.expert is not None
+    if (
+        len(shape) != 2 + is_stack
+        or (update.expert or 0) >= shape[0]
+        or update.view(torch.empty(shape, device="meta")).shape != wanted
+    ):
+        raise UserError(f"{name} has shape {shape}, which is not what config.json gives.")
+
+
+def _add(base: Tensor, merged: Tensor, factors: Factors) -> Tensor:
+    """In fp32, with one cast. Returns the squared sizes of the update and of its rounding."""
+    squares, height = torch.zeros(2, dtype=torch.float64), max(1, _BLOCK_ELEMENTS // base.shape[1])
+    for before, after, b in zip(base.split(height), merged.split(height), factors.b.split(height), strict=True):
+        update = (b @ factors.a).mul_(factors.scale)
+        exact = update + before
+        after.copy_(exact)
+        squares += torch.stack([update.norm(), exact.sub_(after).norm()]).square()
+    return squares

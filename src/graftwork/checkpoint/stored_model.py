@@ -1,0 +1,80 @@
+"""A Hugging Face checkpoint's files, and where its weights lie in them."""
+
+import shutil
+from pathlib import Path
+
+from torch import Tensor
+
+from graftwork.checkpoint.regions import StoredTensor, stored_tensors
+from graftwork.errors import UserError
+from graftwork.hub import locate, read_json
+from graftwork.targets.families import Stored
+from graftwork.targets.inventory import Inventory, unwrapped
+
+SINGLE_FILE, INDEX_FILE = "model.safetensors", "model.safetensors.index.json"
+_COMPANIONS = (
+    "generation_config.json",
+    "tokenizer*",
+    "tiktoken.model",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "vocab.*",
+    "merges.txt",
+    "chat_template.*",
+    "additional_chat_templates/*.jinja",
+    "*processor_config.json",
+)
+
+
+class StoredModel:
+    """Opening one reads the shards' headers alone. For a hub model, it is the long download."""
+
+    def __init__(self, model: str, inventory: Inventory) -> None:
+        self._model, self._inventory, self.folder = model, inventory, inventory.path.parent
+        self.tensors: dict[str, StoredTensor] = {}
+        for path in self._shard_paths():
+            for name, stored in stored_tensors(path).items():
+                if name in self.tensors:
+                    raise UserError(f"{name} is in both {self.tensors[name].path} and {path.name}.")
+                self.tensors[name] = stored
+        self._by_unwrapped = {unwrapped(name): name for name in self.tensors}
+
+    def find(self, name: str, is_stack: bool) -> Stored | None:
+        """A weight's tensors under the spelling and the prefix that this checkpoint uses."""
+        for stored in self._inventory.spellings(name, is_stack):
+            first = unwrapped(stored.tensors[0].format(expert=0))
+            if first in self._by_unwrapped:
+                prefix = self._by_unwrapped[first].removesuffix(first)
+                return stored._replace(tensors=tuple(prefix + unwrapped(each) for each in stored.tensors))
+        return None
+
+    def read(self, name: str) -> Tensor:
+        """The embedding or the head, as it is stored. Where they are tied, either stands for both."""
+        inventory = self._inventory
+        for each in (name, inventory.embedding, inventory.naming.head)[: 3 if inventory.is_tied else 1]:
+            if stored := self.find(each, is_stack=False):
+                return self.tensors[stored.tensors[0]].read()
+        raise UserError(f"The weights of {self._model} lack {name}.")
+
+    def copy_companions(self, folder: Path) -> None:
+        """The tokenizer, chat templates, and generation and processor configs."""
+        for path in (path for pattern in _COMPANIONS for path in self.folder.glob(pattern) if path.is_file()):
+            copy = folder / path.relative_to(self.folder)
+            copy.parent.mkdir(exist_ok=True)
+            shutil.copyfile(path, copy)
+
+    def _shard_paths(self) -> list[Path]:
+        index, names = self.folder / INDEX_FILE, [SINGLE_FILE]
+        if index.exists() and not (self.folder / SINGLE_FILE).exists():
+            weight_map = read_json(index).get("weight_map")
+            if not isinstance(weight_map, dict) or not all(isinstance(name, str) for name in weight_map.values()):
+                raise UserError(f"{index} has no weight_map from tensors to files.")
+            names = sorted(set(weight_map.values()))
+        folder = locate(self._model, names)
+        for name in names:
+            if not (folder / name).exists():
+                mend = (
+                    "Copy or download it again" if index.exists() else "Weights are read from safetensors files alone"
+                )
+                raise UserError(f"{folder / name} is missing. {mend}.")
+        return [folder / name for name in names]

@@ -1,0 +1,114 @@
+"""The commands that work on names and files, for every family, without building a model."""
+
+import json
+import shlex
+from collections import defaultdict
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from graftwork.checkpoint import merge as merging
+from graftwork.checkpoint.factors import update_norm
+from graftwork.checkpoint.files import atomic_folder
+from graftwork.checkpoint.peft_export import Export, write_adapter
+from graftwork.checkpoint.peft_import import AdapterFile, read_adapter
+from graftwork.checkpoint.readers import Verdict, verdicts
+from graftwork.checkpoint.stored_model import StoredModel
+from graftwork.cli.terminal import counting
+from graftwork.config.settings import Settings
+from graftwork.errors import UserError
+from graftwork.hub import recorded_name
+from graftwork.paths import user_path
+from graftwork.targets.inventory import Inventory, within_layer
+from graftwork.targets.names import selection_names
+from graftwork.targets.plan import describe, sizes_of
+
+
+def targets(settings: Settings, names: str) -> None:
+    print("\n".join(selection_names(Inventory.open(settings.model), settings.lora, names)))
+
+
+def convert(settings: Settings) -> None:
+    output = _output(settings)
+    inventory, file = _open(settings)
+    lora, layout = settings.lora, inventory.naming.auto_layout
+    if "inkling" in file.layouts and "export" not in lora.model_fields_set:
+        layout = "inkling"
+    layout = layout if lora.export == "auto" else lora.export
+    export = Export(layout, lora.uniform_rank, recorded_name(settings.model), file.config.lora_dropout)
+    with atomic_folder(output) as scratch:
+        write_adapter(scratch, inventory, file.adapter, export)
+    print(output)
+
+
+def merge(settings: Settings) -> None:
+    output = _output(settings)
+    inventory, file = _open(settings)
+    dtype = None if settings.dtype == "auto" else getattr(torch, settings.dtype)
+    with atomic_folder(output) as scratch, counting("Merging"):
+        merging.merge(scratch, StoredModel(settings.model, inventory), inventory, file.adapter, dtype)
+    print(output)
+
+
+def inspect(settings: Settings, as_json: bool) -> None:
+    inventory, file = _open(settings)
+    plan, squares = sizes_of(file.adapter), defaultdict[str, float](float)
+    for site, factors in file.adapter.items():
+        layer = within_layer(site.name)[0]
+        squares["head" if layer is None else str(layer)] += update_norm(factors) ** 2
+    found: dict[str, Any] = {
+        "layout": ", ".join(sorted(file.layouts)) or "no experts",
+        "parameters": sum(each.a.numel() + each.b.numel() for each in file.adapter.values()),
+        "targets": {
+            site.name: {"rank": size.rank, "scale": size.scale, "shared_outer": size.is_shared}
+            for site, size in plan.items()
+        },
+        "update_norms": {layer: total**0.5 for layer, total in squares.items()},
+        "readers": {
+            each.reader: {
+                "loads": not each.problems,
+                "problems": each.problems,
+                "notes": each.notes,
+                "mend": _mend(settings, each),
+            }
+            for each in verdicts(file, inventory)
+        },
+    }
+    if as_json:
+        print(json.dumps(found))
+        return
+    print(f"Layout: {found['layout']}\nParameters: {found['parameters']:,}\n{describe(plan)}")
+    print("\nLayer  Update (Frobenius norm)")
+    print(*(f"{layer:>5}  {norm:.4g}" for layer, norm in found["update_norms"].items()), "", sep="\n")
+    for reader, verdict in found["readers"].items():
+        print(f"{reader}: {'loads it' if verdict['loads'] else 'will NOT load it rightly'}")
+        lines = verdict["notes"] if verdict["loads"] else [*verdict["problems"], verdict["mend"]]
+        print(*(f"  {line}\n" for line in lines), sep="", end="")
+
+
+def _mend(settings: Settings, verdict: Verdict) -> str | None:
+    if not verdict.problems:
+        return None
+    own = {"lora.fused_columns": "by_expert"} if settings.lora.fused_columns == "by_expert" else {}
+    suffix = f"for-{verdict.reader.lower()}" if verdict.conversion else "merged"
+    keys = {"model": settings.model, "adapter": settings.adapter, **own, **(verdict.conversion or {})}
+    keys["output"] = f"{user_path(settings.adapter or '').resolve().name}-{suffix}"
+    return shlex.join(
+        ["graftwork", "adapter", "convert" if verdict.conversion else "merge", *(f"{k}={v}" for k, v in keys.items())]
+    )
+
+
+def _open(settings: Settings) -> tuple[Inventory, AdapterFile]:
+    if settings.adapter is None:
+        raise UserError("adapter is not set. Give an adapter's folder or hub id.")
+    inventory = Inventory.open(settings.model)
+    return inventory, read_adapter(settings, inventory)
+
+
+def _output(settings: Settings) -> Path:
+    if settings.output is None:
+        raise UserError("output is not set. Give a new folder to write to.")
+    if (path := user_path(settings.output)).exists() and not (path.is_dir() and not any(path.iterdir())):
+        raise UserError(f"output={path} is not an empty folder, and nothing is written over. Choose another.")
+    return path

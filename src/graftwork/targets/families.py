@@ -1,0 +1,129 @@
+"""Each family's names: in Hugging Face's modules, in its checkpoints, and in adapters."""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Literal, NamedTuple
+
+from graftwork.targets import layers
+from graftwork.targets.sizes import Sizes
+from graftwork.targets.weight import Group, Weight
+
+Layout = Literal["per_expert", "fused", "shared_outer", "inkling"]
+
+HF_LEAVES, NUMBERED_LEAVES = ("gate_proj", "up_proj", "down_proj"), ("w1", "w3", "w2")
+
+
+class Stored(NamedTuple):
+    """How a checkpoint holds a weight. Loading, saving and merging all derive from this."""
+
+    tensors: tuple[str, ...]  # equal blocks of the output rows; `{expert}` means one tensor an expert
+    is_transposed: bool = False
+    is_interleaved: bool = False  # rows of gate and up alternate, also where those are two weights
+
+
+@dataclass(frozen=True)
+class Naming:
+    layer: Callable[[Sizes, int], Iterable[Weight]]
+    auto_layout: Layout = "fused"  # the one that PEFT loads exactly, and that most servers take
+    # The end of a weight's name -> the ends of its tensors' names, where they differ.
+    stored: Mapping[str, Stored] = field(default_factory=dict)
+    renames: Mapping[str, str] = field(default_factory=dict)  # of any part of a name, in checkpoints
+    resaved: tuple[str, str] | None = None  # a further rename, in checkpoints that transformers wrote
+    expert_leaves: tuple[str, ...] = HF_LEAVES  # of gate, up and down, where each expert has its own tensors
+    trunk: str = "model"
+    head: str = "lm_head"
+    is_multimodal: bool = False
+    towers: Callable[[Sizes], Iterable[str]] = lambda vision: ()
+    default_groups: tuple[Group, ...] = ("attn", "mlp")
+    in_transformers: bool = True  # if not, its names are the checkpoint's, with a module an expert
+    has_megatron_names: bool = True
+    has_inkling_layout: bool = False
+
+    def renamed(self, name: str) -> str:
+        for old, new in self.renames.items():
+            name = name.replace(old, new)
+        return name
+
+
+def _split(gate: str, up: str, down: str) -> dict[str, Stored]:
+    return {
+        "experts.gate_up_proj": Stored((f"experts.{{expert}}.{gate}.weight", f"experts.{{expert}}.{up}.weight")),
+        "experts.down_proj": Stored((f"experts.{{expert}}.{down}.weight",)),
+    }
+
+
+def _multimodal(text: Naming, towers: Callable[[Sizes], Iterable[str]]) -> Naming:
+    return replace(text, trunk="model.language_model", is_multimodal=True, towers=towers)
+
+
+_SPLIT = _split(*HF_LEAVES)
+_GRANITE = {
+    "experts.gate_up_proj": Stored(("input_linear.weight",)),
+    "experts.down_proj": Stored(("output_linear.weight",)),
+    "router": Stored(("router.layer.weight",)),
+}
+_GPT_OSS = {
+    "experts.gate_up_proj": Stored(("experts.gate_up_proj",), is_transposed=True, is_interleaved=True),
+    "experts.down_proj": Stored(("experts.down_proj",), is_transposed=True),
+}
+_KIMI_K25_RENAMES = {"model.language_model.": "language_model.model.", "lm_head": "language_model.lm_head"}
+_KIMI_LINEAR_RENAMES = {
+    "forget_gate.": "",
+    **{f"mlp.{each}": f"block_sparse_moe.{each}" for each in ("experts", "shared_", "gate.")},
+}
+INKLING_ATTENTION = {"q_proj": "wq_du", "k_proj": "wk_dv", "v_proj": "wv_dv", "r_proj": "wr_du", "o_proj": "wo_ud"}
+_INKLING = {
+    **{f"self_attn.{leaf}": Stored((f"attn.{own}.weight",)) for leaf, own in INKLING_ATTENTION.items()},
+    **dict.fromkeys(("mlp.gate_proj", "mlp.up_proj"), Stored(("mlp.w13_dn.weight",), is_interleaved=True)),
+    "mlp.down_proj": Stored(("mlp.w2_md.weight",)),
+    "experts.gate_up_proj": Stored(("experts.w13_weight",), is_interleaved=True),
+    "experts.down_proj": Stored(("experts.w2_weight",)),
+    **dict.fromkeys(
+        ("shared_experts.gate_proj", "shared_experts.up_proj"),
+        Stored(("shared_experts.shared_w13_weight",), is_interleaved=True),
+    ),
+    "shared_experts.down_proj": Stored(("shared_experts.shared_w2_weight",)),
+}
+_INKLING_RENAMES = {"model.language_model.": "model.llm.", "embed_tokens": "embed", "lm_head": "model.llm.unembed"}
+_INKLING_TEXT = Naming(layers.inkling, default_groups=("attn", "mlp", "unembed"), has_inkling_layout=True)
+
+NAMINGS = {
+    **dict.fromkeys(("llama", "mistral", "qwen2", "qwen3"), Naming(layers.dense)),
+    "qwen3_moe": Naming(layers.qwen3_moe, "per_expert", _SPLIT),
+    "granitemoe": Naming(layers.granitemoe, stored=_GRANITE, has_megatron_names=False),
+    "gpt_oss": Naming(layers.gpt_oss, stored=_GPT_OSS),
+    "qwen3_next": Naming(layers.qwen3_next, "per_expert", _SPLIT),
+    "qwen3_5_text": Naming(layers.qwen3_5),
+    "qwen3_5": _multimodal(Naming(layers.qwen3_5), layers.qwen_towers),
+    "qwen3_5_moe_text": Naming(layers.qwen3_5_moe, stored=_SPLIT),
+    "qwen3_5_moe": _multimodal(Naming(layers.qwen3_5_moe, stored=_SPLIT), layers.qwen_towers),
+    "deepseek_v3": Naming(layers.deepseek_v3, "per_expert", _SPLIT),
+    "kimi_k25": _multimodal(
+        Naming(layers.deepseek_v3, stored=_SPLIT, renames=_KIMI_K25_RENAMES, resaved=(".layers.", ".blocks.")),
+        layers.kimi_towers,
+    ),
+    "glm4_moe": Naming(layers.glm4_moe, "per_expert", _SPLIT),
+    "glm_moe_dsa": Naming(layers.glm_moe_dsa, "per_expert", _SPLIT),
+    "kimi_linear": Naming(
+        layers.kimi_linear,
+        stored=_split(*NUMBERED_LEAVES),
+        renames=_KIMI_LINEAR_RENAMES,
+        resaved=(".mlp.", ".block_sparse_moe."),
+        expert_leaves=NUMBERED_LEAVES,
+        has_megatron_names=False,
+    ),
+    "inkling_text": _INKLING_TEXT,
+    "inkling_mm_model": _multimodal(
+        replace(_INKLING_TEXT, stored=_INKLING, renames=_INKLING_RENAMES), layers.inkling_towers
+    ),
+    "kimi_k3": Naming(
+        layers.kimi_k3,
+        "per_expert",
+        _split(*NUMBERED_LEAVES),
+        expert_leaves=NUMBERED_LEAVES,
+        trunk="language_model.model",
+        head="language_model.lm_head",
+        is_multimodal=True,
+        in_transformers=False,
+    ),
+}

@@ -1,0 +1,228 @@
+"""Conversions, with PEFT and a model merged by hand as the oracles."""
+
+import json
+
+import families
+import pytest
+import tiny
+import torch
+from families import ALPHA, EXPERTS, RANK, as_per_expert, as_shared_outer, logits, random_update, stacks_of, write
+from safetensors.torch import load_file
+
+WEIGHTS, CONFIG = "adapter_model.safetensors", "adapter_config.json"
+INKLINGS = ["inkling_text", "inkling_mm_model"]
+
+
+@pytest.fixture
+def convert(command, tmp_path):
+    def run(folder, adapter, layout="auto", expect=0, **more):
+        output = tmp_path / f"converted-{len(list(tmp_path.iterdir()))}"
+        keys = {"model": folder, "adapter": adapter, "lora.export": layout, "output": output}
+        outcome = command("adapter convert", keys, {f"lora.{key}": value for key, value in more.items()}, expect=expect)
+        assert output.exists() != bool(expect)
+        return outcome.err if expect else output
+
+    return run
+
+
+def assert_peft_gives(folder, adapter, expected, atol=1e-4):
+    assert (expected - logits(families.load(folder))).abs().max() > 0.1
+    torch.testing.assert_close(logits(families.load(folder, adapter)), expected, atol=atol, rtol=0)
+
+
+@pytest.mark.parametrize("family", families.ALL)
+def test_per_expert_tensors_convert_to_what_peft_loads(convert, named_model, tmp_path, family):
+    factors, expected = random_update(folder := named_model(family), shared=False)
+    source = write(tmp_path / "source", *as_per_expert(factors))
+    assert_peft_gives(folder, convert(folder, source), expected)
+    fused = convert(folder, source, "fused")
+    assert_peft_gives(folder, fused, expected)
+    assert_peft_gives(folder, convert(folder, fused, uniform_rank=True), expected)
+    assert_peft_gives(folder, convert(folder, convert(folder, fused, "per_expert")), expected)
+
+
+@pytest.mark.parametrize("family", families.WITH_EXPERTS)
+def test_shared_outer_tensors_convert_to_what_peft_loads_and_back(convert, named_model, tmp_path, family):
+    factors, expected = random_update(folder := named_model(family), shared=True)
+    source = write(tmp_path / "source", *as_shared_outer(factors))
+    assert_peft_gives(folder, automatic := convert(folder, source), expected)
+    back = convert(folder, automatic, "shared_outer")
+    assert_peft_gives(folder, convert(folder, back), expected)
+    if not family.startswith("kimi"):  # whose exports for servers go by the checkpoint's names
+        torch.testing.assert_close(load_file(back / WEIGHTS), load_file(source / WEIGHTS))
+
+
+@pytest.mark.parametrize("family", families.WITH_EXPERTS)
+def test_pefts_own_fused_adapter_converts(convert, named_model, tmp_path, family):
+    from peft import LoraConfig, get_peft_model
+
+    base = families.load(folder := named_model(family))
+    stacks = [name for name, each in base.named_parameters() if each.ndim == 3 and "experts" in name]
+    torch.manual_seed(0)
+    config = LoraConfig(
+        r=RANK, lora_alpha=ALPHA, target_modules=["o_proj"], target_parameters=stacks, init_lora_weights=False
+    )
+    (adapted := get_peft_model(base, config)).save_pretrained(tmp_path / "source")
+    assert_peft_gives(
+        folder, convert(folder, convert(folder, tmp_path / "source", "per_expert")), logits(adapted.eval())
+    )
+
+
+def test_experts_with_factors_of_their_own_have_no_shared_form(convert, named_model, tmp_path):
+    factors, _ = random_update(folder := named_model("qwen3_moe"), shared=False)
+    source = write(tmp_path / "source", *as_per_expert(factors))
+    assert "each expert has its own" in convert(folder, source, "shared_outer", expect=2)
+    assert "Inkling's own" in convert(folder, source, "inkling", expect=2)
+
+
+@pytest.mark.parametrize("layout", ["per_expert", "fused"])
+def test_a_uniform_export_has_one_rank_and_no_patterns(convert, model, tmp_path, layout):
+    lora = {"rank": 4, "moe_rank_scaling": True, "rslora": True, "experts": "separate", "rank_pattern": {"q_proj": 3}}
+    live = tiny.randomized(tiny.engine(model("qwen3_moe"), lora=lora))
+    live.export(tmp_path / "source")
+    output = convert(model("qwen3_moe"), tmp_path / "source", layout, uniform_rank=True)
+    config = json.loads((output / CONFIG).read_text())
+    assert (config["r"], config["rank_pattern"], config["alpha_pattern"]) == (4, {}, {})
+    assert {len(each) for name, each in load_file(output / WEIGHTS).items() if "lora_A" in name} <= {
+        4,
+        4 * tiny.EXPERTS,
+    }
+    tiny.assert_same_scores(live, tiny.oracle(model("qwen3_moe"), output), atol=2e-4)
+
+
+def as_inkling(factors):
+    """As the format is specified. Gate and up of a dense layer must have one A."""
+    own = {"q_proj": "wq_du", "k_proj": "wk_dv", "v_proj": "wv_dv", "r_proj": "wr_du", "o_proj": "wo_ud"}
+    pairs = {}
+    for module, (a, b) in as_shared_outer(factors)[0].items():
+        name = "language_model." + module.removeprefix("model.").removeprefix("language_model.")
+        block, _, leaf = name.rpartition(".")
+        if leaf in own:
+            name = f"{block.replace('self_attn', 'attn')}.{own[leaf]}"
+        elif "shared_experts" in block:
+            a, b = torch.cat(tuple(a), dim=1), torch.cat(tuple(b))
+        elif leaf in ("gate_proj", "up_proj"):
+            name = f"{block}.gate_up_proj"
+            b = torch.cat([pairs[name][1], b]) if name in pairs else b
+        pairs[name] = a.bfloat16(), (b[:96] if leaf == "lm_head" else b).bfloat16()
+    return pairs, {"target_modules": "all-linear"}
+
+
+@pytest.mark.parametrize("family", INKLINGS)
+def test_inklings_own_format(convert, named_model, tmp_path, family):
+    factors, _ = random_update(folder := named_model(family), shared=True)
+    factors = {module: (a.bfloat16().float(), b.bfloat16().float()) for module, (a, b) in factors.items()}
+    up = next(module for module in factors if module.endswith("0.mlp.up_proj"))
+    factors[up] = factors[up.replace("up_proj", "gate_proj")][0], factors[up][1]
+    native = write(tmp_path / "native", *as_inkling(factors), prefix="")
+    expected = logits(families.load(folder, convert(folder, write(tmp_path / "plain", *as_per_expert(factors)))))
+    assert_peft_gives(folder, fused := convert(folder, native, "auto"), expected)
+    for again in (convert(folder, native, None), convert(folder, fused, "inkling")):
+        torch.testing.assert_close(load_file(again / WEIGHTS), load_file(native / WEIGHTS), atol=0, rtol=0)
+        config = json.loads((again / CONFIG).read_text())
+        assert (config["r"], config["lora_alpha"], config["target_modules"]) == (
+            RANK,
+            ALPHA,
+            sorted(as_inkling(factors)[0]),
+        )
+
+
+@pytest.mark.parametrize("left_out", ["nothing", "up_proj"])
+def test_inklings_format_takes_any_shared_outer_adapter(convert, named_model, tmp_path, left_out):
+    factors, _ = random_update(folder := named_model("inkling_text"), shared=True)
+    source = write(
+        tmp_path / "source", *as_shared_outer({k: v for k, v in factors.items() if not k.endswith(left_out)})
+    )
+    expected = logits(families.load(folder, convert(folder, source)))
+    assert_peft_gives(folder, convert(folder, convert(folder, source, "inkling")), expected, atol=0.05)
+
+
+def swapped(tensors):
+    """Fused experts as PEFT once held them, with A on the outputs."""
+    changed = dict(tensors)
+    for name in (name for name in tensors if "experts" in name and "lora_A" in name):
+        a, b = tensors[name], tensors[other := name.replace("lora_A", "lora_B")]
+        changed[name] = b.unflatten(1, (-1, EXPERTS)).permute(2, 1, 0).flatten(0, 1).contiguous()
+        changed[other] = a.unflatten(0, (EXPERTS, -1)).permute(2, 1, 0).flatten(1).contiguous()
+    return changed
+
+
+@pytest.mark.parametrize(
+    ("family", "width", "targets", "version", "swaps"),
+    [
+        ("granitemoe", 28, "experts", None, True),
+        ("granitemoe", 16, "experts", None, True),  # gate and up are square, and down tells
+        ("granitemoe", 32, "experts.down", "0.18.1", True),
+        ("granitemoe", 32, "experts.down", "0.19.1", False),
+        ("gpt_oss", 32, "experts.down", "0.18.1", False),
+        ("gpt_oss", 32, "experts.down", "0.19.0", True),
+        ("gpt_oss", 28, "experts", "0.19.0", True),
+        ("granitemoe", 32, "experts.down", None, None),
+    ],
+)
+def test_older_orientations(convert, named_model, tmp_path, family, width, targets, version, swaps):
+    factors, _ = random_update(folder := named_model(family, intermediate_size=width), shared=False)
+    fused = convert(
+        folder, write(tmp_path / "source", *as_per_expert({k: v for k, v in factors.items() if targets in k}))
+    )
+    if targets == "experts.down":
+        tiny.edit_tensors(fused / WEIGHTS, lambda all_: {k: v for k, v in all_.items() if "base_layer" not in k})
+        tiny.edit_json(fused / CONFIG, target_parameters=["experts.down_proj"])
+    expected = logits(families.load(folder, fused))
+    tiny.edit_tensors(fused / WEIGHTS, swapped if swaps else dict)
+    tiny.edit_json(fused / CONFIG, peft_version=version)
+    if swaps is None:
+        assert "peft_version" in convert(folder, fused, expect=2)
+    else:
+        assert_peft_gives(folder, convert(folder, fused), expected)
+
+
+def test_a_fused_b_that_is_ordered_by_expert(convert, named_model, tmp_path):
+    factors, expected = random_update(folder := named_model("granitemoe"), shared=False)
+    fused = convert(folder, write(tmp_path / "source", *as_per_expert(factors)))
+
+    def by_expert(name, b):
+        return b.unflatten(1, (-1, EXPERTS)).mT.flatten(1).contiguous() if "experts" in name and "lora_B" in name else b
+
+    tiny.edit_tensors(fused / WEIGHTS, lambda all_: {name: by_expert(name, each) for name, each in all_.items()})
+    assert_peft_gives(folder, convert(folder, fused, fused_columns="by_expert"), expected)
+
+
+def test_tinkers_names_and_megatron_bridges_mixed_form(convert, named_model, tmp_path):
+    factors, expected = random_update(folder := named_model("qwen3_moe"), shared=True)
+    pairs = {
+        module.replace("lm_head", "model.unembed_tokens"): pair for module, pair in as_shared_outer(factors)[0].items()
+    }
+    assert_peft_gives(
+        folder, convert(folder, write(tmp_path / "tinker", pairs, {"target_modules": "all-linear"})), expected
+    )
+
+    def mixed(tensors):
+        for module, pair in stacks_of(factors).items():
+            block, _, leaf = module.rpartition(".")
+            side, shared = ("B", pair[1]) if leaf == "down_proj" else ("A", pair[0])
+            for expert in range(EXPERTS):
+                del tensors[f"base_model.model.{block}.{expert}.{leaf}.lora_{side}.weight"]
+            tensors[f"base_model.model.{module}.lora_{side}.weight"] = shared
+        return tensors
+
+    tiny.edit_tensors(write(tmp_path / "bridge", *as_per_expert(factors)) / WEIGHTS, mixed)
+    assert_peft_gives(folder, convert(folder, tmp_path / "bridge"), expected)
+
+
+@pytest.mark.parametrize(
+    ("source", "target"), [("qwen3_5_moe_text", "qwen3_5_moe"), ("qwen3_5_moe", "qwen3_5_moe_text")]
+)
+def test_an_adapter_moves_between_the_text_and_the_multimodal_class(convert, named_model, tmp_path, source, target):
+    factors, expected = random_update(folder := named_model(target), shared=False)
+    old, new = ("model.layers", "model.language_model.layers")[:: 1 if source in families.MULTIMODAL else -1]
+    foreign = write(tmp_path / "source", *as_per_expert({k.replace(old, new): v for k, v in factors.items()}))
+    assert_peft_gives(folder, convert(folder, foreign), expected)
+
+
+def test_nothing_is_written_over(command, named_model, tmp_path):
+    source = write(tmp_path / "source", *as_per_expert(random_update(named_model("llama"), shared=False)[0]))
+    for name in ("convert", "merge"):
+        keys = {"model": named_model("llama"), "adapter": source}
+        assert "nothing is written over" in command(f"adapter {name}", keys, {"output": source}, expect=2).err
+        assert "output is not set" in command(f"adapter {name}", keys, expect=2).err

@@ -1,0 +1,182 @@
+"""What `adapter inspect` says of PEFT is checked against PEFT. For the other readers, each known trap is a case."""
+
+import json
+import re
+import shlex
+
+import families
+import pytest
+import tiny
+import torch
+from families import ALPHA, EXPERTS, RANK, as_per_expert, as_shared_outer, logits, random_update, write
+
+CONFIG = "adapter_config.json"
+LEAVES = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
+INDEXED = r"experts\.\d+\.\w+"
+
+
+@pytest.fixture
+def inspect(command):
+    return lambda folder, adapter: json.loads(
+        command("adapter inspect --json", {"model": folder, "adapter": adapter}).out
+    )
+
+
+@pytest.fixture
+def made(command, named_model, tmp_path, monkeypatch):
+    """made(family, layout, without=regex, config=...) -> the model's folder and the adapter's."""
+    monkeypatch.chdir(tmp_path)
+
+    def make(family, layout, without="^$", zeros="^$", config=None, head=False, expert_rank=RANK, **model):
+        folder = named_model(family, **{"mlp_only_layers": []} if family == "qwen3_moe" else {}, **model)
+        factors = dict(random_update(folder, shared=layout == "shared_outer", head=False)[0])
+        if head:
+            factors["lm_head"] = torch.ones(RANK, 32) / 9, torch.linspace(-1, 1, 100)[:, None].repeat(1, RANK)
+        for module, (a, b) in families.stacks_of(factors).items():
+            # Gate and up with one A, so that the fused form has the same rank.
+            a = factors[module.replace("up_proj", "gate_proj")][0] if layout == "fused" else a
+            factors[module] = a[:, :expert_rank], b[..., :expert_rank]
+        factors = {module: pair for module, pair in factors.items() if not re.search(without, module)}
+        pairs, own = (as_shared_outer if layout == "shared_outer" else as_per_expert)(factors)
+        pairs = {module: (a * 0, b * 0) if re.search(zeros, module) else (a, b) for module, (a, b) in pairs.items()}
+        own |= {"rank_pattern": {INDEXED: expert_rank}} if expert_rank != RANK else {}
+        adapter = write(tmp_path / "adapter", pairs, own)
+        if layout == "fused":
+            command("adapter convert", {"model": folder, "adapter": adapter, "lora.export": "fused", "output": "fused"})
+            adapter = tmp_path / "fused"
+        tiny.edit_json(adapter / CONFIG, **(config(pairs) if callable(config) else config or {}))
+        return folder, adapter
+
+    return make
+
+
+def mend(command, verdict):
+    _, *words = shlex.split(verdict["mend"])
+    return command(" ".join(words)).out.strip()
+
+
+PEFT_CASES = {
+    **{
+        f"{layout} on {family}": (family in good, family, layout, {})
+        for layout, good in [
+            ("per_expert", ("qwen3_moe", "qwen3_next", "deepseek_v3", "glm4_moe", "glm_moe_dsa")),
+            ("fused", families.WITH_EXPERTS),
+        ]
+        for family in families.WITH_EXPERTS
+    },
+    **{
+        f"shared_outer on {family}": (False, family, "shared_outer", {})
+        for family in ("qwen3_moe", "granitemoe", "gpt_oss")
+    },
+    "bare targets": (True, "qwen3_moe", "per_expert", {"config": {"target_modules": LEAVES}}),
+    "indexed targets": (False, "qwen3_moe", "per_expert", {"config": lambda pairs: {"target_modules": list(pairs)}}),
+    "gate without up": (False, "qwen3_moe", "per_expert", {"without": "up_proj"}),
+    "gate and up without down": (False, "qwen3_moe", "per_expert", {"without": "down_proj"}),
+    "down alone": (True, "qwen3_moe", "per_expert", {"without": "(gate|up)_proj"}),
+    "zeros for what is missing": (True, "qwen3_moe", "per_expert", {"zeros": r"up_proj|experts\.2"}),
+    "rsLoRA": (False, "qwen3_moe", "per_expert", {"config": {"use_rslora": True}}),
+    "rsLoRA, fused": (True, "granitemoe", "fused", {"config": {"use_rslora": True}}),
+    "dropout": (False, "qwen3_moe", "per_expert", {"config": {"lora_dropout": 0.1}}),
+    "fused with bare targets": (False, "glm4_moe", "fused", {"config": {"target_modules": LEAVES}}),
+    "fused without target_parameters": (False, "granitemoe", "fused", {"config": {"target_parameters": None}}),
+    "fused with another rank": (True, "qwen3_moe", "fused", {"expert_rank": 2}),
+    "a rank on indexed names": (False, "qwen3_moe", "per_expert", {"expert_rank": 2}),
+    "an alpha on indexed names": (False, "qwen3_moe", "per_expert", {"config": {"alpha_pattern": {INDEXED: 9}}}),
+    "an alpha on packed names": (
+        True,
+        "qwen3_moe",
+        "per_expert",
+        {"config": {"alpha_pattern": {"experts.gate_up_proj": 18, "experts.down_proj": 9}}},
+    ),
+    "a tied head": (True, "llama", "per_expert", {"head": True, "tie_word_embeddings": True}),
+    "ensure_weight_tying": (
+        False,
+        "llama",
+        "per_expert",
+        {"head": True, "tie_word_embeddings": True, "config": {"ensure_weight_tying": True}},
+    ),
+}
+
+
+@pytest.mark.parametrize("case", PEFT_CASES)
+def test_the_verdict_on_peft_is_what_peft_does_and_its_mend_works(command, made, inspect, tmp_path, case):
+    is_right, family, layout, options = PEFT_CASES[case]
+    folder, adapter = made(family, layout, **options)
+    command("adapter merge", {"model": folder, "adapter": adapter, "output": "merged"})
+    expected = logits(families.load(tmp_path / "merged"))
+
+    def peft_is_right(path):
+        try:
+            return bool((logits(families.load(folder, path)) - expected).abs().max() < 1e-4)
+        except (ValueError, RuntimeError):
+            return False
+
+    verdict = inspect(folder, adapter)["readers"]["PEFT"]
+    assert verdict["loads"] == peft_is_right(adapter) == is_right
+    assert is_right or peft_is_right(mend(command, verdict))
+
+
+@pytest.mark.parametrize(
+    ("reader", "family", "layout", "options", "said"),
+    [
+        ("vLLM", "qwen3_moe", "per_expert", {}, None),
+        ("vLLM", "gpt_oss", "fused", {}, None),
+        ("vLLM", "gpt_oss", "per_expert", {}, "+--enable-mixed-moe-lora-format"),
+        ("vLLM", "granitemoe", "fused", {}, "+is_3d_lora_weight"),
+        ("vLLM", "qwen3_moe", "shared_outer", {}, "+--enable-moe-shared-loras"),
+        ("vLLM", "qwen3_moe", "per_expert", {"expert_rank": 2}, None),
+        ("vLLM", "qwen3_moe", "per_expert", {"without": "(gate|up)_proj"}, "no tensors"),
+        ("vLLM", "qwen3_moe", "per_expert", {"config": {"alpha_pattern": {"experts.down_proj": 9}}}, "indexed names"),
+        ("vLLM", "llama", "per_expert", {"head": True}, "+--enable-lora-embedding-modules"),
+        ("SGLang", "qwen3_moe", "per_expert", {}, None),
+        ("SGLang", "qwen3_moe", "shared_outer", {}, "+not beside"),
+        ("SGLang", "granitemoe", "fused", {}, "skips fused"),
+        ("SGLang", "qwen3_moe", "per_expert", {"expert_rank": 2}, "patterns"),
+        ("SGLang", "llama", "per_expert", {"config": {"use_rslora": True}}, "use_rslora"),
+        ("SGLang", "llama", "per_expert", {"without": "k_proj|up_proj"}, None),
+        ("SGLang", "llama", "per_expert", {"without": "v_proj"}, "together"),
+        ("SGLang", "llama", "per_expert", {"config": {"target_modules": ".*_proj"}}, "regular expression"),
+        ("SGLang", "llama", "per_expert", {"head": True, "config": {"target_modules": LEAVES}}, "skips the head"),
+        ("SGLang", "qwen3_5_text", "per_expert", {}, "in_proj_qkv"),
+        ("llama.cpp", "qwen3_moe", "per_expert", {}, None),
+        ("llama.cpp", "qwen3_moe", "fused", {}, "one by one alone"),
+        ("llama.cpp", "granitemoe", "per_expert", {}, "checkpoints"),
+        ("llama.cpp", "qwen3_moe", "per_expert", {"config": {"alpha_pattern": {"o_proj": 9}}}, "scales every tensor"),
+        ("llama.cpp", "llama", "per_expert", {"head": True, "tie_word_embeddings": True}, "tied head"),
+    ],
+    ids=lambda value: str(value)[:20],
+)
+def test_the_servers_traps(command, made, inspect, reader, family, layout, options, said):
+    """+ marks an adapter that loads, with that note."""
+    folder, adapter = made(family, layout, **options)
+    verdict = inspect(folder, adapter)["readers"][reader]
+    assert verdict["loads"] == (said is None or said.startswith("+"))
+    if verdict["loads"]:
+        assert said[1:] in " ".join(verdict["notes"]) if said else not verdict["notes"]
+        return
+    assert said in " ".join(verdict["problems"])
+    mended = mend(command, verdict)
+    assert mended.endswith("-merged") or inspect(folder, mended)["readers"][reader]["loads"]
+
+
+def test_layout_ranks_scales_and_update_sizes(command, made, inspect):
+    folder, adapter = made("qwen3_moe", "shared_outer")
+    found, factors = inspect(folder, adapter), random_update(folder, shared=True, head=False)[0]
+    norm = sum((ALPHA / RANK * b @ a).square().sum() for module, (a, b) in factors.items() if ".1." in module).sqrt()
+    assert (found["layout"], found["update_norms"]["1"]) == ("shared_outer", pytest.approx(float(norm), rel=1e-5))
+    assert found["targets"]["model.layers.0.mlp.experts.up_proj"] == {
+        "rank": RANK,
+        "scale": ALPHA / RANK,
+        "shared_outer": True,
+    }
+    printed = command("adapter inspect", {"model": folder, "adapter": adapter}).out
+    assert f"{norm:.4g}" in printed and "PEFT: will NOT" in printed and found["readers"]["PEFT"]["mend"] in printed
+
+
+def test_an_adapter_that_lacks_an_expert_is_named(command, made):
+    folder, adapter = made("qwen3_moe", "per_expert")
+    lost = f"layers.1.mlp.experts.{EXPERTS - 1}."
+    tiny.edit_tensors(
+        adapter / "adapter_model.safetensors", lambda all_: {k: v for k, v in all_.items() if lost not in k}
+    )
+    assert lost in command("adapter inspect", {"model": folder, "adapter": adapter}, expect=2).err
