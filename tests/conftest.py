@@ -13,20 +13,24 @@ settings.load_profile("seeded")
 torch.set_num_threads(1)  # tiny tensors, and a worker a core
 
 
-@pytest.fixture(scope="session")
-def model(tmp_path_factory):
-    """model(family, **config) -> the folder of a tiny random model. Shared among tests: copy it before editing it."""
-    import tiny
-
+def _made_once(save, tmp_path_factory):
     made = {}
 
     def make(family, **config):
         key = repr((family, sorted(config.items())))
         if key not in made:
-            made[key] = tiny.save_model(tmp_path_factory.mktemp(family), family, **config)
+            made[key] = save(tmp_path_factory.mktemp(family), family, **config)
         return made[key]
 
     return make
+
+
+@pytest.fixture(scope="session")
+def model(tmp_path_factory):
+    """model(family, **config) -> the folder of a tiny random model. Shared among tests: copy it before editing it."""
+    import tiny
+
+    return _made_once(tiny.save_model, tmp_path_factory)
 
 
 @dataclass
@@ -97,12 +101,4 @@ def named_model(tmp_path_factory):
     """As `model`, for every family that has names, trainable or not."""
     import families
 
-    made = {}
-
-    def make(family, **config):
-        key = repr((family, sorted(config.items())))
-        if key not in made:
-            made[key] = families.save_model(tmp_path_factory.mktemp(family), family, **config)
-        return made[key]
-
-    return make
+    return _made_once(families.save_model, tmp_path_factory)

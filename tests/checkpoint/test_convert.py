@@ -7,7 +7,7 @@ import pytest
 import tiny
 import torch
 from families import ALPHA, EXPERTS, RANK, as_per_expert, as_shared_outer, logits, random_update, stacks_of, write
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 WEIGHTS, CONFIG = "adapter_model.safetensors", "adapter_config.json"
 INKLINGS = ["inkling_text", "inkling_mm_model"]
@@ -226,3 +226,61 @@ def test_nothing_is_written_over(command, named_model, tmp_path):
         keys = {"model": named_model("llama"), "adapter": source}
         assert "nothing is written over" in command(f"adapter {name}", keys, {"output": source}, expect=2).err
         assert "output is not set" in command(f"adapter {name}", keys, expect=2).err
+
+
+@pytest.mark.parametrize("family", ["kimi_k25", "kimi_linear", "qwen3_5_moe"])
+def test_patterns_follow_the_files_own_names(convert, named_model, tmp_path, family):
+    factors, _ = random_update(folder := named_model(family), shared=True)
+    alphas = {module: 2.0 + index for index, module in enumerate(factors)}
+    pairs, config = as_per_expert(factors)
+    patterns = {module.replace(".experts.", r".experts.\d+."): alpha for module, alpha in alphas.items()}
+    source = write(tmp_path / "source", pairs, config | {"alpha_pattern": patterns})
+    expected = logits(families.load(folder, convert(folder, source)))
+    for layout in ("per_expert", "shared_outer"):
+        assert_peft_gives(folder, convert(folder, convert(folder, source, layout)), expected)
+
+    def foreign(named):
+        return {
+            name.replace("language_model.", "").replace("lm_head", "unembed_tokens"): each
+            for name, each in named.items()
+        }
+
+    other = write(tmp_path / "other", foreign(pairs), {"alpha_pattern": foreign(patterns)})
+    assert_peft_gives(folder, convert(folder, other), expected)
+
+
+def test_kimi_k3(command, convert, tmp_path):
+    """It is not in transformers, so the oracle is the sum by hand."""
+    sizes = {
+        "num_hidden_layers": 2,
+        "num_experts": EXPERTS,
+        "hidden_size": 12,
+        "routed_expert_hidden_size": 8,
+        "moe_intermediate_size": 6,
+    }
+    (folder := tmp_path / "k3").mkdir()
+    config = families.K3 | {"text_config": families.K3["text_config"] | sizes, "auto_map": {"AutoConfig": "own.Config"}}
+    (folder / "config.json").write_text(json.dumps(config))
+    (folder / "own.py").write_text("")
+    block, shapes = "language_model.model.layers.1.block_sparse_moe.experts", {"w1": (6, 8), "w3": (6, 8), "w2": (8, 6)}
+    pairs, base, expected = {}, {}, {}
+    for leaf, (outputs, inputs) in shapes.items():
+        a, b = (
+            torch.randn(EXPERTS if leaf == "w2" else 1, RANK, inputs),
+            torch.randn(1 if leaf == "w2" else EXPERTS, outputs, RANK),
+        )
+        pairs[f"{block}.{leaf}"] = a, b
+        for expert, update in enumerate(ALPHA / RANK * b @ a):
+            base[name := f"{block}.{expert}.{leaf}.weight"] = torch.randn(outputs, inputs)
+            expected[name] = base[name] + update
+    save_file(base, folder / "model.safetensors")
+
+    keys = {
+        "model": folder,
+        "adapter": convert(folder, write(tmp_path / "source", pairs, {"target_modules": ["w1", "w2", "w3"]})),
+    }
+    assert load_file(keys["adapter"] / WEIGHTS)[f"base_model.model.{block}.3.w2.lora_B.weight"].shape == (8, RANK)
+    command("adapter merge", keys, {"output": tmp_path / "merged"})
+    torch.testing.assert_close(load_file(tmp_path / "merged/model.safetensors"), expected)
+    assert (tmp_path / "merged/own.py").exists() and "No command mends this" in command("adapter inspect", keys).out
+    assert "has no kimi_k3" in convert(folder, keys["adapter"], "fused", expect=2)

@@ -70,6 +70,14 @@ PEFT_CASES = {
     },
     "bare targets": (True, "qwen3_moe", "per_expert", {"config": {"target_modules": LEAVES}}),
     "indexed targets": (False, "qwen3_moe", "per_expert", {"config": lambda pairs: {"target_modules": list(pairs)}}),
+    "a head under all-linear": (
+        False,
+        "llama",
+        "per_expert",
+        {"head": True, "config": {"target_modules": "all-linear"}},
+    ),
+    "experts that are not targeted": (False, "qwen3_moe", "per_expert", {"config": {"target_modules": LEAVES[:4]}}),
+    "an excluded module": (False, "llama", "per_expert", {"config": {"exclude_modules": ["o_proj"]}}),
     "gate without up": (False, "qwen3_moe", "per_expert", {"without": "up_proj"}),
     "gate and up without down": (False, "qwen3_moe", "per_expert", {"without": "down_proj"}),
     "down alone": (True, "qwen3_moe", "per_expert", {"without": "(gate|up)_proj"}),
@@ -180,3 +188,13 @@ def test_an_adapter_that_lacks_an_expert_is_named(command, made):
         adapter / "adapter_model.safetensors", lambda all_: {k: v for k, v in all_.items() if lost not in k}
     )
     assert lost in command("adapter inspect", {"model": folder, "adapter": adapter}, expect=2).err
+
+
+@pytest.mark.parametrize("targets", ["all-linear", LEAVES], ids=["all-linear", "bare"])
+@pytest.mark.parametrize("family", ["qwen3_moe", "deepseek_v3", "granitemoe", "gpt_oss"])
+def test_pefts_own_adapters_are_said_to_load(named_model, inspect, tmp_path, family, targets):
+    folder = named_model(family)
+    tiny.save_peft_adapter(tmp_path, folder, target_modules=targets, target_parameters=None)
+    found = inspect(folder, tmp_path)
+    assert found["readers"]["PEFT"]["problems"] == []
+    assert found["layout"] == ("no experts" if family in ("granitemoe", "gpt_oss") else "fused")

@@ -43,9 +43,7 @@ def test_peft_loads_what_was_trained_and_so_does_a_warm_start(model, tmp_path, f
 
     warm = tiny.engine(folder, adapter=tmp_path / "adapter")
     tiny.assert_same_scores(warm, reference, atol=2e-4)
-    assert shapes(warm).keys() == shapes(live).keys()
-    if "up_proj" not in lora.get("rank_pattern", {}):  # per-expert tensors pad the smaller of gate and up
-        assert shapes(warm) == shapes(live)
+    assert shapes(warm) == shapes(live)
 
 
 @pytest.mark.parametrize("family", tiny.FAMILIES)
@@ -182,6 +180,7 @@ V_PROJ = "base_model.model.model.layers.1.self_attn.v_proj"
         (without("experts.base_layer"), {"target_parameters": None}, "target_parameters"),
         (lambda all_: all_ | {f"{V_PROJ}.lora_magnitude_vector": torch.ones(16)}, {}, "DoRA"),
         (lambda all_: all_ | {f"{V_PROJ}.base_layer.bias": torch.ones(16)}, {}, "trained bias"),
+        (dict, {"alpha_pattern": {"(?i)q_proj": 1}}, "not a regular expression"),
         (dict, {"use_dora": True}, "use_dora"),
         (dict, {"bias": "all"}, "bias"),
         (dict, {"modules_to_save": ["lm_head"]}, "modules_to_save"),

@@ -44,6 +44,11 @@ class AdapterTensors:
     def holds(self, module: str) -> bool:
         return any(self.peek(module, side) is not None for side in "AB")
 
+    def names(self, module: str) -> list[str]:
+        """A module that is not yet taken, as the file and so its patterns spell it, and as it was asked for."""
+        found = self.unread.get(f"{unwrapped(module)}.lora_A.weight")
+        return [found[0].removeprefix(KEY_PREFIX).rpartition(".lora_")[0], module] if found else [module]
+
     def take(self, module: str, side: str, *shapes: tuple[int, ...]) -> Tensor:
         """In fp32. It must have one of `shapes`."""
         name = f"{unwrapped(module)}.lora_{side}.weight"

@@ -49,9 +49,8 @@ class ExpertReader:
                 if not (any(is_stacked) or any(map(tensors.holds, modules))):
                     continue
                 shares = 1 if site.part == WHOLE else len(weight.parts)
-                sizes = {
-                    self._config.size(each, weight.name, shares) for each in ([stacked] if all(is_stacked) else modules)
-                }
+                spellings = map(tensors.names, [stacked] if all(is_stacked) else modules)
+                sizes = {self._config.size(names, _packed_names(names, weight), shares) for names in spellings}
                 if len(sizes) > 1:
                     tensors.fail(f"the experts of {block} differ in rank or alpha, and graftwork takes one for all")
                 ((rank, alpha),) = sizes
@@ -89,7 +88,7 @@ class ExpertReader:
         swaps = self._orientations[weight.name]
         if swaps is None:
             swaps = self._swaps_square
-        rank, alpha = self._config.size(weight.name)
+        rank, alpha = self._config.size(_packed_names(self._tensors.names(module), weight))
         a = self._tensors.peek(module, "A")
         if weight.parts and a is not None and a.shape[:1] == (2 * experts * rank,) and self._config.names_halves:
             rank, alpha = 2 * rank, alpha * (2**0.5 * 2 if self._config.use_rslora else 2)  # as PEFT reads such targets
@@ -126,6 +125,12 @@ class ExpertReader:
 
     def _is_interleaved(self, weight: Weight) -> bool:
         return has_interleaved_module(self._inventory, weight)
+
+
+def _packed_names(modules: list[str], weight: Weight) -> list[str]:
+    """The weight's name beside each of its modules' spellings."""
+    block = weight.block.rpartition(".")[2]
+    return [f"{module.rpartition(f'.{block}')[0]}.{block}.{weight.leaf}" for module in modules] + [weight.name]
 
 
 def has_interleaved_module(inventory: Inventory, weight: Weight) -> bool:

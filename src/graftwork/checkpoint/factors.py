@@ -89,7 +89,7 @@ def whole(weight: Weight, parts: Parts) -> Factors:
 
 def as_trained(weight: Weight, parts: Mapping[str, Factors]) -> Adapter:
     """Undoes what layouts do to a stack: shared factors are held once again, and stacked A's apart."""
-    found = {part: each for part, each in parts.items() if not is_blank(each)}
+    found = {part: _unpadded(each) for part, each in parts.items() if not is_blank(each)}
     pairs = list(found.values())
     if len(pairs) > 1 and all(torch.equal(pairs[0].a, each.a) and pairs[0].alpha == each.alpha for each in pairs):
         found = {WHOLE: joined(pairs)}
@@ -119,12 +119,21 @@ def gather_rows(b: Tensor) -> Tensor:
     return b.unflatten(-2, (-1, 2)).transpose(-3, -2).flatten(-3, -2)
 
 
+def _unpadded(factors: Factors) -> Factors:
+    """Without the rank indices that are zero in both factors, and so could never learn."""
+    used = factors.a.movedim(-2, 0).flatten(1).any(1) | factors.b.flatten(0, -2).any(0)
+    return (
+        factors
+        if used.all()
+        else Factors(factors.a[..., used, :], factors.b[..., used], factors.scale * int(used.sum()))
+    )
+
+
 def _separated(weight: Weight, pair: Factors) -> Parts:
-    """In a block-diagonal B, each rank index serves one part, or none if it is padding."""
+    """In a block-diagonal B, each rank index serves exactly one part."""
     blocks = {part: pair.b[:, weight.rows(part)] for part in weight.parts}
     used = {part: block.flatten(0, 1).any(0) for part, block in blocks.items()}  # [r] each
-    users, is_padding = torch.stack(list(used.values())).sum(0), ~pair.a.transpose(0, 1).flatten(1).any(1)
-    if not ((users == 1) | ((users == 0) & is_padding)).all():
+    if (torch.stack(list(used.values())).sum(0) != 1).any():
         return {WHOLE: pair}
     return {
         part: Factors(pair.a[:, ranks], blocks[part][..., ranks], pair.scale * int(ranks.sum()))

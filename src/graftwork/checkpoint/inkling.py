@@ -26,7 +26,7 @@ def is_native(tensors: AdapterTensors, inventory: Inventory) -> bool:
 def read_native(tensors: AdapterTensors, config: PeftConfig, inventory: Inventory) -> dict[str, Parts]:
     found: dict[str, Parts] = {}
     for module, pieces in _modules(inventory).items():
-        weight, (rank, alpha) = inventory.weights[pieces[0].projection], config.size(module)
+        weight, (rank, alpha) = inventory.weights[pieces[0].projection], config.size(tensors.names(module))
         a_shape, b_shape = weight.factor_shapes(pieces[0].part, rank, shared=weight.is_stack)
         if weight.is_routed:
             pairs = [Factors(tensors.take(module, "A", a_shape), tensors.take(module, "B", b_shape), alpha)]

@@ -2,7 +2,8 @@
 
 import math
 import re
-from functools import cached_property
+from collections.abc import Sequence
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any, Literal, Self
 
@@ -74,7 +75,7 @@ class PeftConfig(BaseModel):
         expressions = [names for names in (self.target_modules, self.exclude_modules) if isinstance(names, str)]
         for pattern in (*(self.rank_pattern or ()), *(self.alpha_pattern or ()), *expressions):
             try:
-                re.compile(pattern)
+                re.compile(pattern) if pattern in expressions else _compiled(pattern)
             except re.error as error:
                 raise ValueError(f"{pattern!r} is not a regular expression: {error}") from None
         return self
@@ -88,16 +89,16 @@ class PeftConfig(BaseModel):
         """From bare `gate_proj` and `up_proj` targets, PEFT makes fused experts of twice the rank."""
         return isinstance(self.target_modules, list) and {"gate_proj", "up_proj"} <= set(self.target_modules)
 
-    def size(self, name: str, packed: str | None = None, parts: int = 1) -> tuple[int, float]:
-        """Rank and alpha, rsLoRA folded in. A per-expert tensor may be described through its `packed` weight,
-        whose figures are those of its `parts` together."""
+    def size(self, names: Sequence[str], packed: Sequence[str] = (), parts: int = 1) -> tuple[int, float]:
+        """Rank and alpha, rsLoRA folded in, of a module that goes by `names`. A per-expert tensor may be described
+        through its `packed` weight, whose figures are those of its `parts` together."""
+        shares = dict.fromkeys(names, 1) | dict.fromkeys(packed, parts)
 
         def look_up(pattern: dict[str, Any] | None, default: float) -> float:
-            for candidate, share in ((name, 1), (packed, parts)):
-                for key, value in (pattern or {}).items():
-                    if candidate and re.fullmatch(rf"(.*\.)?({key})", candidate):
-                        return value / share
-            return default
+            values = pattern or {}
+            found = [(key, share) for name, share in shares.items() for key in values if _compiled(key).fullmatch(name)]
+            self.matched_patterns.update(key for key, _ in found)
+            return values[found[0][0]] / found[0][1] if found else default
 
         rank, alpha = int(look_up(self.rank_pattern, self.r)), look_up(self.alpha_pattern, self.lora_alpha)
         return rank, alpha * (math.sqrt(rank) if self.use_rslora else 1)
@@ -105,10 +106,12 @@ class PeftConfig(BaseModel):
     def targets_parameter(self, name: str) -> bool:
         return self._lists("target_parameters", name)
 
-    def targets_module(self, name: str) -> bool:
+    def targets_module(self, name: str, is_linear: bool = False) -> bool:
+        """With `is_linear`, `all-linear` covers it."""
         layers = [self.layers_to_transform] if isinstance(self.layers_to_transform, int) else self.layers_to_transform
         in_layers = not layers or within_layer(name)[0] in layers
-        return in_layers and self._lists("target_modules", name) and not self._lists("exclude_modules", name)
+        is_listed = self._lists("target_modules", name) or (is_linear and self.target_modules == "all-linear")
+        return in_layers and is_listed and not self._lists("exclude_modules", name)
 
     def _lists(self, field: str, name: str) -> bool:
         """A list's entries are ends of names, under any prefix. A text is a regular expression."""
@@ -118,6 +121,16 @@ class PeftConfig(BaseModel):
         return any(".".join(parts[start:]) in self._ends[field] for start in range(len(parts)))
 
     @cached_property
+    def matched_patterns(self) -> set[str]:
+        """The keys of the patterns that `size` has found a use for."""
+        return set()
+
+    @cached_property
     def _ends(self) -> dict[str, set[str]]:
         fields = ("target_modules", "exclude_modules", "target_parameters")
         return {field: set(map(unwrapped, getattr(self, field) or ())) for field in fields}
+
+
+@cache
+def _compiled(key: str) -> re.Pattern[str]:
+    return re.compile(rf"(.*\.)?({key})")

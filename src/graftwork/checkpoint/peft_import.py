@@ -66,6 +66,8 @@ def read_adapter(settings: Settings, inventory: Inventory) -> AdapterFile:
     }
     if not adapter:
         tensors.fail("it holds no trained or trainable tensor")
+    for pattern in (config.alpha_pattern or {}).keys() - config.matched_patterns:
+        log.warning("%s: alpha_pattern has %s, which matches none of its modules.", folder / CONFIG_FILE, pattern)
     _warn_of_another_base(config, settings)
     layouts: set[Layout] = {"inkling"} if is_native else experts.layouts
     return AdapterFile(adapter, stored, config, tensors.keys, layouts, experts.is_swapped, by_expert)
@@ -85,7 +87,8 @@ def _locate(source: str) -> Path:
 def _read_plain(tensors: AdapterTensors, config: PeftConfig, inventory: Inventory, weight: Weight) -> Parts:
     """Under its own name, or its checkpoint's."""
     for module in filter(tensors.holds, (weight.name, inventory.naming.renamed(f"{weight.name}.")[:-1])):
-        rank, alpha = config.size(f"{module}.weight" if config.targets_parameter(f"{module}.weight") else module)
+        suffix = ".weight" * config.targets_parameter(f"{module}.weight")
+        rank, alpha = config.size([name + suffix for name in tensors.names(module)])
         a, b = (tensors.take(module, *pair) for pair in zip("AB", weight.factor_shapes(WHOLE, rank), strict=True))
         return {WHOLE: Factors(a, b, alpha)}
     return {}

@@ -64,7 +64,7 @@ class _Facts:
             if (
                 site.name.endswith("_proj")
                 and self.naming.expert_leaves[0] != "w1"
-                and _differs(factors, *self.config.size(indexed))
+                and _differs(factors, *self.config.size([indexed]))
             ):
                 problems.append("the patterns miss the experts' indexed names")
         if (rank := max(each.rank for each in self.pairs.values())) > _VLLM_RANKS[0]:
@@ -94,6 +94,7 @@ class _Facts:
         if any(name.endswith(".in_proj_qkv") for name in self.file.stored):
             problems, conversion = [*problems, "it has other names for in_proj_qkv"], None
         notes = ["not beside per-expert adapters"] * ("shared_outer" in self.file.layouts)
+        notes += ["unconfirmed for Inkling's own format"] * ("inkling" in self.file.layouts)
         return Verdict("SGLang", list(dict.fromkeys(problems)), notes, conversion)
 
     def llama_cpp(self) -> Verdict:
@@ -138,13 +139,24 @@ class _Facts:
             is_renamed = self.naming.renames and unwrapped(key).rpartition(".lora_")[0] in self._renamed_modules
             if not key.startswith(KEY_PREFIX + own) or ".default." in key or is_renamed:
                 yield "its keys have other names or another prefix than this model's modules"
+        if "inkling" not in layouts and (skipped := next(filter(self._is_skipped_by_peft, self.pairs), None)):
+            yield f"it skips {skipped.name} and its like, which the config does not target"
         if "fused" in layouts:
             if not all(config.targets_parameter(site.projection) for site in self.stacks):
                 yield "target_parameters does not list the experts"
-            if converts and config.names_halves:
+            ranks = {each.rank for site, each in self.stacks.items() if self.inventory.weights[site.projection].parts}
+            if converts and config.names_halves and ranks - {2 * config.r}:
                 yield "with gate_proj and up_proj as bare targets it expects twice the experts' rank"
         if "per_expert" in layouts and converts:
             yield from self._per_expert_problems()
+
+    def _is_skipped_by_peft(self, site: Site) -> bool:
+        weight, config = self.inventory.weights[site.projection], self.config
+        if config.targets_parameter(weight.name if weight.is_stack else f"{weight.name}.weight"):
+            return False
+        if weight.is_stack and self.file.layouts != {"per_expert"}:
+            return False  # its layout has a verdict of its own
+        return not config.targets_module(site.name, is_linear=weight.group != "unembed")
 
     def _per_expert_problems(self) -> Iterator[str]:
         if re.search(r"experts\.\d", str(self.config.target_modules)):
@@ -155,7 +167,7 @@ class _Facts:
             yield from ["it scales gate and up wrongly under use_rslora"] * self.config.use_rslora
         for site, factors in self.stacks.items():
             weight = self.inventory.weights[site.projection]
-            if _differs(factors, *self.config.size("", weight.name, len(weight.pieces))):
+            if _differs(factors, *self.config.size([], [weight.name], len(weight.pieces))):
                 yield "it reads the experts' rank and alpha from patterns on their packed names alone"
 
     @property

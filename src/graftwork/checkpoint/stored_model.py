@@ -57,8 +57,11 @@ class StoredModel:
         raise UserError(f"The weights of {self._model} lack {name}.")
 
     def copy_companions(self, folder: Path) -> None:
-        """The tokenizer, chat templates, and generation and processor configs."""
-        for path in (path for pattern in _COMPANIONS for path in self.folder.glob(pattern) if path.is_file()):
+        """The tokenizer, chat templates, generation and processor configs, and code that the config points to."""
+        code = ["*.py"] if "auto_map" in self._inventory.config else []
+        if code:
+            locate(self._model, code)
+        for path in (path for pattern in (*_COMPANIONS, *code) for path in self.folder.glob(pattern) if path.is_file()):
             copy = folder / path.relative_to(self.folder)
             copy.parent.mkdir(exist_ok=True)
             shutil.copyfile(path, copy)

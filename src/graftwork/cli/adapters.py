@@ -70,7 +70,7 @@ def inspect(settings: Settings, as_json: bool) -> None:
                 "loads": not each.problems,
                 "problems": each.problems,
                 "notes": each.notes,
-                "mend": _mend(settings, each),
+                "mend": _mend(settings, inventory, each),
             }
             for each in verdicts(file, inventory)
         },
@@ -83,12 +83,17 @@ def inspect(settings: Settings, as_json: bool) -> None:
     print(*(f"{layer:>5}  {norm:.4g}" for layer, norm in found["update_norms"].items()), "", sep="\n")
     for reader, verdict in found["readers"].items():
         print(f"{reader}: {'loads it' if verdict['loads'] else 'will NOT load it rightly'}")
-        lines = verdict["notes"] if verdict["loads"] else [*verdict["problems"], verdict["mend"]]
+        lines = (
+            verdict["notes"]
+            if verdict["loads"]
+            else [*verdict["problems"], verdict["mend"] or "No command mends this."]
+        )
         print(*(f"  {line}\n" for line in lines), sep="", end="")
 
 
-def _mend(settings: Settings, verdict: Verdict) -> str | None:
-    if not verdict.problems:
+def _mend(settings: Settings, inventory: Inventory, verdict: Verdict) -> str | None:
+    is_quantised = any(each.get("quantization_config") for each in (inventory.config, inventory.sizes.fields))
+    if not verdict.problems or (verdict.conversion is None and (is_quantised or not inventory.naming.in_transformers)):
         return None
     own = {"lora.fused_columns": "by_expert"} if settings.lora.fused_columns == "by_expert" else {}
     suffix = f"for-{verdict.reader.lower()}" if verdict.conversion else "merged"
