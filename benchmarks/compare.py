@@ -37,6 +37,7 @@ def ours(name: str, data: Path, output: Path) -> list[str]:
         "dtype": "float32",
         "data.shuffle": False,
         "train.batch_size": workload.batch_rows,
+        "train.micro_batch_tokens": workload.micro_batch_tokens,
         "lora.rank": RANK,
         "lora.alpha": ALPHA,
         "optim.lr": LEARNING_RATE,

@@ -12,14 +12,19 @@ class Workload:
     batch_rows: int  # prompts in RL
     step_tokens: int  # about what those rows of GSM8K take under the model's chat template
     peer_micro_batch_rows: int
+    micro_batch_tokens: int  # graftwork's
     new_tokens: int = 0  # above 0, the workload is GRPO
 
 
 WORKLOADS = {
-    "sft-dense": Workload(DENSE, batch_rows=8, step_tokens=1650, peer_micro_batch_rows=4),
-    "sft-moe": Workload(MOE, batch_rows=8, step_tokens=1700, peer_micro_batch_rows=2),
-    "rl-dense": Workload(DENSE, batch_rows=4, step_tokens=400, peer_micro_batch_rows=4, new_tokens=48),
-    "rl-moe": Workload(MOE, batch_rows=1, step_tokens=100, peer_micro_batch_rows=2, new_tokens=16),
+    "sft-dense": Workload(DENSE, batch_rows=8, step_tokens=1650, peer_micro_batch_rows=4, micro_batch_tokens=2048),
+    "sft-moe": Workload(MOE, batch_rows=8, step_tokens=1700, peer_micro_batch_rows=2, micro_batch_tokens=2048),
+    "rl-dense": Workload(
+        DENSE, batch_rows=4, step_tokens=400, peer_micro_batch_rows=4, micro_batch_tokens=1024, new_tokens=48
+    ),
+    "rl-moe": Workload(
+        MOE, batch_rows=1, step_tokens=100, peer_micro_batch_rows=2, micro_batch_tokens=2048, new_tokens=16
+    ),
 }
 
 

@@ -71,7 +71,7 @@ class Blueprint:
 
     @property
     def micro_batch_tokens(self) -> int:
-        """A CPU's products are at full speed with fewer rows, unless the rows are split among experts."""
+        """On a CPU, half the rows save much memory for little speed, unless the rows are split among experts."""
         dense_on_cpu = self.runtime.device.type == "cpu" and self.decoder.spec.moe is None
         return self.settings.train.micro_batch_tokens or DEFAULT_MICRO_BATCH_TOKENS // (2 if dense_on_cpu else 1)
 
