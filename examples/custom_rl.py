@@ -7,7 +7,8 @@ from torch import Tensor
 
 import graftwork
 
-STEPS, PROMPTS, GROUP, LIMIT = 12, 4, 6, 24
+STEPS, PROMPTS, GROUP, LIMIT = 12, 4, 6, 48
+QUESTION = "In a few words, what is {}?"  # some answers must end within the limit, or all rewards tie
 THINGS = ("a quince", "a glacier", "a violin", "an otter", "a comet", "a ledger", "a kiln", "a harbour", "a fern")
 
 
@@ -36,10 +37,11 @@ def train_step(engine: graftwork.Engine, prompts: list[str]) -> float:
 def main(model: str = "HuggingFaceTB/SmolLM2-135M-Instruct", output: str = "runs/short-answers") -> None:
     engine, rng = graftwork.Engine(graftwork.load_settings(model=model, optim={"lr": 5e-4})), random.Random(0)
     for step in range(1, STEPS + 1):
-        prompts = [f"What is {thing}?" for thing in rng.sample(THINGS, PROMPTS)]
+        prompts = [QUESTION.format(thing) for thing in rng.sample(THINGS, PROMPTS)]
         print(f"step {step}: reward {train_step(engine, prompts):.2f}")
     for policy in ("base", "live"):
-        print(f"{policy}: ", *engine.stream("What is a lighthouse?", policy=policy, temperature=0), sep="")
+        answer = engine.stream(QUESTION.format("a lighthouse"), policy=policy, temperature=0, max_new_tokens=LIMIT)
+        print(f"{policy}: ", *answer, sep="")
     engine.export(output)
 
 
