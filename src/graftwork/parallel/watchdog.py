@@ -11,6 +11,7 @@ import traceback
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
+from types import FrameType
 
 import torch.distributed as dist
 
@@ -80,7 +81,7 @@ class Watchdog:
         watched, last, missed, ticks, errors = (self._rank + 1) % self._size, b"", 0, 0, 0
         while not self._stopped.wait(1):
             frame, ticks = sys._current_frames().get(threading.main_thread().ident or 0), ticks + 1
-            where = "" if self._has_failed or frame is None else _whereabouts(traceback.extract_stack(frame, 1))
+            where = "" if self._has_failed or frame is None else _whereabouts([_summary(frame)])
             try:
                 self._store.set(f"beat/{self._rank}", f"{ticks} {where}")
                 beat = self._store.get(f"beat/{watched}")
@@ -94,6 +95,11 @@ class Watchdog:
             except RuntimeError:
                 if (errors := errors + 1) == _STORE_ERRORS_TO_END:
                     self._end(RunError("The job's first node no longer answers."))
+
+
+def _summary(frame: FrameType) -> traceback.FrameSummary:
+    """Unlike `traceback.extract_stack`, reads no source file."""
+    return traceback.FrameSummary(frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_name, lookup_line=False)
 
 
 def _whereabouts(frames: Sequence[traceback.FrameSummary]) -> str:
