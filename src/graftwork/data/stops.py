@@ -2,7 +2,8 @@
 
 from graftwork.data.messages import Message
 from graftwork.data.template import ANSWER, CALL, PROBE, QUESTION, RESULT, ChatTemplate
-from graftwork.data.tokenizer import Tokenizer, any_of
+from graftwork.data.tokenizer import Tokenizer
+from graftwork.data.vocabulary import any_of
 from graftwork.errors import UserError
 
 

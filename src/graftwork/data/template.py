@@ -35,12 +35,14 @@ class ChatTemplate:
         tag = None if "tool_calls" in source else _CALL_TAG.search(source)
         self._call_tag = tag[0] if tag else None
         # Some templates paste arguments in as they are, which for a dict fails or writes Python instead of JSON.
-        self._arguments_as_text = False
+        self._arguments_as_text = self._names_in_ids = False
         call, arguments = self.probe(QUESTION, CALL), CALL.calls[0].arguments
         if PROBE not in call or repr(arguments) in call:
             self._arguments_as_text = True
             if _json(arguments) not in self.probe(QUESTION, CALL):  # no better, and tojson would encode them twice
                 self._arguments_as_text = False
+        # Kimi's templates write a call's id and not its name, so the id must hold the name.
+        self._names_in_ids = _CALL_ID in call and CALL.calls[0].name not in call
 
         thought = f"{PROBE}thought"
         self.reads_reasoning = any(
@@ -51,6 +53,8 @@ class ChatTemplate:
 
     def render(self, messages: Sequence[Message], tools: Tools = (), *, prompt: bool = False) -> str:
         """The chat as text; with `prompt`, followed by what opens the assistant's next turn."""
+        if self._names_in_ids:
+            messages = _with_named_ids(messages)
         try:
             return self._tokenizer.pretrained.apply_chat_template(
                 [self._spell(message) for message in messages],
@@ -95,6 +99,27 @@ class ChatTemplate:
         if closing not in self.source:
             return message.content + tag + _json(calls)
         return "\n".join(filter(None, [message.content, *(f"{tag}\n{_json(call)}\n{closing}" for call in calls)]))
+
+
+def _with_named_ids(messages: Sequence[Message]) -> list[Message]:
+    """Calls get the id functions.NAME:N, with N counted through the chat, and each result that of its call."""
+    named, count = [], 0
+    waiting: list[tuple[Any, str]] = []  # the id in the row and the new one, of each call that has no result yet
+    for message in messages:
+        if message.calls:
+            calls, waiting = [], []
+            for call in message.calls:
+                old, prefix = call.extras.get("id"), f"functions.{call.name}:"
+                new = str(old) if str(old).startswith(prefix) else f"{prefix}{count}"
+                calls.append(replace(call, extras=call.extras | {"id": new}))
+                waiting.append((old, new))
+                count += 1
+            message = replace(message, calls=tuple(calls))
+        elif message.role == "tool" and waiting:
+            place = next((at for at, (old, _) in enumerate(waiting) if old == message.extras.get("tool_call_id")), 0)
+            message = replace(message, extras=message.extras | {"tool_call_id": waiting.pop(place)[1]})
+        named.append(message)
+    return named
 
 
 def _json(value: Any) -> str:

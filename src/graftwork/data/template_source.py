@@ -27,7 +27,7 @@ _CLOCK = """\
 
 def template_sources(settings: DataSettings, tokenizer: Tokenizer) -> tuple[str, str] | None:
     """The templates for rows without and with tools, which are mostly one. None if the model has no template."""
-    found = tokenizer.pretrained.chat_template if settings.template == "auto" else _read(settings.template)
+    found = tokenizer.templates if settings.template == "auto" else _read(settings.template)
     if not found:
         return None
     if isinstance(found, str):

@@ -1,22 +1,29 @@
-"""The model's tokenizer and end-of-sequence ids. The only module of this package that imports transformers."""
+"""The model's tokenizer and end-of-sequence ids."""
 
 import re
 from array import array
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
+from graftwork.data.k3_tags import MARKERS, Tag, as_text, read_tags
+from graftwork.data.tiktoken_files import RANKS_FILE
+from graftwork.data.tiktoken_vocabulary import TiktokenVocabulary
+from graftwork.data.transformers_vocabulary import MEND, VOCABULARY_FILES, TransformersVocabulary
+from graftwork.data.vocabulary import Vocabulary, any_of
 from graftwork.errors import UserError
 from graftwork.hub import read_json
 
 Encode = Callable[[str], list[int]]
 
-_VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "spiece.model")
-
 
 def has_tokenizer(folder: Path) -> bool:
-    return any((folder / name).is_file() for name in _VOCABULARY_FILES)
+    return any((folder / name).is_file() for name in (*VOCABULARY_FILES, RANKS_FILE))
+
+
+def uses_tiktoken(folder: Path) -> bool:
+    return (folder / RANKS_FILE).is_file() and not any((folder / name).is_file() for name in VOCABULARY_FILES)
 
 
 def configured_eos_ids(folder: Path) -> list[int]:
@@ -30,26 +37,21 @@ def configured_eos_ids(folder: Path) -> list[int]:
     return [token for token in ids if isinstance(token, int) and token >= 0]
 
 
-def any_of(texts: Sequence[str]) -> re.Pattern[str]:
-    """Matches each of `texts`, the longest first; nothing if there are none."""
-    return re.compile("|".join(map(re.escape, sorted(texts, key=len, reverse=True))) or "(?!)")
-
-
 class Tokenizer:
     def __init__(self, folder: Path) -> None:
-        self.pretrained = _load(folder)
-        self._backend = self.pretrained.backend_tokenizer
-        self._backend.no_truncation()  # tokenizer.json may have been saved with either switched on
-        self._backend.no_padding()
-        # Tokens that are matched in text as a whole, such as role markers.
-        self.markers: dict[str, int] = {
-            text: token for text, token in self.pretrained.get_added_vocab().items() if text.strip()
-        }
-        own = [] if self.pretrained.eos_token_id is None else [self.pretrained.eos_token_id]
+        if not has_tokenizer(folder):
+            raise UserError(f"text needs a tokenizer, and {folder} has none. {MEND}")
+        vocabulary: Vocabulary = TiktokenVocabulary(folder) if uses_tiktoken(folder) else TransformersVocabulary(folder)
+        self._vocabulary = vocabulary
+        self.markers, self.opening, self.templates = vocabulary.markers, vocabulary.opening, vocabulary.templates
+        own = [] if vocabulary.eos_id is None else [vocabulary.eos_id]
         self.eos_ids: tuple[int, ...] = tuple(dict.fromkeys(own + configured_eos_ids(folder)))
-        # What the tokenizer puts before any text: BOS, or nothing.
-        sample = self._backend.encode("a", add_special_tokens=True)
-        self.opening: list[int] = sample.ids[: [*sample.special_tokens_mask, 0].index(0)]
+        self.writes_tags = all(marker in self.markers for marker in MARKERS)  # as Kimi K3 does
+
+    @property
+    def pretrained(self) -> Any:
+        """The transformers tokenizer that renders chat templates."""
+        return self._vocabulary.pretrained
 
     @property
     def eos_id(self) -> int:
@@ -59,20 +61,24 @@ class Tokenizer:
 
     def encode(self, text: str) -> list[int]:
         """The tokens of `text` alone, with no BOS or EOS added."""
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise UserError(
-                f"the text has a lone surrogate, half of a character, in {text[max(error.start - 20, 0) : error.end]!a}"
-                ". Remove it, or restore the whole character."
-            ) from None
-        return self._backend.encode(text, add_special_tokens=False).ids
+        return self._vocabulary.encode(_whole_characters(text))
+
+    def encode_ordinary(self, text: str) -> list[int]:
+        """As `encode`, but the text of a marker does not become that marker."""
+        return self._vocabulary.encode_ordinary(_whole_characters(text))
 
     def decode(self, tokens: Sequence[int], *, special: bool = True) -> str:
-        return self._backend.decode(tokens, skip_special_tokens=not special)
+        """Without `special`, the text for people and rewards."""
+        if self.writes_tags and not special:  # with only their markers dropped, tags would run into the text
+            return as_text(self.tags(tokens))
+        return self._vocabulary.decode(tokens, special)
+
+    def tags(self, tokens: Sequence[int]) -> Iterator[str | Tag]:
+        """Only for a tokenizer that `writes_tags`."""
+        return read_tags(tokens, self._vocabulary)
 
     def knows(self, token: int) -> bool:
-        return self._backend.id_to_token(token) is not None
+        return self._vocabulary.knows(token)
 
     def encode_pair(self, prompt: str, reply: str, encode: Encode | None = None) -> tuple[list[int], list[int]]:
         """The prompt's tokens as they are at inference, and tokens that spell the reply after them."""
@@ -113,18 +119,12 @@ class Tokenizer:
         return all(self.encode(before + marker + "a") == self.encode(before) + after for before in ("a", "a ", "a\n"))
 
 
-def _load(folder: Path) -> Any:
-    mend = "Add the model's tokenizer.json there, or give rows of input_ids."
-    if not has_tokenizer(folder):
-        raise UserError(f"text needs a tokenizer, and {folder} has none. {mend}")
-
-    from transformers import AutoTokenizer
-
+def _whole_characters(text: str) -> str:
     try:
-        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False, local_files_only=True)
-    except Exception as error:  # a damaged file raises anything, the Rust library a bare Exception
-        reason = next(iter(str(error).strip().splitlines()), type(error).__name__)
-        raise UserError(f"the tokenizer in {folder} cannot be loaded ({reason}). {mend}") from error
-    if not hasattr(tokenizer, "backend_tokenizer"):
-        raise UserError(f"the tokenizer in {folder} is not one that the tokenizers library runs. {mend}")
-    return tokenizer
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise UserError(
+            f"the text has a lone surrogate, half of a character, in {text[max(error.start - 20, 0) : error.end]!a}"
+            ". Remove it, or restore the whole character."
+        ) from None
+    return text
