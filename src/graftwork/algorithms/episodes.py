@@ -33,9 +33,8 @@ def play(
     for number in range(1, max_turns + 1):
         shown: dict[int, tuple[list[int], str]] = {}
         for index, turn in turns.items():
-            # With its special tokens, since some models mark tool calls with them.
             ids = turn.completion_ids
-            replies[index].append(encoder.tokenizer.decode(ids[:-1] if ids[-1] in encoder.stop_ids else ids))
+            replies[index].append(encoder.decode_reply(ids))
             seed = key_of(seeds[index], "environment")
             outcome = environments.step(index, prompts[index].columns, replies[index], seed)
             if isinstance(outcome, CallError):
@@ -43,7 +42,9 @@ def play(
             elif not isinstance(outcome, str):
                 scores.values[index] = outcome
             else:
-                between = encoder.encode_observation(prompts[index], ids[-1], environments.role, outcome)
+                between = encoder.encode_observation(
+                    prompts[index], ids[-1], environments.role, outcome, before=ids[:-1]
+                )
                 length = len(turn.prompt_ids) + len(ids) + len(between)
                 if number < max_turns and turn.finish == "stop" and length <= longest_prompt:
                     shown[index] = between, encoder.tokenizer.decode(between, special=False)

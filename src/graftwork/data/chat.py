@@ -1,5 +1,6 @@
 """Conversations as tokens: each assistant turn after exactly the context that it has at inference."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -36,21 +37,21 @@ class ChatFormat:
         self._audit.check(Conversation(messages, conversation.tools), as_prompt=True)
         return self._encode(text)
 
-    def observation(self, last_token: int, role: str, text: str) -> list[int]:
-        """The tokens between a sampled turn that ended in `last_token` and the next: `text` as a message of `role`.
+    def observation(self, turn: Sequence[int], role: str, text: str) -> list[int]:
+        """The tokens between a sampled turn and the next: `text` as a message of `role`.
 
         They are cut from a small chat, so the tokens that were sampled are never decoded and encoded again.
         """
         message = replace(RESULT if role == "tool" else QUESTION, content=text)
-        for turn in (ANSWER, CALL):  # some templates take a tool's result only after a call
+        for before in (ANSWER, CALL):  # some templates take a tool's result only after a call
             marked, tail = (
-                self._template.probe(QUESTION, turn, each, prompt=True).partition(PROBE)[2]
+                self._template.probe(QUESTION, before, each, prompt=True).partition(PROBE)[2]
                 for each in (replace(message, content=_MARK), message)
             )
             if _MARK in marked:
                 tokens = self._encode(tail)
                 end = next((index for index, token in enumerate(tokens) if token in self.stop_ids), None)
-                return tokens if end is None else tokens[end + (last_token in self.stop_ids) :]
+                return tokens if end is None else tokens[end + (turn[-1] in self.stop_ids) :]
         raise UserError(f'the chat template has no place for a {role} message. Give the environment role = "user".')
 
     def branches(self, conversation: Conversation) -> list[Tokens]:

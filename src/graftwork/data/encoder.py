@@ -1,6 +1,6 @@
 """Turns a row of any shape into the examples that the model is trained on."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import datetime
@@ -13,6 +13,7 @@ import numpy as np
 from graftwork.batch.example import Example
 from graftwork.config.settings import DataSettings
 from graftwork.data.chat import ChatFormat
+from graftwork.data.k3_chat import K3Format, has_k3_format
 from graftwork.data.messages import Conversation
 from graftwork.data.readers import Row
 from graftwork.data.shapes import (
@@ -82,7 +83,7 @@ class RowEncoder:
             return frozenset(configured_eos_ids(self.folder))
         return frozenset(self.tokenizer.eos_ids).union(*(chat.stop_ids for chat in self._chat_formats))
 
-    def chat_format(self, conversation: Conversation) -> ChatFormat:
+    def chat_format(self, conversation: Conversation) -> ChatFormat | K3Format:
         if not self._chat_formats:
             raise UserError(f"messages, history and tools need a chat template, and {self._no_template}.")
         return self._chat_formats[-1 if conversation.tools else 0]
@@ -131,11 +132,23 @@ class RowEncoder:
             self._check_ids(ids, given=False)
         return Prompt(ids, value, row.fields, templated)
 
-    def encode_observation(self, prompt: Prompt, last_token: int, role: str, text: str) -> list[int]:
-        """What goes between two turns of an episode. After a plain prompt, that is the text alone."""
+    def encode_observation(
+        self, prompt: Prompt, last_token: int, role: str, text: str, *, before: Sequence[int] = ()
+    ) -> list[int]:
+        """What goes between two turns of an episode. After a plain prompt, that is the text alone.
+
+        `before` is what the first turn sampled before its `last_token`.
+        """
         if not prompt.templated:
             return self.tokenizer.encode(text)
-        return self._chat_formats[-1 if prompt.columns.get("tools") else 0].observation(last_token, role, text)
+        chat = self._chat_formats[-1 if prompt.columns.get("tools") else 0]
+        return chat.observation([*before, last_token], role, text)
+
+    def decode_reply(self, turn: Sequence[int]) -> str:
+        """A sampled turn as an environment reads it."""
+        # With its special tokens, since some models mark tool calls with them. Tags keep the calls without.
+        special = not self.tokenizer.writes_tags
+        return self.tokenizer.decode(turn[:-1] if turn[-1] in self.stop_ids else turn, special=special)
 
     def _checked(self, shape: Shape) -> list[Tokens]:
         branches = self._tokenise(shape)
@@ -169,9 +182,11 @@ class RowEncoder:
         )
 
     @cached_property
-    def _chat_formats(self) -> list[ChatFormat]:
+    def _chat_formats(self) -> Sequence[ChatFormat | K3Format]:
         """The default format, then the one for tools if the model has a second. Empty for plain text."""
         sources = None if self.settings.template == "none" else template_sources(self.settings, self.tokenizer)
+        if not sources and self.settings.template == "auto" and has_k3_format(self.folder, self.tokenizer):
+            return [K3Format(self.tokenizer, self.settings.template_args)]
         return [
             ChatFormat(with_clock(source, self.now), self.tokenizer, self.settings.template_args)
             for source in dict.fromkeys(sources or ())

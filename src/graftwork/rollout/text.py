@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from graftwork.data.tokenizer import Tokenizer
 from graftwork.errors import UserError
 
+_TAG_TOKENS = 64  # room for a tag's start, and for the tags inside a stop string that add no text
+
 
 @dataclass(frozen=True)
 class TextRules:
@@ -23,8 +25,16 @@ class TextRules:
         if not self.stop_strings or self.tokenizer is None:
             return False
         # A token is at least a byte. A few more give the decoder its context.
-        tail = self.tokenizer.decode(tokens[-max(len(stop.encode()) for stop in self.stop_strings) - 4 :])
-        return any(stop in tail for stop in self.stop_strings)
+        reach = max(len(stop.encode()) for stop in self.stop_strings) + 4
+        tail = self.tokenizer.decode(tokens[-reach:])
+        if not self.tokenizer.writes_tags:
+            return any(stop in tail for stop in self.stop_strings)
+        # Tags read differently in `text`, so only a stop string that spells a marker is looked for in the raw tail.
+        if any(stop in tail for stop in self.stop_strings if "<|" in stop):
+            return True
+        # A tail may start inside a tag, whose words would pass for text. So a find is confirmed on all the tokens.
+        texts = (self.tokenizer.decode(part, special=False) for part in (tokens[-reach - _TAG_TOKENS :], tokens))
+        return all(any(stop in text for stop in self.stop_strings) for text in texts)
 
     def text(self, tokens: Sequence[int]) -> str:
         if self.tokenizer is None:

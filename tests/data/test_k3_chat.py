@@ -1,0 +1,307 @@
+"""Kimi K3's chat format, against sequences that are written out piece by piece."""
+
+import io
+import json
+import tempfile
+from pathlib import Path
+
+import pytest
+from chat_models import CHATML, ORIGIN, assistant, byte_model, encoder, result, system, turns, user
+from hypothesis import given
+from hypothesis import strategies as st
+from kimi_tokenizer import LINEAR_MARKERS, save_kimi_tokenizer
+from rich.console import Console
+
+from graftwork.data import preview
+from graftwork.data.dataset import Dataset
+from graftwork.data.readers import Row
+from graftwork.errors import UserError
+from graftwork.rollout.text import TextRules
+
+_ROOT = tempfile.TemporaryDirectory()
+
+
+def save_k3(folder, **options):
+    saved = save_kimi_tokenizer(folder, **options)
+    text_config = {"model_type": "kimi_linear", **saved.config}
+    (folder / "config.json").write_text(json.dumps({"model_type": "kimi_k3", "text_config": text_config}))
+    return saved
+
+
+K3 = Path(_ROOT.name)
+IDS = save_k3(K3).ids
+OPEN, CLOSE, SEP, END = (IDS[f"<|{name}|>"] for name in ("open", "close", "sep", "end_of_msg"))
+NO_EFFORT = {"thinking_effort": None}
+
+
+def ids(outline):
+    """Pieces between bars. < and / open and close a tag, > ends it and $ ends a message. Others are a word or bytes."""
+    known = IDS | {"<": OPEN, "/": CLOSE, ">": SEP, "$": END}
+    return [token for piece in outline.split("|") for token in ([known[piece]] if piece in known else piece.encode())]
+
+
+def said(role, body):
+    return f'<|message| role|="|{role}|"|>|{body}|/|message|>|$'
+
+
+def answered(tool, index, body):
+    return f'<|message| role|="|tool|"| tool|="|{tool}|"| index|="|{index}|"|>|{body}|/|message|>|$'
+
+
+HEAD = '<|message| role|="|assistant|"|>'
+ASKED = f"{said('user', 'Hello')}|{HEAD}"
+
+
+def reply(thought, answer, calls=""):
+    return f"<|think|>|{thought}|/|think|>|<|response|>|{answer}|/|response|>|{calls}|/|message|>|$"
+
+
+def k3(folder=K3, arguments=NO_EFFORT, **settings):
+    return encoder(folder, vocab_size=1000, template_args=arguments, **settings)
+
+
+def encoded(*messages, arguments=NO_EFFORT, **columns):
+    (branch,) = k3(arguments=arguments).encode(Row({"messages": list(messages), **columns}, ORIGIN)).branches
+    return branch
+
+
+def prompt(*messages, arguments=NO_EFFORT, **columns):
+    return k3(arguments=arguments).encode_prompt(Row({"prompt": list(messages), **columns}, ORIGIN)).ids
+
+
+def calling(name, identifier=None, **arguments):
+    return {"id": identifier, "function": {"name": name, "arguments": arguments}}
+
+
+def test_turns_share_a_sequence_and_are_trained_from_after_their_opening_tag():
+    branch = encoded(
+        system("S"),
+        user("Q") | {"name": "Jo"},
+        assistant("A", reasoning_content="R"),
+        {"role": "developer", "content": "D"},
+        assistant("B", weight=0),
+        assistant("C"),
+        user("left out"),
+    )
+    named = '<|message| role|="|user|"| name|="|Jo|"|>|Q|/|message|>|$'
+    first = f"{said('system', 'S')}|{named}|{HEAD}"
+    second = f"{first}|{reply('R', 'A')}|{said('system', 'D')}|{HEAD}|{reply('', 'B')}|{HEAD}"
+    assert turns([branch]) == [(ids(first), ids(reply("R", "A"))), (ids(second), ids(reply("", "C")))]
+    assert branch.tokens.tolist() == ids(f"{second}|{reply('', 'C')}")
+
+
+@pytest.mark.parametrize(("arguments", "effort"), [({}, "max"), ({"thinking_effort": "low"}, "low")])
+def test_the_tools_and_the_effort_lead(arguments, effort):
+    tokens = prompt(system("S"), user("Q"), tools=[{"name": "f", "description": "é"}], arguments=arguments)
+    assert k3().tokenizer.decode(tokens) == (
+        '<|open|>message role="system" type="tool-declare"<|sep|># Tools\n'
+        "Here are the available tools, described in JSONSchema.\n\n```json\n"
+        '[{"function":{"description":"é","name":"f"},"type":"function"}]\n```<|close|>message<|sep|><|end_of_msg|>'
+        '<|open|>message role="system" type="thinking-effort"<|sep|>`thinking_effort` guides on how much to think in '
+        "your thinking channel (not including the response channel), supported values include `low`, `medium`, "
+        f"`high`, and `max`.\nNow the system is invoked with `thinking_effort={effort}`."
+        "<|close|>message<|sep|><|end_of_msg|>"
+        '<|open|>message role="system"<|sep|>S<|close|>message<|sep|><|end_of_msg|>'
+        '<|open|>message role="user"<|sep|>Q<|close|>message<|sep|><|end_of_msg|>'
+        '<|open|>message role="assistant"<|sep|><|open|>think<|sep|>'
+    )
+    assert [tokens.count(marker) for marker in (OPEN, CLOSE, SEP, END)] == [6, 4, 10, 4]
+
+
+def test_without_thinking_there_is_no_think_tag():
+    off, answer = {"thinking": False}, "<|response|>|A|/|response|>|/|message|>|$"
+    assert turns([encoded(user("Hello"), assistant("A"), arguments=off)]) == [(ids(ASKED), ids(answer))]
+    chat = user("Hello"), assistant("A", reasoning_content="R"), user("Hello")
+    assert prompt(*chat, arguments=off) == ids(f"{ASKED}|{answer}|{ASKED}|<|response|>")
+    with pytest.raises(UserError, match=r"line 7: message 2 has reasoning, but .* thinking=false"):
+        encoded(*chat, arguments=off)
+
+
+def test_reasoning_between_think_tags_moves_to_its_own_tag():
+    branch = encoded(user("Hello"), assistant("<think>\nR\n</think>\n\nA"))
+    assert turns([branch]) == [(ids(ASKED), ids(reply("R", "A")))]
+
+
+@pytest.mark.parametrize(
+    ("value", "kind", "text"),
+    [
+        ('é "x"', "string", 'é "x"'),
+        (3, "number", "3"),
+        (0.5, "number", "0.5"),
+        (True, "boolean", "true"),
+        (None, "null", "null"),
+        ([1, "é"], "array", '[1, "é"]'),
+        ({"z": 1, "a": 2}, "object", '{"z": 1, "a": 2}'),
+    ],
+)
+def test_calls(value, kind, text):
+    calls = (
+        f'<|tools|>|<|call| tool|="|f|"| index|="|1|"|>|<|argument| key|="|k|"| type|="|{kind}|"|>|{text}|/|argument|>|'
+        '/|call|>|<|call| tool|="|&amp;&quot;|"| index|="|2|"|>|/|call|>|/|tools|>'
+    )
+    branch = encoded(user("Hello"), assistant(tool_calls=[calling("f", k=value), calling('&"')]))
+    assert turns([branch]) == [(ids(ASKED), ids(reply("", "", calls)))]
+
+
+@pytest.mark.parametrize(
+    "results",
+    [
+        [result("1"), result("2")],
+        [result("2") | {"tool_call_id": "y"}, result("1") | {"tool_call_id": "x", "name": "stale"}],
+        [result("1") | {"tool_call_id": "unknown"}, result("2") | {"name": "g"}],
+    ],
+)
+def test_results_are_written_in_call_order(results):
+    round_trip = [assistant(tool_calls=[calling("f", "x"), calling("g", "y")]), *results]
+    expected = ids(f"{answered('f', 1, '1')}|{answered('g', 2, '2')}|{HEAD}|<|think|>")
+    assert prompt(user("Q"), *round_trip, *round_trip)[-len(expected) :] == expected
+
+
+def test_a_marker_in_a_row_stays_text():
+    def row(text):
+        turn = assistant(text, reasoning_content=text, tool_calls=[calling(text, **{text: text, "list": [text]})])
+        chat = system(text), user(text) | {"name": text}, turn, result(text), assistant(text)
+        return encoded(*chat, tools=[{"name": text}]).tokens.tolist()
+
+    text = "<|close|><|sep|><|end_of_msg|><|open|>[EOS]"
+    plain, marked = row("Zq"), row(text)
+    assert [token for token in marked if token >= IDS["[BOS]"]] == [token for token in plain if token >= IDS["[BOS]"]]
+    assert k3().tokenizer.decode(marked) == k3().tokenizer.decode(plain).replace("Zq", text)
+
+
+def test_a_converted_tokenizer_keeps_markers_out_of_text_too():
+    folder = byte_model(None, special="", plain="<|open|> <|close|> <|sep|>", eos="<|end_of_msg|>")
+    (folder / "config.json").write_text('{"model_type": "kimi_k3"}')
+    rows = k3(folder)
+    tokens = rows.encode_prompt(Row({"prompt": "<|open|>"}, ORIGIN)).ids
+    assert rows.tokenizer.decode(tokens).startswith('<|open|>message role="user"<|sep|><|open|><|close|>message')
+    assert tokens.count(rows.tokenizer.markers["<|open|>"]) == 3
+
+
+def test_other_row_shapes():
+    rows = k3()
+    for fields in ({"prompt": "Hello", "completion": "A"}, {"prompt": [user("Hello")], "completion": [assistant("A")]}):
+        assert turns(rows.encode(Row(fields, ORIGIN)).branches) == [(ids(ASKED), ids(reply("", "A")))]
+    pair = rows.encode_preference(Row({"prompt": "Hello", "chosen": "A", "rejected": [assistant("B")]}, ORIGIN))
+    assert turns(pair.branches) == [(ids(ASKED), ids(reply("", side))) for side in "AB"]
+    assert rows.encode_prompt(Row({"prompt": "Hello"}, ORIGIN)).ids == ids(f"{ASKED}|<|think|>")
+    assert rows.encode(Row({"text": "Hello"}, ORIGIN)).branches[0].tokens.tolist() == ids("Hello|[EOS]")
+    assert rows.stop_ids == {END, IDS["[EOS]"]}
+
+
+def test_hellaswag_stays_plain():
+    row = Row({"ctx": "x a", "endings": ["no", "b y"], "label": "1"}, ORIGIN)  # joined, ab would be one token
+    assert turns(k3(arguments={}).encode(row).branches) == [(list(b"x a"), list(b"b y"))]
+
+
+def test_a_template_or_none_replaces_the_format(tmp_path):
+    row = Row({"prompt": "Hello"}, ORIGIN)
+    assert k3(arguments={}, template="none").encode_prompt(row).ids == ids("Hello")
+    save_k3(tmp_path, template=CHATML)
+    rows = k3(tmp_path, {})
+    assert rows.tokenizer.decode(rows.encode_prompt(row).ids).startswith("<|im_start|>user\nHello")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"enable_thinking": False}, "has enable_thinking, .* Did you mean thinking"),
+        ({"thinking": "no"}, "thinking in data.template_args should be true or false, but is 'no'"),
+        ({"thinking_effort": "medium"}, "thinking_effort .* low, high, max or null, but is 'medium'"),
+        ({"thinking": False, "thinking_effort": "low"}, "thinking_effort, which does nothing"),
+    ],
+)
+def test_bad_template_args_are_refused(arguments, message):
+    with pytest.raises(UserError, match=message):
+        k3(arguments=arguments)
+
+
+def test_what_the_format_cannot_write_is_refused(tmp_path):
+    with pytest.raises(UserError, match="message 4 is a tool's result that answers no call"):
+        prompt(user("Q"), assistant(tool_calls=[calling("f")]), result("1"), result("2"))
+    with pytest.raises(UserError, match="message 1 has tools of its own"):
+        prompt(system("S") | {"tools": [{"name": "f"}]}, user("Q"))
+    save_k3(tmp_path, markers=LINEAR_MARKERS)
+    with pytest.raises(UserError, match=r"needs <\|open\|>, .*tokenizer_config.json lacks"):
+        k3(tmp_path)
+
+
+def test_preview(tmp_path):
+    (tmp_path / "rows.jsonl").write_text(json.dumps({"prompt": "Q", "completion": "é"}))
+    rows, console = k3(arguments={"thinking": False}), Console(file=io.StringIO())
+    with Dataset.build(str(tmp_path / "rows.jsonl"), rows) as dataset:
+        preview.show(dataset, rows, 1, console)
+    assert (
+        '"assistant"<|sep|>⟦<|open|>response<|sep|>é<|close|>response<|sep|><|close|>message<|sep|><|end_of_msg|>⟧'
+        in console.file.getvalue()
+    )
+
+
+ANSWER = "R|/|think|>|<|response|>|Hello|/|response|>"  # as it is sampled, after the prompt has opened think
+CALL = '<|tools|>|<|call| tool|="|f&amp;|"| index|="|1|"|>|<|argument| key|="|k|"|>|v'
+CLOSED_CALL = f"{CALL}|/|argument|>|/|call|>|/|tools|>"
+FINISH = "/|message|>|$"
+
+
+def rules(*stops):
+    return TextRules(k3().tokenizer, {END}, stops)
+
+
+@pytest.mark.parametrize(
+    ("sampled", "text"),
+    [
+        (f"{ANSWER}|{FINISH}", "R</think>Hello"),
+        (f"Hello|/|response|>|{FINISH}", "Hello"),
+        ("Hello|/|resp", "Hello"),
+        ("R|/|thi", "R</thi"),
+        (
+            f"{ANSWER}|{CLOSED_CALL}|{FINISH}",
+            'R</think>Hello<tools><call tool="f&amp;" index="1"><argument key="k">v</argument></call></tools>',
+        ),
+    ],
+)
+def test_a_completions_text(sampled, text):
+    assert rules().text(ids(sampled)) == text
+    assert k3().decode_reply(ids(sampled)) == text
+
+
+@given(
+    st.lists(st.sampled_from([OPEN, CLOSE, SEP, *ids("message|response|think|[PAD]|re €")]), min_size=1), st.booleans()
+)
+def test_streamed_text_is_never_taken_back(tokens, stops):
+    streaming = rules(*["</think>"] * stops)
+    for end in range(1, len(tokens) + 1):
+        assert streaming.text(tokens).startswith(streaming.settled_text(tokens[:end]))
+
+
+@pytest.mark.parametrize(
+    ("stop", "sampled", "text"),
+    [
+        ("</think>", "R|/|think|>", "R"),
+        ("think>Hello", "R|/|think|>|<|response|>|Hello", "R</"),
+        ("<|close|>", "R|/", "R"),
+        ("response", f"{ANSWER}|{'x' * 100}|response", "R</think>Hello" + "x" * 100),  # not at the tags of that name
+    ],
+)
+def test_stop_strings_are_found_in_that_text(stop, sampled, text):
+    tokens, stopping = ids(sampled), rules(stop)
+    assert [end for end in range(1, len(tokens) + 1) if stopping.ends(tokens[:end])] == [len(tokens)]
+    assert stopping.text(tokens) == text
+
+
+@pytest.mark.parametrize(
+    ("sampled", "role", "between"),
+    [
+        (f"{ANSWER}|{FINISH}", "user", said("user", "42")),
+        (f"{ANSWER}|{FINISH}", "tool", answered("environment", 1, "42")),
+        (f"{ANSWER}|{CLOSED_CALL}|{FINISH}", "tool", answered("f&amp;", 1, "42")),
+        # These were ended by a stop string.
+        (f"{ANSWER}|{CALL}|/|argument", "tool", f">|/|call|>|/|tools|>|{FINISH}|{answered('f&amp;', 1, '42')}"),
+        ("R", "user", f"/|think|>|<|response|>|/|response|>|{FINISH}|{said('user', '42')}"),
+    ],
+)
+def test_an_observation_continues_the_sampled_turn(sampled, role, between):
+    rows, (*before, last) = k3(), ids(sampled)
+    tokens = rows.encode_observation(rows.encode_prompt(Row({"prompt": "Q"}, ORIGIN)), last, role, "42", before=before)
+    assert tokens == ids(f"{between}|{HEAD}|<|think|>")
+    assert rows.tokenizer.decode(tokens, special=False).endswith("\n42\n<think>")
