@@ -84,37 +84,6 @@ MULTIMODAL = {
     ),
     "inkling_mm_model": ("inkling_text", {"vision_config": {"n_layers": 2, "patch_size": 2, "hidden_size": 16}}),
 }
-# The released Kimi K3's sizes.
-_K3_MLA = [*range(4, 93, 4), 93]
-K3 = {
-    "model_type": "kimi_k3",
-    "text_config": {
-        "model_type": "kimi_linear",
-        "vocab_size": 163840,
-        "hidden_size": 7168,
-        "intermediate_size": 33792,
-        "num_hidden_layers": 93,
-        "first_k_dense_replace": 1,
-        "num_experts": 896,
-        "num_experts_per_token": 16,
-        "num_shared_experts": 2,
-        "moe_intermediate_size": 3072,
-        "routed_expert_hidden_size": 3584,
-        "num_attention_heads": 96,
-        "q_lora_rank": 1536,
-        "kv_lora_rank": 512,
-        "qk_nope_head_dim": 128,
-        "qk_rope_head_dim": 64,
-        "v_head_dim": 128,
-        "mla_use_output_gate": True,
-        "linear_attn_config": {
-            "num_heads": 96,
-            "head_dim": 128,
-            "use_full_rank_gate": True,
-            "kda_layers": [layer for layer in range(1, 94) if layer not in _K3_MLA],
-        },
-    },
-}
 ALL = [*TEXT_MODELS, *MULTIMODAL]
 WITH_EXPERTS = [each for each in ALL if each not in ("llama", "qwen3", "qwen3_5", "qwen3_5_text")]
 

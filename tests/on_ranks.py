@@ -38,6 +38,10 @@ def _assert_copies_are_identical(engine):
         assert all(torch.equal(held[key], other[key]) for key in held.keys() & other.keys())
 
 
+def scores(settings, batch):
+    return Engine(settings).score(batch)
+
+
 def gradients(settings, batch):
     engine = Engine(settings)
     engine.forward_backward(batch)

@@ -6,6 +6,7 @@ import random
 import shutil
 import warnings
 
+import kimi_k3
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import load_file, save_file
@@ -15,7 +16,8 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFa
 from graftwork import Engine, Example, load_settings
 
 VOCABULARY = 272
-FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "qwen3_moe", "granitemoe")
+FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "qwen3_moe", "granitemoe", "kimi_linear")
+TIEABLE = FAMILIES[:-1]  # transformers never ties the head of kimi_linear
 MOE_FAMILIES = ("qwen3_moe", "granitemoe")
 EXPERTS, TOP_K = 4, 2
 MANY_STOPS = list(range(2, 26))  # as EOS ids, they give completions of many lengths
@@ -36,6 +38,20 @@ _COMMON = {
     "tie_word_embeddings": False,
 }
 _OWN = {
+    "kimi_linear": {
+        "num_key_value_heads": 4,
+        "kv_lora_rank": 10,
+        "qk_nope_head_dim": 6,
+        "qk_rope_head_dim": 4,
+        "v_head_dim": 8,
+        "linear_num_heads": 4,
+        "linear_head_dim": 6,
+        "num_experts": EXPERTS,
+        "num_experts_per_token": TOP_K,
+        "moe_intermediate_size": 10,
+        "pad_token_id": None,
+        "use_cache": False,
+    },
     "qwen3": {"head_dim": 12},
     "qwen3_moe": {"head_dim": 12, "num_experts": EXPERTS, "num_experts_per_tok": TOP_K, "moe_intermediate_size": 10},
     "granitemoe": {
@@ -50,11 +66,19 @@ _OWN = {
 
 
 def save_model(folder, family, save=None, **config):
+    if family == "kimi_k3":
+        return kimi_k3.save_model(folder, **config)
+    if family == "kimi_linear":
+        config = {
+            "layer_types": ["linear_attention", "full_attention"] * (config.get("num_hidden_layers", 2) // 2)
+        } | config
     torch.manual_seed(0)
     made = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **_COMMON | _OWN.get(family, {}) | config))
     with torch.no_grad():
         for vector in (each for each in made.parameters() if each.ndim == 1):  # norms start at 1, biases at 0
             vector.add_(torch.randn_like(vector), alpha=0.3)
+        for bias in (each for name, each in made.named_buffers() if name.endswith("e_score_correction_bias")):
+            bias.normal_(std=0.1)
     made.save_pretrained(folder, **save or {})
     return folder
 
@@ -87,7 +111,7 @@ def save_peft_adapter(folder, base, save=None, **options):
     """PEFT's own adapter, with random B. Targets default to attention, MLPs and experts."""
     base = oracle(base)
     linears = [name for name, each in base.named_modules() if isinstance(each, torch.nn.Linear) and name != "lm_head"]
-    stacked = [name for name, each in base.named_parameters() if each.ndim == 3]
+    stacked = [name for name, each in base.named_parameters() if ".experts." in name]
     options = {"r": 3, "lora_alpha": 7, "target_modules": linears, "target_parameters": stacked or None} | options
     torch.manual_seed(1)
     with warnings.catch_warnings(), torch.no_grad():

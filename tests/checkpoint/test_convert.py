@@ -3,6 +3,7 @@
 import json
 
 import families
+import kimi_k3
 import pytest
 import tiny
 import torch
@@ -259,7 +260,7 @@ def test_kimi_k3(command, convert, tmp_path):
         "moe_intermediate_size": 6,
     }
     (folder := tmp_path / "k3").mkdir()
-    config = families.K3 | {"text_config": families.K3["text_config"] | sizes, "auto_map": {"AutoConfig": "own.Config"}}
+    config = kimi_k3.config(**sizes) | {"auto_map": {"AutoConfig": "own.Config"}}
     (folder / "config.json").write_text(json.dumps(config))
     (folder / "own.py").write_text("")
     block, shapes = "language_model.model.layers.1.block_sparse_moe.experts", {"w1": (6, 8), "w3": (6, 8), "w2": (8, 6)}
@@ -282,5 +283,5 @@ def test_kimi_k3(command, convert, tmp_path):
     assert load_file(keys["adapter"] / WEIGHTS)[f"base_model.model.{block}.3.w2.lora_B.weight"].shape == (8, RANK)
     command("adapter merge", keys, {"output": tmp_path / "merged"})
     torch.testing.assert_close(load_file(tmp_path / "merged/model.safetensors"), expected)
-    assert (tmp_path / "merged/own.py").exists() and "No command mends this" in command("adapter inspect", keys).out
+    assert (tmp_path / "merged/own.py").exists() and "adapter merge" in command("adapter inspect", keys).out
     assert "has no kimi_k3" in convert(folder, keys["adapter"], "fused", expect=2)

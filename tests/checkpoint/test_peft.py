@@ -46,7 +46,7 @@ def test_peft_loads_what_was_trained_and_so_does_a_warm_start(model, tmp_path, f
     assert shapes(warm) == shapes(live)
 
 
-@pytest.mark.parametrize("family", tiny.FAMILIES)
+@pytest.mark.parametrize("family", tiny.TIEABLE)
 def test_a_head_adapter_on_tied_embeddings(model, tmp_path, family):
     folder = model(family, tie_word_embeddings=True)
     live = tiny.randomized(tiny.engine(folder, lora={"targets": "unembed"}))

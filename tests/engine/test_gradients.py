@@ -26,8 +26,9 @@ def merged_gradients(folder, live, batch, scale):
     return {"loss": loss.detach()} | dict(zip(factors, torch.autograd.grad(loss, list(factors.values())), strict=True))
 
 
-@pytest.mark.parametrize("family", tiny.FAMILIES)
-@pytest.mark.parametrize("tied", [False, True])
+@pytest.mark.parametrize(
+    ("family", "tied"), [*((each, False) for each in tiny.FAMILIES), *((each, True) for each in tiny.TIEABLE)]
+)
 def test_lora_on_every_projection(model, family, tied):
     folder, batch = model(family, tie_word_embeddings=tied), tiny.examples(prefix=20)
     live = tiny.randomized(tiny.engine(folder, lora={"rank": 3, "alpha": 6, "targets": "*"}))

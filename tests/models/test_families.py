@@ -30,6 +30,9 @@ VARIANTS = [
     ("qwen3_moe", {"norm_topk_prob": True, "use_sliding_window": True, "sliding_window": 9}),
     ("qwen3_moe", {"num_hidden_layers": 4, "decoder_sparse_step": 2, "mlp_only_layers": [3], "hidden_act": "relu"}),
     ("granitemoe", {"attention_bias": True, "tie_word_embeddings": True}),
+    ("kimi_linear", {"q_lora_rank": 7, "attention_bias": True, "v_head_dim": 14}),
+    ("kimi_linear", {"num_experts": 8, "n_group": 4, "topk_group": 2, "norm_topk_prob": False, "n_shared_experts": 2}),
+    ("kimi_linear", {"linear_conv_kernel_dim": 2, "layer_types": ["linear_attention"] * 2, "first_k_dense_replace": 0}),
 ]
 
 
@@ -46,7 +49,10 @@ def test_scores_and_every_gradient_equal_transformers(model, family, config):
     tiny.assert_same_scores(live, reference, batch)
     loss = tiny.mean_loss(reference, batch)
     loss.backward()
-    expected = {name + ".weight" * (each.ndim == 3): each.grad for name, each in reference.named_parameters()}
+    expected = {
+        name + ".weight" * (".experts." in name): each.grad.flatten() if name.endswith("A_log") else each.grad
+        for name, each in reference.named_parameters()
+    }
     tiny.assert_close(tiny.gradients(live, batch), expected | {"loss": loss.detach()})
 
 
@@ -80,14 +86,25 @@ def test_absent_fields_take_the_defaults_of_transformers(model, tmp_path, family
     optional = (
         "rope_parameters rms_norm_eps hidden_act tie_word_embeddings attention_bias mlp_bias sliding_window "
         "use_sliding_window norm_topk_prob decoder_sparse_step mlp_only_layers max_position_embeddings "
-        "layer_types embedding_multiplier attention_multiplier residual_multiplier logits_scaling"
+        "embedding_multiplier attention_multiplier residual_multiplier logits_scaling"
     )
+    optional += " routed_scaling_factor n_group topk_group n_shared_experts mlp_layer_types"
+    optional += " layer_types" * (family != "kimi_linear")  # by default its first layers are of one kind
     folder = edited(model(family), tmp_path / "model", optional.split())
     tiny.assert_same_scores(tiny.engine(folder), tiny.oracle(folder))
 
 
 def test_the_released_spelling_of_the_expert_count(model, tmp_path):
     folder = edited(model("qwen3_moe"), tmp_path / "model", ["num_local_experts"], num_experts=tiny.EXPERTS)
+    tiny.assert_same_scores(tiny.engine(folder), tiny.oracle(folder))
+
+
+def test_kimi_linear_in_moonshots_spelling(model, tmp_path):
+    delta = {"kda_layers": [1], "full_attn_layers": [2], "num_heads": 4, "head_dim": 6, "short_conv_kernel_size": 4}
+    own = {"num_experts": tiny.EXPERTS, "num_experts_per_token": 3, "moe_renormalize": False, "num_shared_experts": 1}
+    theirs = "num_local_experts num_experts_per_tok norm_topk_prob n_shared_experts"
+    theirs += " layer_types linear_num_heads linear_head_dim"
+    folder = edited(model("kimi_linear"), tmp_path / "model", theirs.split(), linear_attn_config=delta, **own)
     tiny.assert_same_scores(tiny.engine(folder), tiny.oracle(folder))
 
 
@@ -121,7 +138,7 @@ def test_what_is_not_honoured_is_refused_by_name(model, tmp_path, changes, named
         tiny.engine(edited(model("qwen3"), tmp_path / "model", **changes))
 
 
-@pytest.mark.parametrize("family", ["qwen3", "granitemoe"])
+@pytest.mark.parametrize("family", ["qwen3", "granitemoe", "kimi_linear", "kimi_k3"])
 def test_packed_examples_do_not_leak(model, family):
     live = tiny.engine(model(family), tuning="full")
     first, *others = (tiny.Example(range(start, start + length)) for start, length in ((0, 5), (50, 2), (100, 9)))
@@ -129,5 +146,5 @@ def test_packed_examples_do_not_leak(model, family):
         torch.testing.assert_close(packed, live.score([alone])[0], atol=1e-5, rtol=0)
 
     live.forward_backward([first, *others], loss=lambda logprobs, _, index: logprobs.sum() * (index > 0))
-    embedding = live.trainable_parameters()["model.embed_tokens.weight"].grad
+    embedding = next(each.grad for name, each in live.trainable_parameters().items() if "embed_tokens" in name)
     assert embedding.any(1).nonzero().flatten().tolist() == [50, *range(100, 108)]

@@ -20,6 +20,7 @@ TP2_DP2 = {"tp": 2, "dp": 2}
         ("qwen3_moe", {"tp": 4}, "lora"),
         ("qwen3_moe", {"dp": 4, "ep": 2, "fsdp": True}, "lora"),
         ("granitemoe", TP2_DP2 | {"ep": 4, "fsdp": True}, "full"),
+        ("kimi_k3", TP2_DP2 | {"ep": 2, "fsdp": True}, "lora"),
     ],
     ids=str,
 )

@@ -53,7 +53,7 @@ def test_a_large_layout_is_shrunk_with_every_kind_of_layer_and_of_parallelism(co
         ),
         (
             "nn/moe.py",
-            "self.mesh.tensor.enter(gates)",
+            "ranks.enter(gates)",
             "gates",
             {"parallel.tp": 2, "tuning": "full"},
             "mlp.gate.weight",

@@ -47,6 +47,33 @@ def test_no_limit_changes_a_sample_or_is_passed(roomy, lengths, prefix, pages, m
     assert scheduler_of(tight).cache.layers[0][0].shape[1] <= pages * PAGE
 
 
+@settings(max_examples=12)
+@given(
+    lengths=st.lists(st.integers(1, 40), min_size=1, max_size=3),
+    pages=st.integers(16, 40),
+    max_batch=st.integers(1, 9),
+    chunk=st.sampled_from([5, 64]),
+)
+def test_recurrent_states_fork_and_count_against_the_budget(model, lengths, pages, max_batch, chunk):
+    folder = model("kimi_linear", eos_token_id=tiny.MANY_STOPS)
+    page_bytes = PAGE * 14 * 4  # a state of 1,440 bytes counts as two
+    limits = {"cache_gib": (pages + 0.5) * page_bytes / 2**30, "max_batch": max_batch}
+    tight, roomy = tiny.engine(folder, sampling=limits, train={"micro_batch_tokens": chunk}), tiny.engine(folder)
+    prompts, options = tiny.prompts(lengths, prefix=20), {"seed": 1, "n": 3, "max_new_tokens": 12}
+    for _ in range(3):
+        found, expected = tight.sample(prompts, keep_cache=True, **options), roomy.sample(prompts, **options)
+        assert [each.completion_ids for each in tiny.flat(found)] == [
+            each.completion_ids for each in tiny.flat(expected)
+        ]
+        assert tiny.gap(tight, tiny.flat(found)) < 1e-4
+        cache = scheduler_of(tight).cache
+        assert 0 < cache.used + 2 * cache.states <= pages
+        prompts = [group[-1].prompt_ids + group[-1].completion_ids + [40] for group in found]
+    while scheduler_of(tight)._prefixes.evict():
+        pass
+    assert cache.room == pages
+
+
 def test_a_group_holds_and_computes_its_prompt_once_and_finished_samples_leave(roomy):
     roomy.free_cache()
     (samples,) = roomy.sample(tiny.prompts([160]), n=8, max_new_tokens=16, keep_cache=True)
@@ -55,8 +82,9 @@ def test_a_group_holds_and_computes_its_prompt_once_and_finished_samples_leave(r
     assert scheduler.cache.layers[0][0].shape[1] < 3 * 160
 
 
-def test_a_next_turn_computes_only_what_is_new(roomy):
-    roomy.free_cache()
+@pytest.mark.parametrize("family", ["qwen3_moe", "kimi_k3"])
+def test_a_next_turn_computes_only_what_is_new(model, family):
+    roomy = tiny.engine(model(family))
     ((first,),) = roomy.sample(tiny.prompts([100]), max_new_tokens=30, keep_cache=True)
     before = scheduler_of(roomy).computed_tokens
     roomy.sample([first.prompt_ids + first.completion_ids + [50] * 5], max_new_tokens=1, keep_cache=True)
@@ -121,3 +149,14 @@ def test_cycles_with_offload_sample_the_live_weights_and_leave_the_base(model, d
 
     seen = cycles(offload=True)
     assert len(set(seen)) == 3 and seen == cycles(offload=False)
+
+
+def test_a_kept_state_does_not_outlive_the_adapter(model):
+    live, cold = (tiny.engine(model("kimi_k3"), lora={"targets": "k_proj"}) for _ in range(2))
+    ((first,),) = live.sample(tiny.prompts([30]), max_new_tokens=3, keep_cache=True)
+    turn, options = (
+        [first.prompt_ids + first.completion_ids + [7]],
+        {"seed": 0, "max_new_tokens": 2, "keep_cache": True},
+    )
+    found, expected = (tiny.randomized(each).sample(turn, **options)[0][0].logprobs for each in (live, cold))
+    assert found == pytest.approx(expected, abs=1e-5)

@@ -4,8 +4,8 @@ import json
 import math
 import re
 
+import kimi_k3
 import pytest
-from families import K3
 from transformers import AutoConfig
 
 from graftwork import load_settings
@@ -27,9 +27,7 @@ def targets(command, tmp_path):
 
     def run(family, selection, exclude=None, names="hf", expect=0):
         if family == "kimi_k3":
-            (tmp_path / "config.json").write_text(
-                json.dumps(K3 | {"text_config": K3["text_config"] | {"num_experts": 16}})
-            )
+            (tmp_path / "config.json").write_text(json.dumps(kimi_k3.config(**kimi_k3.RELEASED | {"num_experts": 16})))
         else:
             AutoConfig.for_model(family).save_pretrained(tmp_path)
         keys = {"model": tmp_path, "lora.targets": selection, "lora.exclude": exclude}
@@ -195,7 +193,7 @@ def test_a_config_that_cannot_be_read(command, tmp_path, config, named):
 
 def test_kimi_k3_has_the_published_number_of_trainable_parameters(tmp_path):
     """NeMo Automodel's recipe, without the adapters that get no gradient there."""
-    inventory = Inventory(K3, tmp_path)
+    inventory = Inventory(kimi_k3.config(**kimi_k3.RELEASED), tmp_path)
     plan = plan_adapter(
         inventory, load_settings(model="m", lora={"targets": "*", "rank": 32, "moe_rank_scaling": True}).lora
     )

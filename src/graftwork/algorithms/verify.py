@@ -2,7 +2,6 @@
 
 import logging
 import math
-import re
 import shutil
 import tempfile
 from collections.abc import Iterator, Mapping
@@ -26,8 +25,10 @@ from graftwork.models.decoder import Decoder
 from graftwork.models.source import ModelSource
 from graftwork.models.spec import DecoderSpec, LayerSpec
 from graftwork.nn.adapter import Adapter, Factors, Site
+from graftwork.ops import mxfp4
 from graftwork.parallel.degrees import Degrees
 from graftwork.parallel.launch import run_on_ranks
+from graftwork.targets.inventory import within_layer
 from graftwork.targets.plan import Size, sizes_of
 
 log = logging.getLogger(__name__)
@@ -35,8 +36,8 @@ log = logging.getLogger(__name__)
 TOLERANCE = 1e-4
 _MOST_RANKS = 8
 _HIDDEN, _VOCABULARY, _RANK = 24, 101, 3  # odd sizes, so that shards are uneven
+_PACKED_BYTES = {mxfp4.PACKED: (0, 256), mxfp4.SCALE: (122, 124)}  # scales of 1/32 and 1/16
 _LENGTHS = (5, 41, 2, 23, 70, 12, 9)
-_LAYER = re.compile(r"^model\.(layers\.\d+\.)?")
 
 
 @dataclass(frozen=True)
@@ -67,7 +68,7 @@ def verify(settings: Settings) -> Verdict:
 
     errors: dict[str, float] = {}
     for name, tensor in expected.items():
-        kind, error = _LAYER.sub("", name), float((found[name] - tensor).norm() / tensor.norm().clamp(min=1e-12))
+        kind, error = within_layer(name)[1], float((found[name] - tensor).norm() / tensor.norm().clamp(min=1e-12))
         errors[kind] = max(errors.get(kind, 0.0), math.inf if math.isnan(error) else error)
     toy = f"{len(spec.layers)} layers in fp32 on {device}, under {degrees}{', FSDP' * settings.parallel.fsdp}"
     return Verdict(toy, errors)
@@ -101,31 +102,37 @@ def _shrunk_spec(spec: DecoderSpec, real: Degrees, degrees: Degrees) -> DecoderS
         hidden=_HIDDEN,
         layers=tuple(dict.fromkeys(kinds)) * max(2, degrees.pp),
         padding_token=padding,
+        residual_block=spec.residual_block and 2,
     )
 
 
 def _random_weights(decoder: Decoder) -> Iterator[tuple[str, Tensor]]:
     generator = torch.Generator().manual_seed(0)
     for name, parameter in decoder.base_parameters().items():
-        values = torch.randn(parameter.shape, generator=generator) * parameter.shape[-1] ** -0.5
-        yield name.removesuffix(".weight") if values.ndim == 3 else name, values + (values.ndim == 1)
+        if bounds := _PACKED_BYTES.get(name.rpartition(".")[2]):
+            yield name, torch.randint(*bounds, parameter.shape, generator=generator, dtype=torch.uint8)
+            continue
+        # Blocks that add less than the embedding do not magnify one another's rounding.
+        scale = 1 if "embed_tokens" in name else 0.5 * parameter.shape[-1] ** -0.5
+        values = torch.randn(parameter.shape, generator=generator) * scale
+        yield name.removesuffix(".weight") if ".experts." in name else name, values + (values.ndim == 1)
 
 
 def _toy_settings(real: Blueprint, folder: str, device: str) -> Settings:
     settings = real.settings
     toy: dict[str, object] = {"dtype": "float32", "device": device, "tuning": settings.tuning, "optim.name": "sgd"}
     toy |= {f"moe.{key}": getattr(settings.moe, key) for key in ("experts", "aux_loss_coef")}
-    toy["lora.dropout"] = settings.lora.dropout
+    toy |= {"lora.dropout": settings.lora.dropout, "quantize": settings.quantize}
     return updated(Settings(model=folder), toy)
 
 
 def _random_adapter(decoder: Decoder, plan: Mapping[Site, Size]) -> Adapter:
     """In every layer, each kind of site that the recipe adapts. B is random, since at zero A has no gradient."""
-    kinds = {(_LAYER.sub("", site.projection), site.part): size.is_shared for site, size in plan.items()}
+    kinds = {(within_layer(site.projection)[1], site.part): size.is_shared for site, size in plan.items()}
     generator, adapter = torch.Generator().manual_seed(1), {}
     for name, projection in decoder.projections().items():
         for (kind, part), is_shared in kinds.items():
-            if kind == _LAYER.sub("", name):
+            if kind == within_layer(name)[1]:
                 shards = projection.factor_shards(part, _RANK, is_shared)
                 a, b = (0.15 * torch.randn(each.region.shape, generator=generator) for each in shards)
                 adapter[Site(name, part)] = Factors(a, b, _RANK)
@@ -133,7 +140,7 @@ def _random_adapter(decoder: Decoder, plan: Mapping[Site, Size]) -> Adapter:
 
 
 def _measure(settings: Settings, real: Degrees, degrees: Degrees, plan: Mapping[Site, Size]) -> dict[str, Tensor]:
-    spec = _shrunk_spec(ModelSource.open(settings.model).family.decoder(), real, degrees)
+    spec = _shrunk_spec(ModelSource.open(settings.model).spec(settings), real, degrees)
     blueprint = Blueprint(settings, spec=spec)
     blueprint.warm_start = _random_adapter(blueprint.decoder, plan)
     blueprint.plan = sizes_of(blueprint.warm_start)

@@ -42,6 +42,10 @@ class DecodeBlock(NamedTuple):
     cells: Tensor  # [B] the cell of each sample
 
 
+# What one sequence's recurrent layers carry, by layer. A shallow copy forks it, since the tensors are never written to.
+Recurrence = dict[int, tuple[Tensor, ...]]
+
+
 @dataclass(frozen=True)
 class CacheUse:
     """Where the tokens' keys and values go, and what each attends to. Prefills come first among the tokens."""
@@ -50,6 +54,7 @@ class CacheUse:
     slots: Tensor  # [tokens]
     prefills: tuple[Prefill, ...]
     decodes: tuple[DecodeBlock, ...]
+    carried: Sequence[Recurrence]  # of each prefill, then of each decoded sample; the pass advances them
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,16 @@ from graftwork.batch.layout import Segment
 MIN_SAVED_TOKENS = 16
 
 
+def by_depth(segments: Sequence[Segment]) -> list[list[int]]:
+    """The indices of the roots, then of their children, and so on."""
+    depths: list[int] = []
+    levels: dict[int, list[int]] = {}
+    for index, (_, parent) in enumerate(segments):
+        depths.append(0 if parent is None else depths[parent] + 1)
+        levels.setdefault(depths[-1], []).append(index)
+    return list(levels.values())
+
+
 def prefix_tree(lengths: Sequence[int], shared: Sequence[int]) -> tuple[tuple[Segment, ...], list[NDArray[np.int64]]]:
     """The segments, and where each sequence's tokens lie among the flat ones.
 

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from graftwork.checkpoint.factors import by_weight, expanded, split
 from graftwork.checkpoint.files import open_tensors, write_tensors
+from graftwork.checkpoint.packed import DecodedTensor
 from graftwork.checkpoint.regions import FLOAT_TYPES
 from graftwork.checkpoint.stored_model import INDEX_FILE, SINGLE_FILE, StoredModel
 from graftwork.errors import UserError
@@ -41,8 +42,14 @@ class _Update(NamedTuple):
 
 
 def merge(folder: Path, model: StoredModel, inventory: Inventory, adapter: Adapter, dtype: torch.dtype | None) -> None:
-    """Without `dtype`, each tensor keeps its own. Tensors that the adapter does not touch are copied, towers too."""
-    sources, config = {name: name for name in model.tensors}, dict(inventory.config)
+    """Without `dtype`, each tensor keeps its own. Tensors that the adapter does not touch are copied, towers too.
+
+    If it touches a packed weight, all are written decoded: an update is smaller than a step between 4-bit values.
+    """
+    if is_decoded := _touches_packed(model, inventory, adapter):
+        log.warning("The adapter changes MXFP4 weights, so all are written in bf16 or wider: four times their size.")
+        model = model.decoded()
+    sources = {name: name for name in model.tensors}
     if unties := inventory.is_tied and Site(inventory.naming.head) in adapter:
         sources = _untied(model, inventory)
     updates: dict[str, list[_Update]] = defaultdict(list)
@@ -55,7 +62,8 @@ def merge(folder: Path, model: StoredModel, inventory: Inventory, adapter: Adapt
         tensors = {}
         with open_tensors(path) as shard:
             for name in names:
-                tensor = shard.get_tensor(sources[name])
+                stored = model.tensors[sources[name]]
+                tensor = stored.read() if isinstance(stored, DecodedTensor) else shard.get_tensor(sources[name])
                 is_cast = dtype is not None and tensor.dtype in FLOAT_TYPES.values()
                 tensors[name] = merged = tensor.to(dtype) if is_cast else tensor
                 for update in updates.get(name, ()):
@@ -69,14 +77,17 @@ def merge(folder: Path, model: StoredModel, inventory: Inventory, adapter: Adapt
         )
     changes: dict[str, Any] = {"tie_word_embeddings": False} if unties else {}
     if dtype:
-        changes |= dict.fromkeys(
-            {"dtype", "torch_dtype"} & config.keys() | {"dtype"}, str(dtype).removeprefix("torch.")
-        )
-    text = {"text_config": config["text_config"] | changes} if inventory.naming.is_multimodal else {}
-    (folder / "config.json").write_text(json.dumps(config | changes | text, indent=2))
+        changes["dtype"] = str(dtype).removeprefix("torch.")
+    model.write_config(folder, changes, is_decoded)
     model.copy_companions(folder)
     if squares[0] and (lost := math.sqrt(squares[1] / squares[0])) > _ROUNDING_TO_WARN:
         log.warning("Rounding to the weights' type changed the update by %.0f%%. dtype=float32 keeps it.", 100 * lost)
+
+
+def _touches_packed(model: StoredModel, inventory: Inventory, adapter: Adapter) -> bool:
+    decoded = model.decoded()
+    found = (decoded.find(name, inventory.weights[name].is_stack) for name in by_weight(adapter))
+    return any(each and each.tensors[0].format(expert=0) not in model.tensors for each in found)
 
 
 def _untied(model: StoredModel, inventory: Inventory) -> dict[str, str]:

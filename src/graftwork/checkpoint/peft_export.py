@@ -85,7 +85,7 @@ def write_adapter(folder: Path, inventory: Inventory, adapter: Adapter, export: 
         if export.uniform_rank:
             size = common_size(each.factors for each in pairs)
             pairs = [each._replace(factors=resized(each.factors, *size)) for each in pairs]
-        tensors, config = _tensors(inventory, pairs, export.layout), _config(pairs, export)
+        tensors, config = _tensors(inventory, pairs, export.layout), _config(inventory, pairs, export)
     common = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
@@ -160,7 +160,7 @@ def _tensors(inventory: Inventory, pairs: list[_Pair], layout: Layout) -> dict[s
     }
 
 
-def _config(pairs: list[_Pair], export: Export) -> dict[str, Any]:
+def _config(inventory: Inventory, pairs: list[_Pair], export: Export) -> dict[str, Any]:
     modules, parameters, sizes = [], [], []
     for weight, module, factors in pairs:
         # With an expert's index in a target, PEFT drops the experts.
@@ -170,7 +170,8 @@ def _config(pairs: list[_Pair], export: Export) -> dict[str, Any]:
         if weight.is_stack and export.layout == "per_expert":
             block, _, leaf = module.rpartition(".")
             pattern = rf"{re.escape(block)}\.\d+\.{leaf}"  # for vLLM
-            sizes.append(_Size(re.escape(weight.name), *size, len(weight.pieces)))  # for PEFT
+            if inventory.naming.in_transformers:  # for PEFT
+                sizes.append(_Size(re.escape(weight.name), *size, len(weight.pieces)))
         sizes.append(_Size(pattern, *size))
     ordinary = [each for each in pairs if not each.weight.is_stack]
     ((rank, alpha), _), *_ = Counter(

@@ -18,6 +18,7 @@ from graftwork.errors import UserError
 from graftwork.parallel.shard import Index
 
 FLOAT_TYPES = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
+TYPES = FLOAT_TYPES | {"U8": torch.uint8, "I8": torch.int8, "I32": torch.int32, "I64": torch.int64, "BOOL": torch.bool}
 
 
 class StoredTensor(NamedTuple):
@@ -30,7 +31,7 @@ class StoredTensor(NamedTuple):
         box = [
             range(size)[part] for size, part in zip(self.shape, index or [slice(None)] * len(self.shape), strict=True)
         ]
-        block = torch.empty([len(each) for each in box], dtype=FLOAT_TYPES[self.kind])
+        block = torch.empty([len(each) for each in box], dtype=TYPES[self.kind])
         strides = [math.prod(self.shape[axis + 1 :]) * block.itemsize for axis in range(len(box))]
         # From the last axis that is cut on, the bytes are contiguous.
         cut = max((axis for axis, each in enumerate(box) if len(each) < self.shape[axis]), default=0)

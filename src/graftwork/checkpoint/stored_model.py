@@ -1,11 +1,16 @@
 """A Hugging Face checkpoint's files, and where its weights lie in them."""
 
+import json
 import shutil
+from collections.abc import Mapping
+from copy import copy
 from pathlib import Path
+from typing import Any, Self
 
 from torch import Tensor
 
-from graftwork.checkpoint.regions import StoredTensor, stored_tensors
+from graftwork.checkpoint.packed import Readable, with_pairs_decoded
+from graftwork.checkpoint.regions import stored_tensors
 from graftwork.errors import UserError
 from graftwork.hub import locate, read_json
 from graftwork.targets.families import Stored
@@ -31,13 +36,20 @@ class StoredModel:
 
     def __init__(self, model: str, inventory: Inventory) -> None:
         self._model, self._inventory, self.folder = model, inventory, inventory.path.parent
-        self.tensors: dict[str, StoredTensor] = {}
+        self.tensors: dict[str, Readable] = {}
         for path in self._shard_paths():
             for name, stored in stored_tensors(path).items():
                 if name in self.tensors:
                     raise UserError(f"{name} is in both {self.tensors[name].path} and {path.name}.")
                 self.tensors[name] = stored
         self._by_unwrapped = {unwrapped(name): name for name in self.tensors}
+
+    def decoded(self) -> Self:
+        """The same checkpoint, with a `.weight` for each MXFP4 pair."""
+        view = copy(self)
+        view.tensors = with_pairs_decoded(self.tensors)
+        view._by_unwrapped = {unwrapped(name): name for name in view.tensors}
+        return view
 
     def find(self, name: str, is_stack: bool) -> Stored | None:
         """A weight's tensors under the spelling and the prefix that this checkpoint uses."""
@@ -56,15 +68,27 @@ class StoredModel:
                 return self.tensors[stored.tensors[0]].read()
         raise UserError(f"The weights of {self._model} lack {name}.")
 
+    def write_config(self, folder: Path, changes: Mapping[str, Any], is_decoded: bool) -> None:
+        """With `changes` in its text section too. `is_decoded` says that no packed weight is left."""
+        dropped = ["quantization_config"] * is_decoded + ["torch_dtype"] * ("dtype" in changes)
+
+        def changed(section: Mapping[str, Any]) -> dict[str, Any]:
+            return {key: value for key, value in section.items() if key not in dropped} | dict(changes)
+
+        config = changed(self._inventory.config)
+        if self._inventory.naming.is_multimodal:
+            config["text_config"] = changed(config["text_config"])
+        (folder / "config.json").write_text(json.dumps(config, indent=2))
+
     def copy_companions(self, folder: Path) -> None:
         """The tokenizer, chat templates, generation and processor configs, and code that the config points to."""
         code = ["*.py"] if "auto_map" in self._inventory.config else []
         if code:
             locate(self._model, code)
         for path in (path for pattern in (*_COMPANIONS, *code) for path in self.folder.glob(pattern) if path.is_file()):
-            copy = folder / path.relative_to(self.folder)
-            copy.parent.mkdir(exist_ok=True)
-            shutil.copyfile(path, copy)
+            target = folder / path.relative_to(self.folder)
+            target.parent.mkdir(exist_ok=True)
+            shutil.copyfile(path, target)
 
     def _shard_paths(self) -> list[Path]:
         index, names = self.folder / INDEX_FILE, [SINGLE_FILE]

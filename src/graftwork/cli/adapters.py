@@ -19,6 +19,7 @@ from graftwork.cli.terminal import counting
 from graftwork.config.settings import Settings
 from graftwork.errors import UserError
 from graftwork.hub import recorded_name
+from graftwork.ops import mxfp4
 from graftwork.paths import user_path
 from graftwork.targets.inventory import Inventory, within_layer
 from graftwork.targets.names import selection_names
@@ -92,8 +93,9 @@ def inspect(settings: Settings, as_json: bool) -> None:
 
 
 def _mend(settings: Settings, inventory: Inventory, verdict: Verdict) -> str | None:
-    is_quantised = any(each.get("quantization_config") for each in (inventory.config, inventory.sizes.fields))
-    if not verdict.problems or (verdict.conversion is None and (is_quantised or not inventory.naming.in_transformers)):
+    schemes = filter(None, (each.get("quantization_config") for each in (inventory.config, inventory.sizes.fields)))
+    can_merge = all(isinstance(each, dict) and each.get("format") == mxfp4.FORMAT for each in schemes)
+    if not verdict.problems or (verdict.conversion is None and not can_merge):
         return None
     own = {"lora.fused_columns": "by_expert"} if settings.lora.fused_columns == "by_expert" else {}
     suffix = f"for-{verdict.reader.lower()}" if verdict.conversion else "merged"

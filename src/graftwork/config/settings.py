@@ -224,6 +224,9 @@ class Settings(Section):
     )
     tuning: Literal["lora", "full"] = _setting("lora", "Train adapters, or every weight")
     dtype: Literal["auto", "float32", "bfloat16"] = _setting("auto", "Compute type; trained state is always fp32")
+    quantize: Literal["auto", "none"] = _setting(
+        "auto", "auto keeps a frozen base's MXFP4 experts packed; none decodes them as they load"
+    )
     device: Literal["auto", "cpu", "cuda"] = _setting("auto", "Where to compute")
     seed: Count = _setting(0, "Fixes initialisation, data order, dropout and sampling")
     output: Text | None = _setting(None, "The run's folder. Unset: runs/MODEL-DATA")

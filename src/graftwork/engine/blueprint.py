@@ -21,7 +21,7 @@ from graftwork.nn.adapter import Adapter, Factors, Site
 from graftwork.ops.runtime import choose_runtime
 from graftwork.parallel import job
 from graftwork.parallel.degrees import Degrees
-from graftwork.rollout.cache import PAGE, page_budget, pages_for
+from graftwork.rollout.cache import PAGE, Capacity, pages_for
 from graftwork.targets.inventory import Inventory
 from graftwork.targets.plan import Size, check_warm_start, describe, initialize, plan_adapter, sizes_of
 
@@ -39,7 +39,7 @@ class Blueprint:
         self.settings, self.trainable = settings, trainable
         self.tunes_base = trainable and settings.tuning == "full"
         self.source, self.degrees = ModelSource.open(settings.model), Degrees.of(settings.parallel)
-        spec = spec or self.source.family.decoder()
+        spec = spec or self.source.spec(settings)
         check_layout(spec, self.degrees, job.started_ranks(), samples=settings.is_rl)
         self.runtime = choose_runtime(settings)
         self.decoder = Decoder(spec, self.runtime)
@@ -61,7 +61,10 @@ class Blueprint:
     @cached_property
     def base(self) -> BaseWeights:
         """Opened late: for a hub model this is the long download."""
-        return BaseWeights(self.source, self.inventory, self.decoder)
+        base = BaseWeights(self.source, self.inventory, self.decoder)
+        if base.skipped:
+            log.info("Only the text model is loaded: %d tensors of its towers are skipped.", len(base.skipped))
+        return base
 
     @property
     def export(self) -> Export:
@@ -74,6 +77,10 @@ class Blueprint:
         """On a CPU, half the rows save much memory for little speed, unless the rows are split among experts."""
         dense_on_cpu = self.runtime.device.type == "cpu" and self.decoder.spec.moe is None
         return self.settings.train.micro_batch_tokens or DEFAULT_MICRO_BATCH_TOKENS // (2 if dense_on_cpu else 1)
+
+    @cached_property
+    def cache_capacity(self) -> Capacity:
+        return Capacity.of(self.decoder.spec, self.runtime, self.settings.sampling.cache_gib, self.degrees.tp)
 
     def start_factors(self, site: Site) -> Factors:
         """Whole, so that no layout changes them."""
@@ -100,7 +107,7 @@ class Blueprint:
                 "hold an answer. Shorten it, or set a lower data.max_length to leave such rows out."
             )
         limit = min(max_new_tokens, context - prompt_tokens)
-        pages = page_budget(self.decoder.spec, self.runtime, gib, self.degrees.tp)
+        pages = self.cache_capacity.for_one_sample
         if pages_for(prompt_tokens) + pages_for(limit - 1) > pages:
             raise UserError(
                 f"{origin}: the prompt's {prompt_tokens:,} tokens and {limit:,} new ones do not fit in the cache of "
@@ -110,8 +117,7 @@ class Blueprint:
 
     def longest_prompt(self) -> int:
         """A length up to which `completion_limit` refuses no prompt."""
-        sampling = self.settings.sampling
-        pages = page_budget(self.decoder.spec, self.runtime, sampling.cache_gib, self.degrees.tp)
+        sampling, pages = self.settings.sampling, self.cache_capacity.for_one_sample
         return min(self.source.family.context - 1, (pages - pages_for(sampling.max_new_tokens - 1)) * PAGE)
 
     def facts(self) -> dict[str, str]:

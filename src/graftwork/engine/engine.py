@@ -58,11 +58,13 @@ class Engine:
             if world.size == 1
             else build_mesh(blueprint.degrees, world, job.backend(settings), settings.parallel.timeout)
         )
-        self._model = model = LocalModel(blueprint, mesh, blueprint.tunes_base)
+        self._model = model = LocalModel(blueprint, mesh, blueprint.tunes_base).load()
         adapter = model.attach(
             SLOT, blueprint.plan, blueprint.start_factors, trained=True, dropout=settings.lora.dropout
         )
-        self._trained = model.base if blueprint.tunes_base else Holdings(world, adapter)
+        self._trained = Holdings(
+            world, {name: each for name, each in (model.held | adapter).items() if each.tensor.requires_grad}
+        )
         self._policies, self._clock = Policies(blueprint, model), world.lead(datetime.now)
         self._steps = self._unseeded_calls = 0
         self._schedulers: dict[Any, Any] = {}
@@ -218,7 +220,7 @@ class Engine:
         blueprint, settings = self._blueprint, self._settings
         with atomic_folder(user_path(folder), overwrite, self._world) as scratch:
             if blueprint.tunes_base:
-                blueprint.base.export(scratch, self._trained)
+                blueprint.base.export(scratch, self._model.base)
                 if settings.data.template not in ("auto", "none") and self.rank == 0:
                     shutil.copyfile(user_path(settings.data.template), scratch / "chat_template.jinja")
                 return

@@ -3,6 +3,8 @@
 Shapes: T flat tokens, N scored rows, H hidden, V vocabulary.
 """
 
+from functools import cached_property
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -10,45 +12,20 @@ from torch import Tensor, nn
 from graftwork.batch.layout import AdapterUse, Layout
 from graftwork.batch.targets import Targets
 from graftwork.config.settings import Recompute
+from graftwork.models.layer import Bank, Layer, picked
 from graftwork.models.layouts import stage_layers
 from graftwork.models.spec import DecoderSpec
 from graftwork.nn.linear import Linear, Projection, Split
 from graftwork.nn.moe import Routing
 from graftwork.nn.norm import RMSNorm
 from graftwork.nn.recompute import call
-from graftwork.nn.weighted import Weighted
+from graftwork.nn.residual import ResidualMix
+from graftwork.nn.weighted import Storage, Weighted, declared
 from graftwork.ops.logprobs import frozen_head_logprobs, recomputed_logprobs
 from graftwork.ops.runtime import Runtime
 from graftwork.parallel.group import ALONE
 from graftwork.parallel.mesh import Mesh
 from graftwork.parallel.shard import Region, Shard
-
-EMBEDDING, HEAD = "model.embed_tokens", "lm_head"
-
-
-class Layer(nn.Module):
-    def __init__(self, index: int, decoder: DecoderSpec, runtime: Runtime, mesh: Mesh) -> None:
-        super().__init__()
-        spec = decoder.layers[index]
-        self.index, self.spec, self.residual_scale = index, spec, decoder.residual_scale
-        self.input_layernorm = RMSNorm(decoder.hidden, decoder.norm_eps, mesh)
-        self.add_module(spec.mixer.name, spec.mixer.build(decoder.hidden, index, mesh))
-        self.post_attention_layernorm = RMSNorm(decoder.hidden, decoder.norm_eps, mesh)
-        self.add_module(spec.feed_forward.name, spec.feed_forward.build(decoder.hidden, runtime, mesh))
-
-    def forward(
-        self, x: Tensor, layout: Layout, outputs: Tensor | None, selective: bool
-    ) -> tuple[Tensor, Routing | None]:
-        """With `outputs`, only those tokens go through the feed-forward block, and only they are returned."""
-        mixed = self.get_submodule(self.spec.mixer.name)(self.input_layernorm(x), layout)
-        x, use = x.add(mixed, alpha=self.residual_scale), layout.adapter
-        replayed = None if layout.routes is None else layout.routes[:, self.index]
-        if outputs is not None:
-            x, use = x.index_select(0, outputs), use.at(outputs)
-            replayed = None if replayed is None else replayed[outputs]
-        feed_forward = self.get_submodule(self.spec.feed_forward.name)
-        update, routing = feed_forward(self.post_attention_layernorm(x), use, replayed, selective)
-        return x.add(update, alpha=self.residual_scale), routing
 
 
 class Embedding(Weighted):
@@ -69,15 +46,17 @@ class Embedding(Weighted):
 
 
 class Trunk(nn.Module):
-    def __init__(self, spec: DecoderSpec, runtime: Runtime, mesh: Mesh) -> None:
+    def __init__(self, spec: DecoderSpec, stage: range, runtime: Runtime, mesh: Mesh) -> None:
         super().__init__()
         if mesh.is_first_stage or (mesh.is_last_stage and spec.tied):
             self.embed_tokens = Embedding(spec, mesh)
         # Keyed by global index, so that a run of layers keeps its names without the others.
-        indices = stage_layers(spec, mesh.pipeline.size)[mesh.pipeline.rank]
-        self.layers = nn.ModuleDict({str(i): Layer(i, spec, runtime, mesh) for i in indices})
+        self.layers = nn.ModuleDict({str(i): Layer(i, spec, runtime, mesh) for i in stage})
         if mesh.is_last_stage:
             self.norm = RMSNorm(spec.hidden, spec.norm_eps, mesh)
+            self.mix = (
+                ResidualMix(self, "output_attn", spec.hidden, spec.norm_eps, mesh) if spec.residual_block else None
+            )
 
 
 class Decoder(nn.Module):
@@ -86,8 +65,9 @@ class Decoder(nn.Module):
     def __init__(self, spec: DecoderSpec, runtime: Runtime, mesh: Mesh | None = None) -> None:
         super().__init__()
         self.spec, self.runtime, self.mesh = spec, runtime, mesh or Mesh()
+        self.stage = stage_layers(spec, self.mesh.pipeline.size)[self.mesh.pipeline.rank]
         with torch.device("meta"):
-            self.model = Trunk(spec, runtime, self.mesh)
+            self.model = Trunk(spec, self.stage, runtime, self.mesh)
             if self.mesh.is_last_stage:
                 self.lm_head = Linear(spec.hidden, spec.vocabulary, self.mesh, Split("outputs", self.mesh.tensor))
         if spec.tied and self.mesh.is_last_stage:
@@ -108,15 +88,23 @@ class Decoder(nn.Module):
         feed-forward block skips the other tokens, unless `route_all`.
         """
         x = self.model.embed_tokens(inputs).to(self.runtime.dtype) if self.mesh.is_first_stage else inputs
+        bank: Bank = ()
+        if x.shape[1] > self.spec.hidden:
+            x, *entries = (each.contiguous() for each in x.split(self.spec.hidden, dim=1))
+            bank = tuple(entries)
         routings = {}
         for key, layer in self.model.layers.items():
             kept = outputs if int(key) == len(self.spec.layers) - 1 and not route_all else None
-            x, routing = call(layer, x, layout, kept, recompute == "selective", recompute=recompute == "full")
+            grown = (*bank, x) if layer.starts_block else bank
+            x, routing = call(layer, x, bank, layout, kept, recompute == "selective", recompute=recompute == "full")
+            bank = grown
             if routing is not None:
                 routings[int(key)] = routing
         if not self.mesh.is_last_stage:
-            return x, routings
-        x = self.model.norm(x.index_select(0, outputs) if route_all and outputs is not None else x)
+            return torch.cat([x, *bank], dim=1) if bank else x, routings
+        if outputs is not None:
+            x, bank = x.index_select(0, outputs) if route_all else x, picked(bank, outputs)
+        x = self.model.norm(self.model.mix([*bank, x]) if self.model.mix else x)
         if targets is None or outputs is None:
             return x, routings
         return self._logprobs(x, targets, layout.adapter.at(outputs)), routings
@@ -127,15 +115,27 @@ class Decoder(nn.Module):
         return self.mesh.tensor.join_columns(share, self.spec.vocabulary).float()
 
     def projections(self) -> dict[str, Projection]:
-        return {name: module for name, module in self.named_modules() if isinstance(module, Projection)}
+        return {self._named(path): each for path, each in self.named_modules() if isinstance(each, Projection)}
 
     def base_parameters(self) -> dict[str, nn.Parameter]:
         """Every weight but the adapters', a tied one under the embedding's name alone."""
-        return {name: parameter for name, parameter in self.named_parameters() if ".adapters." not in name}
+        return {self._named(path): each for path, each in self.named_parameters() if ".adapters." not in path}
 
     def base_shards(self) -> dict[str, Shard]:
-        modules = {path: module for path, module in self.named_modules() if isinstance(module, Weighted)}
-        return {f"{path}.{name}": shard for path, module in modules.items() for name, shard in module.shards.items()}
+        return {self._named(each.name): each.shard for each in declared(self)}
+
+    def base_storages(self) -> dict[str, Storage]:
+        return {self._named(each.name): each.storage for each in declared(self)}
+
+    @cached_property
+    def tied_names(self) -> tuple[str, ...]:
+        """Of the embedding and the head, if they are one weight."""
+        return tuple(map(self._named, ("model.embed_tokens.weight", "lm_head.weight"))) if self.spec.tied else ()
+
+    def _named(self, path: str) -> str:
+        """With the prefix that the trunk or the head has in this family."""
+        root, dot, rest = path.partition(".")
+        return (self.spec.trunk_name if root == "model" else self.spec.head_name) + dot + rest
 
     def _logprobs(self, hidden: Tensor, targets: Targets, use: AdapterUse) -> Tensor:
         head, ranks = self.lm_head, self.mesh.tensor

@@ -1,15 +1,17 @@
 """What families have in common: the usual fields of config.json.
 
-A family subclasses `Family`, states the fields and defaults in which it differs, and says which parts a layer has.
+A family subclasses `Family` or `RotaryFamily`, states the fields and defaults in which it differs, and says which parts
+a layer has.
 """
 
+from abc import abstractmethod
 from functools import cached_property
-from typing import Any, Literal, Self
+from typing import Any, ClassVar, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, PositiveFloat, PositiveInt, field_validator, model_validator
 
 from graftwork.models.rope import RopeParameters
-from graftwork.models.spec import DecoderSpec, LayerSpec
+from graftwork.models.spec import DecoderSpec, LayerSpec, MixerSpec
 from graftwork.nn.attention import AttentionSpec, Rope
 from graftwork.nn.mlp import MlpSpec
 from graftwork.nn.moe import MoeSpec
@@ -17,17 +19,19 @@ from graftwork.ops.activation import ACTIVATIONS
 
 LayerType = Literal["full_attention", "sliding_attention"]
 
-# Fields that change the maths in ways that no family here has, with the values that leave it alone.
+# Fields that change the maths, with the values that leave it alone. A family that does not declare one refuses it.
 _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "quantization_config": (None,),
     "per_layer_config": (None, {}),
     "rope_interleaved": (None, False),
     "is_causal": (None, True),
 }
+_OUTER_FIELDS = ("model_type", "tie_word_embeddings", "quantization_config")  # these hold over a text section's
 
 
 class Family(BaseModel):
     model_config = ConfigDict(frozen=True)
+    text_section: ClassVar[str | None] = None  # where a multimodal config has the text model's fields
 
     model_type: str
     vocab_size: PositiveInt
@@ -36,21 +40,71 @@ class Family(BaseModel):
     num_hidden_layers: PositiveInt
     num_attention_heads: PositiveInt
     num_key_value_heads: PositiveInt | None = None
-    head_dim: PositiveInt | None = None
-    hidden_act: str = "silu"
     max_position_embeddings: PositiveInt = 2048
     rms_norm_eps: PositiveFloat = 1e-6
     tie_word_embeddings: bool = False
     pad_token_id: int | None = None
     attention_dropout: float | None = 0.0
-    rope_parameters: RopeParameters
 
     @model_validator(mode="before")
     @classmethod
-    def _read_both_spellings(cls, config: dict[str, Any]) -> dict[str, Any]:
+    def _read_config(cls, config: dict[str, Any]) -> dict[str, Any]:
+        if cls.text_section:
+            if not isinstance(text := config.get(cls.text_section), dict):
+                raise ValueError(f"{cls.text_section} should be an object")
+            config = text | {field: config[field] for field in _OUTER_FIELDS if config.get(field) is not None}
         for field, harmless in _UNSUPPORTED.items():
-            if config.get(field) not in harmless:
+            if field not in cls.model_fields and config.get(field) not in harmless:
                 raise ValueError(f"{field} is set, and graftwork does not support it")
+        return cls.respelled(config)
+
+    @model_validator(mode="after")
+    def _check_sizes(self) -> Self:
+        if (moe := self.decoder().moe) and moe.top_k > moe.experts:
+            raise ValueError(f"num_experts_per_tok is {moe.top_k}, with only {moe.experts} experts")
+        return self
+
+    @classmethod
+    def respelled(cls, config: dict[str, Any]) -> dict[str, Any]:
+        return config
+
+    @property
+    def context(self) -> int:
+        return self.max_position_embeddings
+
+    @abstractmethod
+    def mixer(self, layer: int) -> MixerSpec: ...
+
+    @abstractmethod
+    def feed_forward(self, layer: int) -> MlpSpec | MoeSpec: ...
+
+    def decoder(self) -> DecoderSpec:
+        layers = tuple(LayerSpec(self.mixer(i), self.feed_forward(i)) for i in range(self.num_hidden_layers))
+        padding = self.pad_token_id
+        if padding is not None and not -self.vocab_size <= padding < self.vocab_size:
+            padding = None  # no row can hold it
+        return DecoderSpec(
+            self.vocab_size, self.hidden_size, layers, self.rms_norm_eps, self.tie_word_embeddings, padding
+        )
+
+    def is_type(self, field: str, layer: int, wanted: str, otherwise: bool) -> bool:
+        """By a list with an entry a layer, if the config has it."""
+        if (types := getattr(self, field)) is None:
+            return otherwise
+        if len(types) != self.num_hidden_layers:
+            raise ValueError(f"{field} has {len(types)} entries for {self.num_hidden_layers} layers")
+        return types[layer] == wanted
+
+
+class RotaryFamily(Family):
+    """Grouped-query attention with rotary positions, and a gated MLP."""
+
+    head_dim: PositiveInt | None = None
+    hidden_act: str = "silu"
+    rope_parameters: RopeParameters
+
+    @classmethod
+    def respelled(cls, config: dict[str, Any]) -> dict[str, Any]:
         given = config.get("rope_scaling") or config.get("rope_parameters") or {}
         if not isinstance(given, dict) or any(isinstance(value, dict) for value in given.values()):
             raise ValueError("rope_parameters (rope_scaling) should be one flat object for all layers")
@@ -68,16 +122,6 @@ class Family(BaseModel):
             raise ValueError(f"should be one of {', '.join(ACTIVATIONS)}")
         return name
 
-    @model_validator(mode="after")
-    def _check_sizes(self) -> Self:
-        if self.num_attention_heads % (self.num_key_value_heads or 1):
-            raise ValueError("num_key_value_heads does not divide num_attention_heads")
-        if self._head_dim % 2:
-            raise ValueError(f"rotary positions need an even head_dim, not {self._head_dim}")
-        if (moe := self.decoder().moe) and moe.top_k > moe.experts:
-            raise ValueError(f"num_experts_per_tok is {moe.top_k}, with only {moe.experts} experts")
-        return self
-
     @property
     def context(self) -> int:
         return max(self.max_position_embeddings, self.rope_parameters.extended_context)
@@ -88,27 +132,15 @@ class Family(BaseModel):
 
     @cached_property
     def rope(self) -> Rope:
+        if self._head_dim % 2:
+            raise ValueError(f"rotary positions need an even head_dim, not {self._head_dim}")
         return self.rope_parameters.build(self._head_dim, self.max_position_embeddings)
 
-    def attention(self, layer: int) -> AttentionSpec:
+    def mixer(self, layer: int) -> AttentionSpec:
         kv_heads = self.num_key_value_heads or self.num_attention_heads
+        if self.num_attention_heads % kv_heads:
+            raise ValueError("num_key_value_heads does not divide num_attention_heads")
         return AttentionSpec(self.num_attention_heads, kv_heads, self._head_dim, self._head_dim**-0.5, self.rope)
 
     def feed_forward(self, layer: int) -> MlpSpec | MoeSpec:
         return MlpSpec(self.intermediate_size, ACTIVATIONS[self.hidden_act])
-
-    def decoder(self) -> DecoderSpec:
-        layers = tuple(LayerSpec(self.attention(i), self.feed_forward(i)) for i in range(self.num_hidden_layers))
-        padding = self.pad_token_id
-        if padding is not None and not -self.vocab_size <= padding < self.vocab_size:
-            padding = None  # no row can hold it
-        return DecoderSpec(
-            self.vocab_size, self.hidden_size, layers, self.rms_norm_eps, self.tie_word_embeddings, padding
-        )
-
-    def slides(self, layer_types: list[LayerType] | None, layer: int, otherwise: bool) -> bool:
-        if layer_types is None:
-            return otherwise
-        if len(layer_types) != self.num_hidden_layers:
-            raise ValueError(f"layer_types has {len(layer_types)} entries for {self.num_hidden_layers} layers")
-        return layer_types[layer] == "sliding_attention"

@@ -1,15 +1,20 @@
 """A decoder's parts and sizes, as a family gives them."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Self
 
 from graftwork.nn.attention import AttentionSpec
+from graftwork.nn.delta_attention import DeltaAttentionSpec
+from graftwork.nn.latent_attention import LatentAttentionSpec
 from graftwork.nn.mlp import MlpSpec
 from graftwork.nn.moe import MoeSpec
+
+MixerSpec = AttentionSpec | LatentAttentionSpec | DeltaAttentionSpec
 
 
 @dataclass(frozen=True)
 class LayerSpec:
-    mixer: AttentionSpec
+    mixer: MixerSpec
     feed_forward: MlpSpec | MoeSpec
 
 
@@ -24,6 +29,9 @@ class DecoderSpec:
     embedding_scale: float = 1.0
     residual_scale: float = 1.0
     logit_scale: float = 1.0
+    residual_block: int | None = None  # with attention residuals, the layers between two entries of the bank
+    trunk_name: str = "model"
+    head_name: str = "lm_head"
 
     @property
     def moe(self) -> MoeSpec | None:
@@ -32,3 +40,21 @@ class DecoderSpec:
     @property
     def moe_layers(self) -> int:
         return sum(isinstance(layer.feed_forward, MoeSpec) for layer in self.layers)
+
+    @property
+    def is_recurrent(self) -> bool:
+        return any(isinstance(layer.mixer, DeltaAttentionSpec) for layer in self.layers)
+
+    def banked(self, layer: int) -> int:
+        """Entries in the residual bank as a layer begins."""
+        return -(-layer // self.residual_block) if self.residual_block else 0
+
+    def width_before(self, layer: int) -> int:
+        """Of what a pipeline stage that begins there receives: the running sum, and the bank beside it."""
+        return (1 + self.banked(layer)) * self.hidden
+
+    def unpacked(self) -> Self:
+        def plain(block: MlpSpec | MoeSpec) -> MlpSpec | MoeSpec:
+            return replace(block, packed=False) if isinstance(block, MoeSpec) else block
+
+        return replace(self, layers=tuple(LayerSpec(each.mixer, plain(each.feed_forward)) for each in self.layers))

@@ -16,6 +16,7 @@ from graftwork.nn.norm import RMSNorm
 from graftwork.ops.attention import tree_attention
 from graftwork.ops.cached_attention import cached_attention
 from graftwork.ops.rotary import rotate
+from graftwork.ops.runtime import Runtime
 from graftwork.parallel.degrees import Degrees
 from graftwork.parallel.mesh import Mesh
 
@@ -43,7 +44,11 @@ class AttentionSpec:
         """Heads and width of each tensor that a token leaves in a rank's cache."""
         return ((max(1, self.kv_heads // tp), self.head_dim),) * 2
 
-    def build(self, hidden: int, layer: int, mesh: Mesh) -> nn.Module:
+    def carried_bytes(self, tp: int, dtype: torch.dtype) -> int:
+        """What a whole sequence leaves there, whatever its length."""
+        return 0
+
+    def build(self, hidden: int, layer: int, runtime: Runtime, mesh: Mesh) -> nn.Module:
         return Attention(self, hidden, layer, mesh)
 
     def active_parameters(self, hidden: int) -> int:
@@ -78,7 +83,8 @@ class Attention(nn.Module):
         # A buffer, so that it is on the device once; it is no part of a checkpoint.
         self.frequencies = nn.Buffer(torch.tensor(spec.rope.frequencies, device="cpu"), persistent=False)
 
-    def forward(self, x: Tensor, layout: Layout) -> Tensor:
+    def forward(self, x: Tensor, layout: Layout, recompute: bool) -> Tensor:
+        """It keeps little beyond what its projections give, so `recompute` has nothing to cover."""
         spec, x = self.spec, self.ranks.enter(x)
         q, k, v = (
             projection(x, layout.adapter).unflatten(1, (-1, spec.head_dim))

@@ -19,6 +19,7 @@ from graftwork.nn.adapter import WHOLE, Factors, LowRank, Site
 from graftwork.nn.weighted import Weighted
 from graftwork.ops.grouped import Routes, grouped_linear
 from graftwork.ops.low_rank import LowRankTerm
+from graftwork.ops.mxfp4 import COLUMNS_A_BYTE, PACKED, SCALE, PackedStack
 from graftwork.ops.runtime import GroupedKernel
 from graftwork.ops.streamed_experts import StackedProjection
 from graftwork.parallel.group import ALONE, Group
@@ -36,24 +37,33 @@ UNSPLIT = Split("outputs", ALONE)
 
 
 class Projection(Weighted):
-    def __init__(self, region: Region, split: Split, replicas: Group, parts: Sequence[str] = ()) -> None:
+    def __init__(
+        self, region: Region, split: Split, replicas: Group, parts: Sequence[str] = (), packed: bool = False
+    ) -> None:
         """`region` is of [out, in] or [experts, out, in], before the split. `parts` names equal blocks of `out`."""
         super().__init__()
         self.adapters = nn.ModuleDict()  # slot -> part -> LowRank
         self.parts, self.split = tuple(parts), split
         place = split.ranks.rank // split.copies.size, split.ranks.size // split.copies.size
         region = region.cut(-2, *place, blocks=len(parts) or 1) if split.side == "outputs" else region.cut(-1, *place)
-        self.declare("weight", Shard(region, split.copies, replicas))
+        self.shard, self.is_packed = (
+            Shard(region, split.copies, replicas),
+            packed,
+        )  # of the weight, however it is stored
+        if not packed:
+            self.declare("weight", self.shard)
+        for name, columns in COLUMNS_A_BYTE.items() if packed else ():
+            self.declare(name, replace(self.shard, region=region.in_units_of(columns)), "packed")
 
     def columns(self, part: str) -> slice:
-        width = self.weight.shape[-2]
+        width = self.shard.region.local_shape[-2]
         if part == WHOLE:
             return slice(0, width)
         width //= len(self.parts)
         return slice(self.parts.index(part) * width, (self.parts.index(part) + 1) * width)
 
     def factor_shards(self, part: str, rank: int, shared: bool = False) -> tuple[Shard, Shard]:
-        weight, summed = self.shards["weight"], self.split.ranks
+        weight, summed = self.shard, self.split.ranks
         a, b = weight.region.with_axis(-2, rank), weight.region.with_axis(-1, rank)
         if part != WHOLE:  # the parts are cut alike, so each as the first
             height = b.shape[-2] // len(self.parts)
@@ -86,8 +96,7 @@ class Linear(Projection):
         super().__init__(Region.whole([out_features, in_features]), split, mesh.data)
         self._summed = split.ranks if split.side == "inputs" else ALONE
         if bias:
-            weight = self.shards["weight"]
-            self.declare("bias", replace(weight, region=Region((out_features,), weight.region.spans[:1])))
+            self.declare("bias", replace(self.shard, region=Region((out_features,), self.shard.region.spans[:1])))
 
     def forward(self, x: Tensor, use: AdapterUse) -> Tensor:
         y = F.linear(x, self.weight.to(x.dtype))
@@ -102,10 +111,15 @@ class GroupedLinear(Projection):
     """One weight an expert, applied to rows that are sorted by expert."""
 
     def __init__(
-        self, shape: Sequence[int], side: Literal["outputs", "inputs"], mesh: Mesh, parts: Sequence[str] = ()
+        self,
+        shape: Sequence[int],
+        side: Literal["outputs", "inputs"],
+        mesh: Mesh,
+        packed: bool,
+        parts: Sequence[str] = (),
     ) -> None:
         region = Region.whole(shape).cut(0, mesh.expert_rank, mesh.degrees.ep)
-        super().__init__(region, Split(side, mesh.expert_tensor), mesh.expert_data, parts)
+        super().__init__(region, Split(side, mesh.expert_tensor), mesh.expert_data, parts, packed)
         self._mesh = mesh
 
     def factor_shards(self, part: str, rank: int, shared: bool = False) -> tuple[Shard, Shard]:
@@ -118,13 +132,23 @@ class GroupedLinear(Projection):
         return (outer, b) if is_a else (a, outer)
 
     def forward(self, x: Tensor, routes: Routes, use: AdapterUse, kernel: GroupedKernel) -> Tensor:
-        y = grouped_linear(x, self.weight.to(x.dtype), routes, kernel)
+        y = grouped_linear(x, self._matrices(x.dtype), routes, kernel)
         for term in self.terms(use, x.dtype):
             low = grouped_linear(term.drop(x), term.a, routes, kernel) * term.scale
             y[:, term.columns] += grouped_linear(low, term.b, routes, kernel)
         return y
 
     def stacked(self, use: AdapterUse, dtype: torch.dtype) -> StackedProjection:
-        each = len(self.weight), -1, -1
+        matrices = self._matrices(dtype)
+        each = matrices.shape[0], -1, -1
         terms = [replace(term, a=term.a.expand(each), b=term.b.expand(each)) for term in self.terms(use, dtype)]
-        return StackedProjection(self.weight.to(dtype), terms)
+        return (
+            StackedProjection(matrices, terms)
+            if isinstance(matrices, Tensor)
+            else StackedProjection(None, terms, matrices)
+        )
+
+    def _matrices(self, dtype: torch.dtype) -> Tensor | PackedStack:
+        if self.is_packed:
+            return PackedStack(self.get_parameter(PACKED), self.get_parameter(SCALE), dtype)
+        return self.weight.to(dtype)

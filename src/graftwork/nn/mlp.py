@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from graftwork.batch.layout import AdapterUse
 from graftwork.nn.linear import Linear, Split
 from graftwork.nn.recompute import call
-from graftwork.ops.activation import GatedActivation
+from graftwork.ops.activation import Activation
 from graftwork.ops.runtime import Runtime
 from graftwork.parallel.degrees import Degrees
 from graftwork.parallel.mesh import Mesh
@@ -18,7 +18,7 @@ from graftwork.parallel.mesh import Mesh
 @dataclass(frozen=True)
 class MlpSpec:
     width: int
-    activation: GatedActivation
+    activation: Activation
     bias: bool = False
     name: str = "mlp"
 

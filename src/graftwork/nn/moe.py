@@ -3,20 +3,26 @@
 Every tensor rank runs the router. It then computes its experts, or its slices of them, and the results are summed over
 the tensor ranks. Experts on other data replicas are reached through a dispatcher.
 
-Shapes: T tokens, K experts a token, E experts, H hidden, I an expert's width.
+Experts may work in a latent space, which is then also what is dispatched. Its norm follows the complete sum.
+
+Shapes: T tokens, K experts a token, E experts.
 """
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import NamedTuple, Self
+from typing import NamedTuple, Self, cast
 
 from torch import Tensor, nn
 
 from graftwork.batch.layout import AdapterUse
 from graftwork.batch.noise import draw
 from graftwork.nn.linear import GroupedLinear, Linear
+from graftwork.nn.mlp import Mlp, MlpSpec
+from graftwork.nn.norm import RMSNorm
 from graftwork.nn.recompute import call
-from graftwork.ops.activation import GatedActivation
+from graftwork.nn.router import Router, SigmoidRouting
+from graftwork.ops import mxfp4
+from graftwork.ops.activation import Activation
 from graftwork.ops.grouped import Routes
 from graftwork.ops.runtime import ExpertKernel, Runtime
 from graftwork.ops.streamed_experts import streamed_experts
@@ -33,25 +39,49 @@ class MoeSpec:
     experts: int
     top_k: int
     width: int
-    activation: GatedActivation
+    activation: Activation
     renormalize: bool  # the chosen experts' gates sum to 1
     name: str = "mlp"
     router_name: str = "gate"
+    sigmoid: SigmoidRouting | None = None  # None routes by softmax
+    shared: MlpSpec | None = None  # experts that every token goes through
+    latent: int | None = None  # the width that routed experts work in, if not the hidden state's
+    latent_norm_eps: float | None = None  # None: their sum is not normalised
+    packed: bool = False  # routed experts are held in MXFP4
 
     def build(self, hidden: int, runtime: Runtime, mesh: Mesh) -> nn.Module:
         return Moe(self, hidden, runtime, mesh)
 
     def active_parameters(self, hidden: int) -> int:
-        return hidden * (3 * self.top_k * self.width + self.experts)
+        routed = 3 * self.top_k * self.width * (self.latent or hidden) + hidden * (
+            self.experts + 2 * (self.latent or 0)
+        )
+        return routed + (self.shared.active_parameters(hidden) if self.shared else 0)
 
     def layout_problems(self, degrees: Degrees) -> Iterator[str]:
         if self.experts % degrees.ep:
             yield f"parallel.ep={degrees.ep} does not divide the model's {self.experts} experts"
         if degrees.expert_slices > self.width:
             yield f"parallel.tp={degrees.tp} is more than an expert's width of {self.width}"
+        if self.packed and self.width % (mxfp4.GROUP * degrees.expert_slices):
+            yield (
+                f"parallel.tp={degrees.tp} cuts the packed experts inside a group of {mxfp4.GROUP} columns, "
+                "which only quantize=none allows"
+            )
+        if self.shared:
+            yield from self.shared.layout_problems(degrees)
 
     def shrunk(self, degrees: Degrees, to: Degrees) -> Self:
-        return replace(self, experts=max(4, 2 * to.ep), top_k=min(self.top_k, 2), width=11)
+        sigmoid = self.sigmoid and replace(self.sigmoid, groups=min(self.sigmoid.groups, 2), top_groups=1)
+        return replace(
+            self,
+            experts=max(4, 2 * to.ep),
+            top_k=min(self.top_k, 2),
+            width=mxfp4.GROUP * to.expert_slices if self.packed else 11,
+            sigmoid=sigmoid,
+            shared=self.shared and self.shared.shrunk(degrees, to),
+            latent=self.latent and mxfp4.GROUP,
+        )
 
 
 class Routing(NamedTuple):
@@ -62,18 +92,16 @@ class Routing(NamedTuple):
     probabilities: Tensor  # [E] summed over tokens; carries the router's gradient
 
 
-class Router(Linear):
-    """In no target group. It is a projection all the same, since adapters from PEFT may train it."""
-
-
 class Experts(nn.Module):
     def __init__(self, spec: MoeSpec, hidden: int, kernel: ExpertKernel, mesh: Mesh) -> None:
         super().__init__()
         self.activation, self.kernel = spec.activation, kernel
         self.count = spec.experts // mesh.degrees.ep
         self.first = mesh.expert_rank * self.count
-        self.gate_up_proj = GroupedLinear((spec.experts, 2 * spec.width, hidden), "outputs", mesh, (GATE, UP))
-        self.down_proj = GroupedLinear((spec.experts, hidden, spec.width), "inputs", mesh)
+        self.gate_up_proj = GroupedLinear(
+            (spec.experts, 2 * spec.width, hidden), "outputs", mesh, spec.packed, (GATE, UP)
+        )
+        self.down_proj = GroupedLinear((spec.experts, hidden, spec.width), "inputs", mesh, spec.packed)
 
     def forward(self, x: Tensor, gates: Tensor, routes: Routes, use: AdapterUse) -> Tensor:
         if use.noise is not None:
@@ -89,29 +117,35 @@ class Moe(nn.Module):
     def __init__(self, spec: MoeSpec, hidden: int, runtime: Runtime, mesh: Mesh) -> None:
         super().__init__()
         self.spec, self.mesh = spec, mesh
-        self.add_module(spec.router_name, Router(hidden, spec.experts, mesh))
-        self.experts = Experts(spec, hidden, runtime.experts, mesh)
+        self.add_module(
+            spec.router_name, Router(hidden, spec.experts, spec.top_k, spec.renormalize, spec.sigmoid, mesh)
+        )
+        self.experts = Experts(spec, spec.latent or hidden, runtime.experts, mesh)
+        if spec.latent:
+            self.routed_expert_down_proj = Linear(hidden, spec.latent, mesh)
+            eps = spec.latent_norm_eps
+            self.routed_expert_norm = nn.Identity() if eps is None else RMSNorm(spec.latent, eps, mesh)
+            self.routed_expert_up_proj = Linear(spec.latent, hidden, mesh)
+        if spec.shared:
+            self.shared_experts = Mlp(spec.shared, hidden, mesh)
         kind = HybridEp if runtime.dispatcher == "hybridep" else AllToAll
         self.dispatch: Dispatcher = kind(mesh.dispatch, self.experts.count)
 
     def forward(self, x: Tensor, use: AdapterUse, replayed: Tensor | None, recompute: bool) -> tuple[Tensor, Routing]:
-        """`replayed` [T, K] overrides the router's choices where it is not negative. Gates are always live.
-
-        `recompute` covers the experts alone: the choices are made once.
-        """
-        logits = self.get_submodule(self.spec.router_name)(x, use).float()  # [T, E]
-        probabilities = logits.softmax(1)
-        choices = logits.detach().topk(self.spec.top_k, dim=1).indices
-        if replayed is not None:
-            choices = replayed.where(replayed >= 0, choices)
-        gates = logits.gather(1, choices).softmax(1) if self.spec.renormalize else probabilities.gather(1, choices)
-        routes = Routes.sort(choices, self.spec.experts)
-        x, gates = self.mesh.tensor.enter(x), self.mesh.tensor.enter(gates)
+        """`recompute` covers the experts alone: the choices are made once."""
+        spec, ranks = self.spec, self.mesh.tensor
+        choices, gates, probabilities = cast(Router, self.get_submodule(spec.router_name)).choose(x, use, replayed)
+        routes = Routes.sort(choices, spec.experts)
+        rows, gates = ranks.enter(self.routed_expert_down_proj(x, use) if spec.latent else x), ranks.enter(gates)
         if self.mesh.degrees.ep == 1:
-            output = call(self.experts, x, gates, routes, use, recompute=recompute)
+            output = ranks.leave(call(self.experts, rows, gates, routes, use, recompute=recompute))
         else:
-            output = self._dispatched(x, gates, choices, use, recompute)
-        return self.mesh.tensor.leave(output), Routing(choices, routes.counts, probabilities.sum(0))
+            output = ranks.leave(self._dispatched(rows, gates, choices, use, recompute))
+        if spec.latent:
+            output = self.routed_expert_up_proj(self.routed_expert_norm(output), use)
+        if spec.shared:
+            output = output + self.shared_experts(x, use, None, recompute)[0]
+        return output, Routing(choices, routes.counts, probabilities.sum(0))
 
     def _dispatched(self, x: Tensor, gates: Tensor, choices: Tensor, use: AdapterUse, recompute: bool) -> Tensor:
         """To the experts here, each row that arrives is a token with one choice."""

@@ -1,12 +1,14 @@
-"""Gated activations: `function(gate) * up`."""
+"""Gated activations: `function(gate) * up`, and SiTU, which also bounds `up`."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.autograd.function import once_differentiable
 
 _aten = torch.ops.aten
 
@@ -34,6 +36,51 @@ class GatedActivation:
 
         return activated * up, pull_back
 
+
+@dataclass(frozen=True)
+class Situ:
+    """`soft_cap(gate) * sigmoid(gate) * soft_cap(up)` in fp32, where `soft_cap(x) = limit * tanh(x / limit)`."""
+
+    gate_limit: float
+    up_limit: float
+
+    def __call__(self, gate: Tensor, up: Tensor) -> Tensor:
+        return _Situ.apply(self, gate, up)
+
+    def replay(self, pre: Tensor) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
+        output, pull_back = self.evaluate(*pre.chunk(2, dim=1))
+        return output, lambda d_output: torch.cat(pull_back(d_output), dim=1)
+
+    def evaluate(self, gate: Tensor, up: Tensor) -> tuple[Tensor, Callable[[Tensor], tuple[Tensor, Tensor]]]:
+        """The output, and a function from its gradient to those of gate and up."""
+        a, b, dtype = self.gate_limit, self.up_limit, gate.dtype
+        capped_gate, opened, capped_up = (gate.float() / a).tanh_(), gate.float().sigmoid(), (up.float() / b).tanh_()
+
+        def pull_back(d_output: Tensor) -> tuple[Tensor, Tensor]:
+            shared = opened * d_output
+            d_gate = (1 - capped_gate.square()).addcmul_(capped_gate, 1 - opened, value=a).mul_(capped_up).mul_(shared)
+            d_up = (1 - capped_up.square()).mul_(capped_gate).mul_(shared)
+            return d_gate.mul_(b).to(dtype), d_up.mul_(a).to(dtype)
+
+        return (capped_gate * opened).mul_(capped_up).mul_(a * b).to(dtype), pull_back
+
+
+class _Situ(torch.autograd.Function):
+    """Keeps the two inputs alone, where autograd would keep five fp32 tensors."""
+
+    @staticmethod
+    def forward(ctx: Any, situ: Situ, gate: Tensor, up: Tensor) -> Tensor:
+        ctx.situ = situ
+        ctx.save_for_backward(gate, up)
+        return situ.evaluate(gate, up)[0]
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, d_output: Tensor) -> tuple[Tensor | None, ...]:
+        return None, *ctx.situ.evaluate(*ctx.saved_tensors)[1](d_output)
+
+
+Activation = GatedActivation | Situ
 
 _SWIGLU = GatedActivation(F.silu, _aten.silu_backward.grad_input)
 _TANH_GEGLU = GatedActivation(

@@ -52,9 +52,12 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, scale: float, mask: Tensor | None) 
     if q.is_cuda and (mask is not None or q.dtype == torch.float32):
         # Only the flash kernel takes grouped heads. Without it they would fall to the kernel that holds every score.
         k, v = (tensor.repeat_interleave(q.shape[1] // k.shape[1], dim=1) for tensor in (k, v))
+    value_width, width = v.shape[2], max(k.shape[2], v.shape[2])  # the fused kernels take one width for all three
+    q, k, v = (F.pad(each, (0, width - each.shape[2])) if each.shape[2] < width else each for each in (q, k, v))
     q, k, v = (tensor.unsqueeze(0).transpose(1, 2) for tensor in (q, k, v))
     output = F.scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, scale=scale, enable_gqa=True)
-    return output.transpose(1, 2).squeeze(0)
+    output = output.transpose(1, 2).squeeze(0)
+    return output[..., :value_width] if value_width < width else output
 
 
 @lru_cache(maxsize=32)  # every layer asks for the same masks, and keeps them for its backward pass

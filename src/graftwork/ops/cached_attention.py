@@ -23,11 +23,13 @@ def cached_attention(
     for _, path in cache.prefills:
         seen = (each.index_select(1, path).transpose(0, 1) for each in (keys, values))
         outputs += attend_to_path(next(queries), next(seen), next(seen), scale, window or len(path))
-    outputs += [_decode(next(queries), keys, values, block, scale, window) for block in cache.decodes]
+    outputs += [decode_attention(next(queries), keys, values, block, scale, window) for block in cache.decodes]
     return outputs[0] if len(outputs) == 1 else torch.cat(outputs)
 
 
-def _decode(q: Tensor, keys: Tensor, values: Tensor, block: DecodeBlock, scale: float, window: int | None) -> Tensor:
+def decode_attention(
+    q: Tensor, keys: Tensor, values: Tensor, block: DecodeBlock, scale: float, window: int | None
+) -> Tensor:
     """All of a group's samples meet their prompt's keys in one product, and one softmax spans prompt and completion."""
     heads, (prompts, prompt_length) = len(keys), block.prompt_slots.shape
 

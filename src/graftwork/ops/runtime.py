@@ -1,6 +1,7 @@
 """The one place that picks the device, the compute type and the kernels."""
 
 from dataclasses import dataclass
+from importlib.util import find_spec
 from typing import Literal
 
 import torch
@@ -12,6 +13,7 @@ from graftwork.parallel.degrees import Degrees
 
 GroupedKernel = Literal["torch_mm", "loop"]
 ExpertKernel = Literal["torch_mm", "loop", "streamed"]
+DeltaKernel = Literal["chunked", "fla"]
 
 
 @dataclass(frozen=True)
@@ -20,6 +22,7 @@ class Runtime:
     dtype: torch.dtype
     experts: ExpertKernel
     dispatcher: Literal["all_to_all", "hybridep"] = "all_to_all"
+    delta: DeltaKernel = "chunked"
 
     @property
     def dtype_name(self) -> str:
@@ -35,7 +38,9 @@ def choose_runtime(settings: Settings) -> Runtime:
     if experts == "auto":
         experts = "torch_mm" if on_cuda else "streamed"
     device, dtype = torch.device("cuda" if on_cuda else "cpu"), torch.bfloat16 if bfloat16 else torch.float32
-    return Runtime(device, dtype, experts, _dispatcher(settings, on_cuda, bfloat16))
+    # fla multiplies fp32 inputs in TF32, so it is left to bf16 runs.
+    delta: DeltaKernel = "fla" if on_cuda and bfloat16 and find_spec("fla") else "chunked"
+    return Runtime(device, dtype, experts, _dispatcher(settings, on_cuda, bfloat16), delta)
 
 
 def _dispatcher(settings: Settings, on_cuda: bool, bfloat16: bool) -> Literal["all_to_all", "hybridep"]:

@@ -9,35 +9,44 @@ Shapes: T tokens, K experts a token, N = T * K routed rows, E experts, H hidden,
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate, islice
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from graftwork.ops.activation import GatedActivation
+from graftwork.ops.activation import Activation
 from graftwork.ops.grouped import Routes
 from graftwork.ops.low_rank import LowRankTerm
+from graftwork.ops.mxfp4 import PackedStack
 
 
 @dataclass(frozen=True)
 class StackedProjection:
-    weight: Tensor  # [E, out, in]
+    weight: Tensor | None  # [E, out, in]
     terms: Sequence[LowRankTerm]
+    packed: PackedStack | None = None  # in place of the weight
 
     @property
-    def tensors(self) -> list[Tensor]:
+    def matrices(self) -> Tensor | PackedStack:
+        return cast(Tensor, self.weight) if self.packed is None else self.packed
+
+    @property
+    def tensors(self) -> list[Tensor | None]:
         return [self.weight, *(factor for term in self.terms for factor in (term.a, term.b))]
 
     def holding(self, tensors: Iterator[Any]) -> Self:
         """The same projection over the next `tensors`, which come in the order of `self.tensors`."""
-        return type(self)(next(tensors), [replace(term, a=next(tensors), b=next(tensors)) for term in self.terms])
+        weight = next(tensors)
+        return replace(
+            self, weight=weight, terms=[replace(term, a=next(tensors), b=next(tensors)) for term in self.terms]
+        )
 
     def new_products(self, rows: int) -> list[Tensor]:
         return [term.a.new_empty(rows, term.a.shape[1]) for term in self.terms]
 
     def forward(self, expert: int, rows: slice, x: Tensor, products: list[Tensor], out: Tensor | None = None) -> Tensor:
-        y = torch.mm(x, self.weight[expert].T, out=out)
+        y = torch.mm(x, self.matrices[expert].T, out=out)
         for term, product in zip(self.terms, products, strict=True):
             low = torch.mm(term.drop(x, rows), term.a[expert].T, out=product[rows])
             y[:, term.columns].addmm_(low, term.b[expert].T, alpha=term.scale)
@@ -45,7 +54,7 @@ class StackedProjection:
 
     def backward(self, expert: int, rows: slice, x: Tensor, products: list[Tensor], dy: Tensor, grads: Self) -> Tensor:
         """Returns the gradient of x, and writes this expert's into those tensors of `grads` that are not None."""
-        dx = dy @ self.weight[expert]
+        dx = dy @ self.matrices[expert]
         if grads.weight is not None:
             torch.mm(dy.T, x, out=grads.weight[expert])
         for term, product, grad in zip(self.terms, products, grads.terms, strict=True):
@@ -69,7 +78,7 @@ def streamed_experts(
     routes: Routes,
     gate_up: StackedProjection,
     down: StackedProjection,
-    activation: GatedActivation,
+    activation: Activation,
 ) -> Tensor:
     """x [T, H] and fp32 gates [T, K] -> [T, H], summed in fp32."""
     sorted_gates = gates.flatten().index_select(0, routes.order)[:, None].to(x.dtype)
@@ -89,14 +98,14 @@ class _Streamed(torch.autograd.Function):
         routes: Routes,
         gate_up: StackedProjection,
         down: StackedProjection,
-        activation: GatedActivation,
+        activation: Activation,
         x: Tensor,
         gates: Tensor,
-        *parameters: Tensor,
+        *parameters: Tensor | None,
     ) -> Tensor:
-        pre = x.new_empty(len(gates), gate_up.weight.shape[1])  # [N, 2I]
+        pre = x.new_empty(len(gates), gate_up.matrices.shape[1])  # [N, 2I]
         up_products, down_products = gate_up.new_products(len(gates)), down.new_products(len(gates))
-        total = x.new_zeros(len(x), down.weight.shape[1], dtype=torch.float32)
+        total = x.new_zeros(len(x), down.matrices.shape[1], dtype=torch.float32)
         for expert, rows in _expert_rows(routes):
             tokens = routes.tokens[rows]
             gate_up.forward(expert, rows, x.index_select(0, tokens), up_products, out=pre[rows])

@@ -1,12 +1,12 @@
-"""The key/value cache: pages of slots under a memory budget, and an index of the prefixes that they hold.
+"""The key/value cache: pages of slots under a memory budget.
 
 A slot holds all that one token leaves behind, in every layer. A sequence is an array of slots, so sequences share
 a prefix by sharing its slots, also where it ends inside a page.
+
+What recurrent layers carry belongs to its sequence, and counts against the budget as so many pages.
 """
 
-import hashlib
-from collections import OrderedDict
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from typing import NamedTuple, Self
 
 import numpy as np
 import torch
@@ -25,16 +25,30 @@ def pages_for(tokens: int) -> int:
     return -(-tokens // PAGE)
 
 
-def page_budget(spec: DecoderSpec, runtime: Runtime, gib: float, tp: int) -> int:
-    numbers = sum(heads * width for layer in spec.layers for heads, width in layer.mixer.cached(tp))
-    return int(gib * 2**30) // (PAGE * numbers * runtime.dtype.itemsize)
+class Capacity(NamedTuple):
+    pages: int
+    state_pages: int  # that one sequence's recurrent state counts as
+    page_bytes: int
+
+    @classmethod
+    def of(cls, spec: DecoderSpec, runtime: Runtime, gib: float, tp: int) -> Self:
+        numbers = sum(heads * width for layer in spec.layers for heads, width in layer.mixer.cached(tp))
+        page_bytes = PAGE * max(1, numbers) * runtime.dtype.itemsize
+        carried = sum(layer.mixer.carried_bytes(tp, runtime.dtype) for layer in spec.layers)
+        return cls(int(gib * 2**30) // page_bytes, -(-carried // page_bytes), page_bytes)
+
+    @property
+    def for_one_sample(self) -> int:
+        """Pages for the tokens of a prompt and one completion, each of which also carries a state."""
+        return max(0, self.pages - 2 * self.state_pages)
 
 
 class PagedCache:
     """Pages are counted by their holders. The tensors grow as pages are first used, up to the budget."""
 
     def __init__(self, spec: DecoderSpec, runtime: Runtime, gib: float, tp: int) -> None:
-        self.budget = page_budget(spec, runtime, gib, tp)
+        self.capacity = Capacity.of(spec, runtime, gib, tp)
+        self.states = 0  # sequences that carry one
         self.layers = {
             index: [torch.zeros(h, 0, w, dtype=runtime.dtype, device=runtime.device) for h, w in layer.mixer.cached(tp)]
             for index, layer in enumerate(spec.layers)
@@ -48,11 +62,15 @@ class PagedCache:
     def used(self) -> int:
         return len(self._holders) - len(self._free)
 
+    @property
+    def room(self) -> int:
+        return self.capacity.pages - self.used - self.states * self.capacity.state_pages
+
     def take(self, tokens: int) -> Slots:
         """Slots on new pages, held once."""
         count = pages_for(tokens)
         if count > len(self._free):
-            self._grow(min(self.budget, max(self.used + count, len(self._holders) * 3 // 2)))
+            self._grow(min(self.used + self.room, max(self.used + count, len(self._holders) * 3 // 2)))
         pages = np.array([self._free.pop() for _ in range(count)], np.int64)
         self._holders[pages] = 1
         return (pages[:, None] * PAGE + np.arange(PAGE)).flatten()[:tokens]
@@ -74,49 +92,3 @@ class PagedCache:
             self.routes = np.pad(self.routes, ((0, added * PAGE), (0, 0), (0, 0)))
         self._free[:0] = range(pages - 1, len(self._holders) - 1, -1)
         self._holders = np.pad(self._holders, (0, added))
-
-
-class PrefixIndex:
-    """Finds the slots of a prefix, a block of tokens at a time. A key covers the weights' version, so that keys and
-    values computed before an update are never found after it."""
-
-    def __init__(self, cache: PagedCache) -> None:
-        self._cache = cache
-        self._blocks: OrderedDict[bytes, Slots] = OrderedDict()  # least recently used first
-
-    def find(self, version: Hashable, tokens: Sequence[int]) -> Slots:
-        found = [np.zeros(0, np.int64)]
-        for key in _block_keys(version, tokens):
-            if key not in self._blocks:
-                break
-            self._blocks.move_to_end(key)
-            found.append(self._blocks[key])
-        return np.concatenate(found)
-
-    def add(self, version: Hashable, tokens: Sequence[int], slots: Slots) -> list[bytes]:
-        """Holds the blocks that were not yet known, and returns their keys."""
-        added = []
-        for block, key in enumerate(_block_keys(version, tokens)):
-            if key not in self._blocks:
-                self._blocks[key] = slots[block * PAGE : (block + 1) * PAGE]
-                self._cache.hold(self._blocks[key])
-                added.append(key)
-        return added
-
-    def drop(self, keys: Iterable[bytes]) -> None:
-        for key in keys:
-            if key in self._blocks:
-                self._cache.release(self._blocks.pop(key))
-
-    def evict(self) -> bool:
-        """Drops the block unused for longest. False if there is none."""
-        oldest = next(iter(self._blocks), None)
-        self.drop([] if oldest is None else [oldest])
-        return oldest is not None
-
-
-def _block_keys(version: Hashable, tokens: Sequence[int]) -> Iterator[bytes]:
-    chain, ids = hashlib.sha256(repr(version).encode()), np.asarray(tokens, np.int64)
-    for end in range(PAGE, len(ids) + 1, PAGE):
-        chain.update(ids[end - PAGE : end].tobytes())
-        yield chain.digest()

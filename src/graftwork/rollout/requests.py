@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from graftwork.batch.example import Replay
+from graftwork.batch.layout import Recurrence
 from graftwork.config.settings import SamplingSettings
 from graftwork.rollout.cache import Slots, pages_for
 from graftwork.rollout.draw import Drawn
@@ -31,6 +32,7 @@ class Request:
 
     slots: Slots = field(default_factory=_no_slots)  # empty until the prompt is admitted
     computed: int = 0  # prompt tokens whose keys and values are in the cache
+    carried: Recurrence = field(default_factory=dict)  # as of those tokens
     hidden: Tensor | None = None  # of the prompt's last token, from which every sample's first is drawn
     indexed: list[bytes] = field(default_factory=list)
     unfinished: int = 0
@@ -48,6 +50,7 @@ class Generation:
     drawn: list[Drawn] = field(default_factory=list)
     tokens: list[int] = field(default_factory=list)
     slots: Slots = field(default_factory=_no_slots)  # of whole pages; the first len(tokens) - 1 are written
+    carried: Recurrence = field(default_factory=dict)
     sample: Sample | None = None
 
     @property
@@ -55,6 +58,8 @@ class Generation:
         return np.concatenate([self.request.slots, self.slots[: len(self.tokens) - 1]])
 
     def append(self, drawn: Drawn) -> Finish | None:
+        if not self.tokens:
+            self.carried = dict(self.request.carried)
         self.drawn.append(drawn if self.request.records else drawn._replace(kept=None))
         self.tokens.append(drawn.token)
         if self.request.rules.ends(self.tokens):
@@ -74,4 +79,4 @@ class Generation:
             sampled=[True] * len(self.tokens),
             replay=Replay(request.sampling.temperature or 1.0, routes, counts, np.concatenate(kept) if kept else None),
         )
-        self.drawn = []
+        self.drawn, self.carried = [], {}

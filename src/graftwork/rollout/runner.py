@@ -44,9 +44,10 @@ class Runner:
             slots.append(each.slots[len(each.tokens) - 1])
 
         blocks = tuple(self._block(groups) for groups in _blocks(decoding))
+        carried = [request.carried for request, _ in chunks] + [each.carried for each in decoding]
         layout = Layout(
             self._tensor(positions),
-            CacheUse(self._cache.layers, self._tensor(slots), tuple(prefills), blocks),
+            CacheUse(self._cache.layers, self._tensor(slots), tuple(prefills), blocks, carried),
             self._use,
         )
         hidden, routings = self._decoder(self._tensor(tokens), layout, self._tensor(outputs))

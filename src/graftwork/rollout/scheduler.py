@@ -12,7 +12,8 @@ import torch
 from graftwork.config.settings import SamplingSettings
 from graftwork.errors import NotFiniteError
 from graftwork.models.decoder import Decoder
-from graftwork.rollout.cache import PAGE, PagedCache, PrefixIndex, pages_for
+from graftwork.rollout.cache import PAGE, PagedCache, pages_for
+from graftwork.rollout.prefixes import BlockIndex, EndIndex, no_prefix
 from graftwork.rollout.requests import Generation, Request
 from graftwork.rollout.runner import Runner
 from graftwork.rollout.sample import Finish
@@ -27,7 +28,8 @@ class Scheduler:
         self.cache = PagedCache(decoder.spec, decoder.runtime, limits.cache_gib, decoder.mesh.tensor.size)
         self._peers = decoder.mesh.dispatch
         self.computed_tokens = 0
-        self._prefixes, self._runner = PrefixIndex(self.cache), Runner(decoder, slot, self.cache)
+        self._prefixes = EndIndex(self.cache) if decoder.spec.is_recurrent else BlockIndex(self.cache)
+        self._runner = Runner(decoder, slot, self.cache)
         self._max_batch, self._prefill_tokens, self._replay_routes = limits.max_batch, prefill_tokens, replay_routes
         self._waiting: deque[Generation] = deque()
         self._running: list[Generation] = []  # in the order of arrival, which keeps a group together
@@ -53,7 +55,7 @@ class Scheduler:
 
     def submit(self, request: Request, keys: Sequence[int]) -> list[Generation]:
         """A sample for each key. The prompt and one whole completion must fit in the cache."""
-        assert pages_for(len(request.prompt)) + request.completion_pages <= self.cache.budget
+        assert pages_for(len(request.prompt)) + request.completion_pages <= self.cache.capacity.for_one_sample
         generations = [Generation(request, key) for key in keys]
         request.unfinished = len(generations)
         self._waiting += generations
@@ -90,33 +92,39 @@ class Scheduler:
     def _admit(self) -> None:
         while self._waiting and len(self._running) < self._max_batch:
             request = self._waiting[0].request
-            if not (self._make_room(request.completion_pages) if len(request.slots) else self._place_prompt(request)):
+            if not (
+                self._make_room(request.completion_pages, states=1)
+                if len(request.slots)
+                else self._place_prompt(request)
+            ):
                 assert self._running, "an idle cache has room for any one sample"
                 return
             self._promised += request.completion_pages
+            self.cache.states += 1
             self._running.append(self._waiting.popleft())
 
     def _place_prompt(self, request: Request) -> bool:
         """Finds slots for the prompt, and room for its first sample. Its last token is always computed anew."""
-        known = self._prefixes.find(request.version, request.prompt[:-1])
+        known, carried = self._prefixes.find(request.version, request.prompt[:-1])
         # Blocks of earlier completions straddle pages, and a prompt must fit with all that it holds.
         if (
             len(np.unique(known // PAGE)) + pages_for(len(request.prompt) - len(known)) + request.completion_pages
-            > self.cache.budget
+            > self.cache.capacity.for_one_sample
         ):
-            known = known[:0]
+            known, carried = no_prefix()
         self.cache.hold(known)
-        if not self._make_room(pages_for(len(request.prompt) - len(known)) + request.completion_pages):
+        if not self._make_room(pages_for(len(request.prompt) - len(known)) + request.completion_pages, states=2):
             self.cache.release(known)
             return False
         request.slots = np.concatenate([known, self.cache.take(len(request.prompt) - len(known))])
-        request.computed = len(known)
+        request.computed, request.carried = len(known), dict(carried)
+        self.cache.states += 1
         # Prompts are prefilled in order, so these are written before any later prompt reads them.
-        request.indexed = self._prefixes.add(request.version, request.prompt, request.slots)
+        request.indexed = self._prefixes.add(request.version, request.prompt, request.slots, None)
         return True
 
-    def _make_room(self, pages: int) -> bool:
-        while self.cache.used + self._promised + pages > self.cache.budget:
+    def _make_room(self, pages: int, states: int) -> bool:
+        while self._promised + pages + states * self.cache.capacity.state_pages > self.cache.room:
             if not self._prefixes.evict():
                 return False
         return True
@@ -131,15 +139,17 @@ class Scheduler:
 
     def _finish(self, generation: Generation, reason: Finish) -> None:
         request, path, routes = generation.request, generation.path, self.cache.routes
+        if request.keep_cache:
+            self._prefixes.add(request.version, request.prompt + generation.tokens[:-1], path, generation.carried)
         generation.finish(
             reason, routes[path] if routes is not None and request.records and self._replay_routes else None
         )
-        if request.keep_cache:
-            self._prefixes.add(request.version, request.prompt + generation.tokens[:-1], path)
+        self.cache.states -= 1
         self._promised -= request.completion_pages - len(generation.slots) // PAGE
         self.cache.release(generation.slots)
         request.unfinished -= 1
         if not request.unfinished:
             self.cache.release(request.slots)
             self._prefixes.drop([] if request.keep_cache else request.indexed)
-            request.hidden = None
+            self.cache.states -= 1
+            request.hidden, request.carried = None, {}

@@ -34,6 +34,8 @@ class Naming:
     head: str = "lm_head"
     is_multimodal: bool = False
     towers: Callable[[Sizes], Iterable[str]] = lambda vision: ()
+    skipped: tuple[str, ...] = ()  # the starts of the towers' tensors in checkpoints, which the decoder does not load
+    padded: Mapping[str, int] = field(default_factory=dict)  # a vector's name -> the multiple that zeros fill it up to
     default_groups: tuple[Group, ...] = ("attn", "mlp")
     in_transformers: bool = True  # if not, its names are the checkpoint's, with a module an expert
     has_megatron_names: bool = True
@@ -67,6 +69,7 @@ _GPT_OSS = {
     "experts.down_proj": Stored(("experts.down_proj",), is_transposed=True),
 }
 _KIMI_K25_RENAMES = {"model.language_model.": "language_model.model.", "lm_head": "language_model.lm_head"}
+_KIMI = _split(*NUMBERED_LEAVES) | {"conv1d": Stored(tuple(f"{each}_conv1d.weight" for each in "qkv"))}
 _KIMI_LINEAR_RENAMES = {
     "forget_gate.": "",
     **{f"mlp.{each}": f"block_sparse_moe.{each}" for each in ("experts", "shared_", "gate.")},
@@ -106,7 +109,7 @@ NAMINGS = {
     "glm_moe_dsa": Naming(layers.glm_moe_dsa, "per_expert", _SPLIT),
     "kimi_linear": Naming(
         layers.kimi_linear,
-        stored=_split(*NUMBERED_LEAVES),
+        stored=_KIMI,
         renames=_KIMI_LINEAR_RENAMES,
         resaved=(".mlp.", ".block_sparse_moe."),
         expert_leaves=NUMBERED_LEAVES,
@@ -119,11 +122,13 @@ NAMINGS = {
     "kimi_k3": Naming(
         layers.kimi_k3,
         "per_expert",
-        _split(*NUMBERED_LEAVES),
+        _KIMI,
         expert_leaves=NUMBERED_LEAVES,
         trunk="language_model.model",
         head="language_model.lm_head",
         is_multimodal=True,
+        skipped=("vision_tower.", "mm_projector."),
+        padded={"A_log": 128},
         in_transformers=False,
     ),
 }

@@ -34,8 +34,9 @@ class Inventory:
         if not isinstance(self.model_type, str) or self.model_type not in NAMINGS:
             raise UserError(f"{path}: model_type {self.model_type!r} is not known. These are: {', '.join(NAMINGS)}.")
         self.naming = naming = NAMINGS[self.model_type]
-        whole = Sizes({**_defaults(self.model_type), **config}, str(path))
-        self.sizes = sizes = whole.section("text_config") if naming.is_multimodal else whole
+        whole = Sizes(config, str(path))
+        text = whole.section("text_config") if naming.is_multimodal else whole
+        self.sizes = sizes = Sizes({**_defaults(self.model_type), **text.fields}, text.origin)
         weights = [
             each._replace(name=f"{naming.trunk}.layers.{index}.{each.name}")
             for index in range(sizes("num_hidden_layers"))
@@ -60,9 +61,12 @@ class Inventory:
         """What a part of a stack is called where each expert has its own tensors."""
         return self.naming.expert_leaves[HF_LEAVES.index(site.name.rpartition(".")[2])]
 
-    def spellings(self, name: str, is_stack: bool) -> list[Stored]:
-        """The ways in which checkpoints hold a weight, the usual one first. The last is under its own name."""
-        own, found = Stored((name if is_stack else f"{name}.weight",)), []
+    def spellings(self, name: str, is_bare: bool) -> list[Stored]:
+        """The ways in which checkpoints hold a weight, the usual one first. The last is under its own name.
+
+        A bare one, such as a stack of experts, has no `.weight` after that name.
+        """
+        own, found = Stored((name if is_bare else f"{name}.weight",)), []
         for end, stored in self.naming.stored.items():
             if name.endswith(f".{end}"):
                 found.append(stored._replace(tensors=tuple(name.removesuffix(end) + each for each in stored.tensors)))

@@ -11,28 +11,39 @@ import torch
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 
+from graftwork.errors import UserError
 from graftwork.models.decoder import Decoder
 from graftwork.nn.moe import Experts
+from graftwork.nn.weighted import Storage, declared
 from graftwork.parallel.group import Group
 from graftwork.parallel.shard import Held, Shard
+
+
+def is_scattered(shard: Shard, storage: Storage) -> bool:
+    """FSDP leaves out experts that no other rank holds, and the small weights that it would round as it gathers."""
+    return shard.replicas.size > 1 and storage in ("plain", "packed")
 
 
 class Fsdp:
     def __init__(self, decoder: Decoder, reshard_after_forward: bool) -> None:
         self._decoder, self._reshard = decoder, reshard_after_forward
         self._units: dict[Any, bool] = {}  # module -> whether it is freed after its forward pass
-        self._unshared: set[nn.Parameter] = set()  # experts that no other rank holds
+        self._outside = {each.parameter for each in declared(decoder) if not is_scattered(each.shard, each.storage)}
+        if torch.__version__ < "2.13" and any(
+            each.storage == "packed" and each.parameter not in self._outside for each in declared(decoder)
+        ):
+            raise UserError(
+                "FSDP shards packed experts from PyTorch 2.13 on. Upgrade, set quantize=none, or raise parallel.ep "
+                "to a multiple of dp."
+            )
         self._views: list[tuple[Any, nn.Parameter]] = []
 
     def shard(self, module: nn.Module) -> None:
         """Each layer as soon as it has memory, and then the decoder."""
         mesh, is_root = self._decoder.mesh, module is self._decoder
-        if mesh.dispatch.size > 1 and not is_root:
+        if mesh.dispatch.size > 1 and mesh.expert_data.size > 1 and not is_root:
             for experts in (each for each in module.modules() if isinstance(each, Experts)):
-                if mesh.expert_data.size > 1:
-                    self._wrap(experts, mesh.expert_data, self._reshard)
-                else:
-                    self._unshared.update(experts.parameters())
+                self._wrap(experts, mesh.expert_data, self._reshard)
         # The backward pass starts at the head, so freeing the root's weights would gain nothing.
         self._wrap(module, mesh.data, self._reshard and not is_root)
 
@@ -41,7 +52,7 @@ class Fsdp:
         held = {}
         parameters: dict[str, Any] = self._decoder.base_parameters()
         for name, parameter in parameters.items():
-            if parameter in self._unshared:
+            if parameter in self._outside:
                 held[name] = Held(parameter, shards[name])
                 continue
             view, replicas = nn.Parameter(parameter.to_local().detach(), parameter.requires_grad), shards[name].replicas
@@ -79,10 +90,10 @@ class Fsdp:
         runtime = self._decoder.runtime
         unit: Any = fully_shard(
             module,
-            mesh=DeviceMesh.from_group(group.handle, runtime.device.type),
+            mesh=DeviceMesh.from_group(group.handle, "cuda" if runtime.device.type == "cuda" else "cpu"),
             reshard_after_forward=reshard,
             mp_policy=MixedPrecisionPolicy(runtime.dtype, reduce_dtype=torch.float32, cast_forward_inputs=False),
-            ignored_params=self._unshared,
+            ignored_params=self._outside,
         )
         unit.set_gradient_divide_factor(1.0)  # a sum, not a mean
         unit.set_force_sum_reduction_for_comms(True)

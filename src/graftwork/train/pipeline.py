@@ -1,7 +1,8 @@
 """Runs micro-batches through the pipeline's stages.
 
-Every stage packs the same micro-batches, so only activations cross: the hidden states and the auxiliary loss so far.
-PyTorch's schedule needs one shape for them, so they are padded to the longest micro-batch at the boundary alone.
+Every stage packs the same micro-batches, so only activations cross: the hidden states, with any residual bank
+beside them, and the auxiliary loss so far. PyTorch's schedule needs one shape for them, so they are padded to the
+longest micro-batch at the boundary alone.
 """
 
 from collections.abc import Callable, Sequence
@@ -16,7 +17,7 @@ from graftwork.models.decoder import Decoder
 
 
 class Crossing(NamedTuple):
-    hidden: Tensor  # [tokens, hidden]
+    hidden: Tensor  # [tokens, width]
     objective: Tensor  # a scalar: the terms of the loss so far, and after the last stage all of it
 
 
@@ -30,7 +31,9 @@ def run_forward(decoder: Decoder, lengths: Sequence[int], step: Callable[[int, T
     for number, length in enumerate(lengths):
         hidden = None
         if not mesh.is_first_stage:
-            hidden = torch.empty(length, decoder.spec.hidden, dtype=runtime.dtype, device=runtime.device)
+            hidden = torch.empty(
+                length, decoder.spec.width_before(decoder.stage.start), dtype=runtime.dtype, device=runtime.device
+            )
             dist.recv(hidden, group=stages.handle, group_src=stages.rank - 1)
         hidden = step(number, hidden)
         if not mesh.is_last_stage:
@@ -48,15 +51,20 @@ def run_forward_and_backward(decoder: Decoder, lengths: Sequence[int], step: Sta
     from torch.distributed.pipelining import PipelineStage, Schedule1F1B  # slow to import
 
     numbers = torch.arange(len(lengths))
-    hidden = torch.empty(max(lengths), decoder.spec.hidden, dtype=decoder.runtime.dtype, device="meta")
-    crossing = hidden.requires_grad_(), torch.empty(1, device="meta", requires_grad=True)
+    objective = torch.empty(1, device="meta", requires_grad=True)
+    received, sent = (
+        objective.new_empty(
+            max(lengths), decoder.spec.width_before(layer), dtype=decoder.runtime.dtype, requires_grad=True
+        )
+        for layer in (decoder.stage.start, decoder.stage.stop)
+    )
     stage = PipelineStage(
         _Stage(decoder, lengths, step),
         mesh.pipeline.rank,
         mesh.pipeline.size,
         device,
-        input_args=(numbers[:1],) if mesh.is_first_stage else crossing,
-        output_args=crossing[1:] if mesh.is_last_stage else crossing,
+        input_args=(numbers[:1],) if mesh.is_first_stage else (received, objective),
+        output_args=(objective,) if mesh.is_last_stage else (sent, objective),
         group=mesh.pipeline.handle,
     )
     schedule = Schedule1F1B(stage, len(lengths), loss_fn=lambda objective, _: objective.sum(), scale_grads=False)

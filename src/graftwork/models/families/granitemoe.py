@@ -4,14 +4,14 @@ from dataclasses import replace
 
 from pydantic import PositiveFloat, PositiveInt
 
-from graftwork.models.family import Family
+from graftwork.models.family import RotaryFamily
 from graftwork.models.spec import DecoderSpec
 from graftwork.nn.attention import AttentionSpec
 from graftwork.nn.moe import MoeSpec
 from graftwork.ops.activation import ACTIVATIONS
 
 
-class GraniteMoe(Family):
+class GraniteMoe(RotaryFamily):
     attention_bias: bool = False
     num_local_experts: PositiveInt = 8
     num_experts_per_tok: PositiveInt = 2
@@ -20,9 +20,9 @@ class GraniteMoe(Family):
     residual_multiplier: float = 1.0
     logits_scaling: PositiveFloat = 1.0
 
-    def attention(self, layer: int) -> AttentionSpec:
+    def mixer(self, layer: int) -> AttentionSpec:
         bias = self.attention_bias
-        return replace(super().attention(layer), scale=self.attention_multiplier, qkv_bias=bias, output_bias=bias)
+        return replace(super().mixer(layer), scale=self.attention_multiplier, qkv_bias=bias, output_bias=bias)
 
     def feed_forward(self, layer: int) -> MoeSpec:
         return MoeSpec(

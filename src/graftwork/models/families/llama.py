@@ -2,18 +2,18 @@
 
 from dataclasses import replace
 
-from graftwork.models.family import Family
+from graftwork.models.family import RotaryFamily
 from graftwork.nn.attention import AttentionSpec
 from graftwork.nn.mlp import MlpSpec
 from graftwork.ops.activation import ACTIVATIONS
 
 
-class Llama(Family):
+class Llama(RotaryFamily):
     attention_bias: bool = False
     mlp_bias: bool = False
 
-    def attention(self, layer: int) -> AttentionSpec:
-        return replace(super().attention(layer), qkv_bias=self.attention_bias, output_bias=self.attention_bias)
+    def mixer(self, layer: int) -> AttentionSpec:
+        return replace(super().mixer(layer), qkv_bias=self.attention_bias, output_bias=self.attention_bias)
 
     def feed_forward(self, layer: int) -> MlpSpec:
         return MlpSpec(self.intermediate_size, ACTIVATIONS[self.hidden_act], bias=self.mlp_bias)

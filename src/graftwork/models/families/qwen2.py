@@ -5,11 +5,11 @@ from typing import Self
 
 from pydantic import NonNegativeInt, PositiveInt, model_validator
 
-from graftwork.models.family import Family, LayerType
+from graftwork.models.family import LayerType, RotaryFamily
 from graftwork.nn.attention import AttentionSpec
 
 
-class Qwen2(Family):
+class Qwen2(RotaryFamily):
     num_key_value_heads: PositiveInt | None = 32
     max_position_embeddings: PositiveInt = 32_768
     use_sliding_window: bool = False
@@ -24,8 +24,8 @@ class Qwen2(Family):
         return self
 
     def window(self, layer: int) -> int | None:
-        slides = self.slides(self.layer_types, layer, otherwise=layer >= self.max_window_layers)
+        slides = self.is_type("layer_types", layer, "sliding_attention", otherwise=layer >= self.max_window_layers)
         return self.sliding_window if self.use_sliding_window and slides else None
 
-    def attention(self, layer: int) -> AttentionSpec:
-        return replace(super().attention(layer), qkv_bias=True, window=self.window(layer))
+    def mixer(self, layer: int) -> AttentionSpec:
+        return replace(super().mixer(layer), qkv_bias=True, window=self.window(layer))

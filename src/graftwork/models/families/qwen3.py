@@ -12,6 +12,6 @@ class Qwen3(Qwen2):
     head_dim: PositiveInt | None = 128
     attention_bias: bool = False
 
-    def attention(self, layer: int) -> AttentionSpec:
+    def mixer(self, layer: int) -> AttentionSpec:
         bias = self.attention_bias
-        return replace(super().attention(layer), qkv_bias=bias, output_bias=bias, qk_norm_eps=self.rms_norm_eps)
+        return replace(super().mixer(layer), qkv_bias=bias, output_bias=bias, qk_norm_eps=self.rms_norm_eps)

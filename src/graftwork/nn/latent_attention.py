@@ -1,0 +1,150 @@
+"""Multi-head latent attention (MLA) with no positions: keys and values are expanded from one short vector a token.
+
+The cache holds that vector alone. A decoding step never expands it: the expansion moves onto the query and the output.
+Tensor ranks split the heads, and each computes the latents whole.
+
+Shapes: T tokens, B samples, N heads, R a latent's width, S a key's shared part, P its own part, V a value's width.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Self
+
+import torch
+from torch import Tensor, nn
+
+from graftwork.batch.layout import AdapterUse, CacheUse, Layout, Segment
+from graftwork.nn.linear import Linear, Split
+from graftwork.nn.norm import RMSNorm
+from graftwork.nn.recompute import call
+from graftwork.ops.attention import attend_to_path, tree_attention
+from graftwork.ops.cached_attention import decode_attention
+from graftwork.ops.runtime import Runtime
+from graftwork.parallel.degrees import Degrees
+from graftwork.parallel.mesh import Mesh
+
+_LATENT_EPS = 1e-6  # whatever the model's other norms use
+
+
+@dataclass(frozen=True)
+class LatentAttentionSpec:
+    heads: int
+    query_rank: int | None  # None: queries come straight from the hidden state
+    latent: int
+    own_key_dim: int
+    shared_key_dim: int
+    value_dim: int
+    gated: bool = False
+    bias: bool = False
+    name: str = "self_attn"
+
+    @property
+    def key_dim(self) -> int:
+        return self.own_key_dim + self.shared_key_dim
+
+    def cached(self, tp: int) -> tuple[tuple[int, int], ...]:
+        return ((1, self.latent + self.shared_key_dim),)
+
+    def carried_bytes(self, tp: int, dtype: torch.dtype) -> int:
+        return 0
+
+    def build(self, hidden: int, layer: int, runtime: Runtime, mesh: Mesh) -> nn.Module:
+        return LatentAttention(self, hidden, layer, mesh)
+
+    def active_parameters(self, hidden: int) -> int:
+        queries = self.heads * self.key_dim * (self.query_rank or hidden) + hidden * (self.query_rank or 0)
+        keys = hidden * (self.latent + self.shared_key_dim) + self.latent * self.heads * (
+            self.own_key_dim + self.value_dim
+        )
+        return queries + keys + (1 + self.gated) * hidden * self.heads * self.value_dim
+
+    def layout_problems(self, degrees: Degrees) -> Iterator[str]:
+        if self.heads % degrees.tp:
+            yield f"parallel.tp={degrees.tp} does not divide the model's {self.heads} attention heads"
+
+    def shrunk(self, degrees: Degrees, to: Degrees) -> Self:
+        sizes = {"latent": 7, "own_key_dim": 6, "shared_key_dim": 2, "value_dim": 5}
+        return replace(self, heads=2 * to.tp, query_rank=self.query_rank and 9, **sizes)  # type: ignore[arg-type]
+
+
+class LatentAttention(nn.Module):
+    def __init__(self, spec: LatentAttentionSpec, hidden: int, layer: int, mesh: Mesh) -> None:
+        super().__init__()
+        self.spec, self.layer, self.ranks, self.scale = spec, layer, mesh.tensor, spec.key_dim**-0.5
+        by_head = Split("outputs", mesh.tensor)
+        if spec.query_rank:
+            self.q_a_proj = Linear(hidden, spec.query_rank, mesh, bias=spec.bias)
+            self.q_a_layernorm = RMSNorm(spec.query_rank, _LATENT_EPS, mesh)
+            self.q_b_proj = Linear(spec.query_rank, spec.heads * spec.key_dim, mesh, by_head)
+        else:
+            self.q_proj = Linear(hidden, spec.heads * spec.key_dim, mesh, by_head)
+        self.kv_a_proj_with_mqa = Linear(hidden, spec.latent + spec.shared_key_dim, mesh, bias=spec.bias)
+        self.kv_a_layernorm = RMSNorm(spec.latent, _LATENT_EPS, mesh)
+        self.kv_b_proj = Linear(spec.latent, spec.heads * (spec.own_key_dim + spec.value_dim), mesh, by_head)
+        if spec.gated:
+            self.g_proj = Linear(hidden, spec.heads * spec.value_dim, mesh, by_head)
+        self.o_proj = Linear(spec.heads * spec.value_dim, hidden, mesh, Split("inputs", mesh.tensor), spec.bias)
+
+    def forward(self, x: Tensor, layout: Layout, recompute: bool) -> Tensor:
+        """`recompute` covers the expansion of the latents, and the attention."""
+        spec, use, entered = self.spec, layout.adapter, self.ranks.enter(x)
+        queries = self.ranks.enter(self.q_a_layernorm(self.q_a_proj(x, use))) if spec.query_rank else entered
+        latent, shared = self.kv_a_proj_with_mqa(x, use).split([spec.latent, spec.shared_key_dim], dim=1)
+        latents = self.ranks.enter(torch.cat([self.kv_a_layernorm(latent), shared], dim=1))  # [T, R + S]
+        if isinstance(layout.context, CacheUse):
+            mixed = self._cached(queries, latents, layout.context, use)
+        else:
+            mixed = call(self._tree, queries, latents, layout.context, use, recompute=recompute)
+        return self.o_proj(mixed * self.g_proj(entered, use).sigmoid() if spec.gated else mixed, use)
+
+    def _tree(self, queries: Tensor, latents: Tensor, segments: Sequence[Segment], use: AdapterUse) -> Tensor:
+        k, v = self._keys_and_values(latents, use)
+        return tree_attention(self._queries(queries, use), k, v, segments, self.scale, None).flatten(1)
+
+    def _cached(self, queries: Tensor, latents: Tensor, cache: CacheUse, use: AdapterUse) -> Tensor:
+        (stored,) = cache.layers[self.layer]  # [1, slots, R + S]
+        stored.index_copy_(1, cache.slots, latents[None])
+        lengths = [each.length for each in cache.prefills]
+        *prefilled, decoded = self._queries(queries, use).split([*lengths, len(latents) - sum(lengths)])
+        outputs = []
+        for q, (_, path) in zip(prefilled, cache.prefills, strict=True):
+            outputs += attend_to_path(q, *self._keys_and_values(stored[0, path], use), self.scale, len(path))
+        if cache.decodes:
+            outputs.append(self._decode(decoded, stored, cache, use))
+        return torch.cat(outputs).flatten(1)
+
+    def _decode(self, q: Tensor, stored: Tensor, cache: CacheUse, use: AdapterUse) -> Tensor:
+        """All heads attend to the latents themselves, as keys and as values."""
+        spec, terms = self.spec, self.kv_b_proj.terms(use, q.dtype)
+
+        def by_head(matrix: Tensor) -> Sequence[Tensor]:
+            """[N (P + V), width] -> [N, P, width] and [N, V, width]"""
+            return matrix.unflatten(0, (q.shape[1], -1)).split([spec.own_key_dim, spec.value_dim], dim=1)
+
+        own, shared = q.transpose(0, 1).split([spec.own_key_dim, spec.shared_key_dim], dim=2)
+        to_keys, to_values = by_head(self.kv_b_proj.weight.to(q.dtype))
+        absorbed = own @ to_keys  # [N, B, R]
+        for term in terms:
+            absorbed += (own @ by_head(term.b)[0] * term.scale) @ term.a
+        blocks = torch.cat([absorbed, shared], dim=2).transpose(0, 1).split([len(each.cells) for each in cache.decodes])
+        mixed = torch.cat(
+            [
+                decode_attention(each, stored, stored[..., : spec.latent], block, self.scale, None)
+                for each, block in zip(blocks, cache.decodes, strict=True)
+            ]
+        ).transpose(0, 1)
+        values = mixed @ to_values.mT  # [N, B, V]
+        for term in terms:
+            values += (mixed @ term.a.T * term.scale) @ by_head(term.b)[1].mT
+        return values.transpose(0, 1)
+
+    def _queries(self, queries: Tensor, use: AdapterUse) -> Tensor:
+        projection = self.q_b_proj if self.spec.query_rank else self.q_proj
+        return projection(queries, use).unflatten(1, (-1, self.spec.key_dim))
+
+    def _keys_and_values(self, latents: Tensor, use: AdapterUse) -> tuple[Tensor, Tensor]:
+        spec = self.spec
+        latent, shared = latents.split([spec.latent, spec.shared_key_dim], dim=1)
+        expanded = self.kv_b_proj(latent, use).unflatten(1, (-1, spec.own_key_dim + spec.value_dim))
+        own, values = expanded.split([spec.own_key_dim, spec.value_dim], dim=2)
+        return torch.cat([own, shared[:, None].expand(-1, own.shape[1], -1)], dim=2), values

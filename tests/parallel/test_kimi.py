@@ -1,0 +1,83 @@
+"""The Kimi families on every kind of layout, against one process."""
+
+from functools import partial
+
+import on_ranks
+import pytest
+import tiny
+import torch
+from safetensors.torch import load_file
+
+from graftwork import UserError, launch, load_settings
+
+LAYOUTS = {
+    "tp2": {"tp": 2},
+    "fsdp3": {"dp": 3, "fsdp": True},
+    "ep2-fsdp4": {"dp": 4, "ep": 2, "fsdp": True},
+    "pp4": {"pp": 4},
+    "pp2-tp2-fsdp2-ep4": {"pp": 2, "tp": 2, "dp": 2, "ep": 4, "fsdp": True},
+}
+BATCH = [*tiny.examples((6, 47, 2)), *tiny.examples((4, 2, 30), prefix=25, seed=1)]
+
+
+@pytest.fixture(scope="module")
+def cases(model, tmp_path_factory):
+    k3, linear, adapters = (
+        model("kimi_k3"),
+        model("kimi_linear", num_hidden_layers=4),
+        tmp_path_factory.mktemp("adapters"),
+    )
+
+    def lora(folder, name, **shape):
+        tiny.randomized(tiny.engine(folder, lora={"rank": 3, "targets": "*"} | shape)).export(adapters / name)
+        return {"model": folder, "adapter": adapters / name}
+
+    variants = [
+        lora(k3, "all") | {"train.recompute": "selective", "lora.dropout": 0.1, "moe.experts": "torch_mm"},
+        lora(k3, "shared", experts="shared_outer", targets="attn,mlp"),
+        {"model": k3, "tuning": "full", "train.recompute": "full", "moe.aux_loss_coef": 0.5},
+        {"model": linear, "tuning": "full"},
+    ]
+    common = {"dtype": "float32", "optim": {"name": "sgd", "lr": 0.02, "clip": 0.5}}
+
+    def make(out, **more):
+        return [(load_settings(**common | each | more), BATCH, out / str(index)) for index, each in enumerate(variants)]
+
+    return make
+
+
+@pytest.fixture(scope="module")
+def alone(cases, tmp_path_factory):
+    made = cases(tmp_path_factory.mktemp("alone"))
+    return made, on_ranks.steps(None, made)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_a_layout_changes_no_score_gradient_norm_or_export(cases, alone, tmp_path, layout):
+    made = cases(tmp_path, parallel=LAYOUTS[layout], **{"train.micro_batch_tokens": 70})
+    results = launch(partial(on_ranks.steps, cases=made), made[0][0])
+    for (*_, folder), found, (*_, own_folder), expected in zip(made, results, *alone, strict=True):
+        tiny.assert_close(found, expected, tolerance=3e-4)
+        exports = (load_file(next(each.glob("*.safetensors"))) for each in (folder, own_folder))
+        torch.testing.assert_close(*exports, atol=1e-5, rtol=0)
+
+
+def test_bfloat16_under_fsdp_rounds_no_fp32_weight(model):
+    settings = {"model": model("kimi_k3"), "dtype": "bfloat16", "tuning": "full", "train": {"micro_batch_tokens": 1}}
+    measure = partial(on_ranks.scores, batch=BATCH)
+    found, expected = (
+        launch(measure, load_settings(**settings, parallel=each)) for each in ({"dp": 2, "fsdp": True}, {})
+    )
+    torch.testing.assert_close(found, expected, atol=0, rtol=0)
+
+
+def test_packed_experts_are_not_cut_inside_a_group(model):
+    with pytest.raises(UserError, match=r"quantize=none.*parallel.tp=4 parallel.ep=2"):
+        tiny.engine(model("kimi_k3"), parallel={"tp": 4})
+
+
+@pytest.mark.parametrize("tuning", ["lora", "full"])
+def test_verify_takes_k3s_layers_and_bank(command, model, tuning):
+    layout = {"parallel.dp": 2, "parallel.pp": 2, "parallel.ep": 2, "parallel.fsdp": True}
+    out = command("verify", {"model": model("kimi_k3"), "tuning": tuning}, layout).out
+    assert "6 layers" in out and ("mlp_res_proj.weight" if tuning == "full" else "q_a_proj.lora_B") in out
