@@ -7,8 +7,10 @@ import time
 from pathlib import Path
 
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from graftwork import Engine, RunError, UserError
+from graftwork.checkpoint import base_export
 from graftwork.parallel import job
 
 
@@ -119,3 +121,32 @@ def errors_that_every_rank_catches(settings, batch):
         for each in engine.trainable_parameters().values():
             each.detach().fill_(torch.nan)
     return job.world().collect(caught)
+
+
+def export_in_small_shards(settings, folder):
+    base_export.SHARD_BYTES = 2**16
+    Engine(settings).export(folder)
+
+
+def bytes_sent(settings, batch):
+    """By each rank in one `forward_backward`, had each collective gone round a ring."""
+    engine, sent = Engine(settings), []
+
+    class Counting(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, arguments=(), keywords=None):
+            if function.namespace == "c10d":
+                name, first, second = function.__name__.partition(".")[0], *arguments[:2]
+                ranks = next(
+                    torch.distributed.ProcessGroup.unbox(each).size()
+                    for each in arguments
+                    if isinstance(each, torch.ScriptObject)
+                )
+                if name in ("allreduce_", "send"):
+                    sent.append(first[0].nbytes * (1 if name == "send" else 2 * (ranks - 1) / ranks))
+                elif name in ("_allgather_base_", "_reduce_scatter_base_", "alltoall_base_"):
+                    sent.append(max(first.nbytes, second.nbytes) * (ranks - 1) / ranks)
+            return function(*arguments, **keywords or {})
+
+    with Counting():
+        engine.forward_backward(batch)
+    return job.world().collect(sum(sent))

@@ -3,7 +3,6 @@ from pathlib import Path
 
 import pytest
 
-from graftwork import load_settings
 from graftwork.cli.help import settings_table
 
 ROOT = Path(__file__).parent.parent
@@ -19,9 +18,3 @@ def test_the_settings_page_says_what_help_does():
 def test_links_lead_somewhere(page):
     links = re.findall(r"\]\(([^)#:]+)(?:#[^)]*)?\)", page.read_text())
     assert [link for link in links if not (page.parent / link).exists()] == []
-
-
-@pytest.mark.parametrize("recipe", sorted(ROOT.glob("recipes/**/*.yaml")), ids=lambda recipe: recipe.name)
-def test_shipped_recipes_load_and_name_shipped_data(recipe):
-    data = load_settings(recipe).data
-    assert all((ROOT / source).is_file() for source in (data.train, data.eval) if source)

@@ -6,7 +6,7 @@ import torch
 from safetensors.torch import load_file
 
 from graftwork import UserError
-from graftwork.checkpoint import base
+from graftwork.checkpoint import base_export
 
 SHARDED = {"save": {"max_shard_size": "30KB"}}
 
@@ -18,7 +18,7 @@ def tensors(folder):
 @pytest.mark.parametrize("family", tiny.MOE_FAMILIES)
 @pytest.mark.parametrize("save", [SHARDED, {"save": {"save_original_format": False}}], ids=["sharded", "stacked"])
 def test_weights_load_and_export_under_the_source_names(model, tmp_path, monkeypatch, family, save):
-    monkeypatch.setattr(base, "SHARD_BYTES", 50_000)
+    monkeypatch.setattr(base_export, "SHARD_BYTES", 50_000)
     folder = model(family, **save)
     live = tiny.engine(folder, tuning="full", optim={"lr": 0.01})
     tiny.assert_same_scores(live, tiny.oracle(folder))

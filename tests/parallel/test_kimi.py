@@ -1,5 +1,7 @@
 """The Kimi families on every kind of layout, against one process."""
 
+import json
+import re
 from functools import partial
 
 import on_ranks
@@ -81,3 +83,21 @@ def test_verify_takes_k3s_layers_and_bank(command, model, tuning):
     layout = {"parallel.dp": 2, "parallel.pp": 2, "parallel.ep": 2, "parallel.fsdp": True}
     out = command("verify", {"model": model("kimi_k3"), "tuning": tuning}, layout).out
     assert "6 layers" in out and ("mlp_res_proj.weight" if tuning == "full" else "q_a_proj.lora_B") in out
+
+
+def test_in_a_large_export_each_rank_writes_the_experts_that_it_holds(model, tmp_path):
+    settings = {"model": model("kimi_k3"), "dtype": "bfloat16", "tuning": "full"}
+    layout = {"pp": 2, "dp": 2, "ep": 2, "fsdp": True}
+    launch(
+        partial(on_ranks.export_in_small_shards, folder=tmp_path / "spread"), load_settings(**settings, parallel=layout)
+    )
+    tiny.Engine(load_settings(**settings)).export(tmp_path / "alone")
+    files = {path.name: load_file(path) for path in (tmp_path / "spread").glob("*.safetensors")}
+    found = {name: tensor for tensors in files.values() for name, tensor in tensors.items()}
+    torch.testing.assert_close(found, load_file(tmp_path / "alone/model.safetensors"), atol=0, rtol=0)
+    weight_map = json.loads((tmp_path / "spread/model.safetensors.index.json").read_text())["weight_map"]
+    assert weight_map == {name: file for file, tensors in files.items() for name in tensors}
+    halves = (
+        {file for name, file in weight_map.items() if re.search(rf"experts\.[{each}]", name)} for each in ("0-3", "4-7")
+    )
+    assert set.isdisjoint(*halves)

@@ -72,6 +72,19 @@ def verify(arguments: Arguments = None) -> None:
 
 
 @app.command(epilog=settings_help())
+def plan(
+    arguments: Arguments = None,
+    as_json: AsJson = False,
+    card: Annotated[str | None, typer.Option(help="a100, h100, h200, b200, gb200, or a card's memory in GiB.")] = None,
+    row_tokens: Annotated[
+        int | None, typer.Option(min=2, help="Tokens in a row, or in RL a prompt. Unset: data.max_length, or 512.")
+    ] = None,
+) -> None:
+    """Print a recipe's stages, parameters, memory and traffic, from config.json alone."""
+    _run("plan", arguments, as_json=as_json, card=card, row_tokens=row_tokens)
+
+
+@app.command(epilog=settings_help())
 def targets(
     arguments: Arguments = None, names: Annotated[Names, typer.Option(help="Whose names to print.")] = "hf"
 ) -> None:
@@ -106,6 +119,11 @@ def _run(name: str, arguments: list[str] | None, **options: Any) -> None:
             from graftwork.cli import adapters
 
             getattr(adapters, name)(settings, **options)
+            return
+        if name == "plan":
+            from graftwork.cli import plan
+
+            plan.plan(settings, **options)
             return
         from graftwork.cli.ranks import run_command
 

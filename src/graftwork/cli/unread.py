@@ -15,8 +15,31 @@ _TRAINING = (
 _UNREAD = {
     "score": (*_TRAINING, "prompt", "seed", "sampling.", "rl.", "dpo.", "data.train", "data.holdout"),
     "generate": (*_TRAINING, "algorithm", "rl.", "dpo.", "data.completion"),
+    "plan": (
+        "output",
+        "resume",
+        "prompt",
+        "seed",
+        "report.",
+        "data.train",
+        "data.eval",
+        "data.holdout",
+        "data.shuffle",
+    ),
     "evaluate": (*_TRAINING, "prompt"),
-    "data": (*_TRAINING, "prompt", "seed", "adapter", "moe.", "train.", "rl.", "dpo.", "data.holdout", "parallel."),
+    "data": (
+        *_TRAINING,
+        "prompt",
+        "seed",
+        "adapter",
+        "quantize",
+        "moe.",
+        "train.",
+        "rl.",
+        "dpo.",
+        "data.holdout",
+        "parallel.",
+    ),
 }
 # These commands read so little that it is listed instead.
 _READ = {

@@ -18,7 +18,8 @@ from graftwork.models.layouts import check_layout, stage_layers
 from graftwork.models.source import ModelSource
 from graftwork.models.spec import DecoderSpec
 from graftwork.nn.adapter import Adapter, Factors, Site
-from graftwork.ops.runtime import choose_runtime
+from graftwork.ops import mxfp4
+from graftwork.ops.runtime import Runtime, choose_runtime
 from graftwork.parallel import job
 from graftwork.parallel.degrees import Degrees
 from graftwork.rollout.cache import PAGE, Capacity, pages_for
@@ -33,15 +34,21 @@ DEFAULT_MICRO_BATCH_TOKENS = 2048
 
 
 class Blueprint:
-    """It describes the whole model, and is the same on every rank. `spec` replaces the one that the config gives."""
+    """It describes the whole model, and is the same on every rank. `spec` and `runtime` replace the usual ones."""
 
-    def __init__(self, settings: Settings, trainable: bool = True, spec: DecoderSpec | None = None) -> None:
+    def __init__(
+        self,
+        settings: Settings,
+        trainable: bool = True,
+        spec: DecoderSpec | None = None,
+        runtime: Runtime | None = None,
+    ) -> None:
         self.settings, self.trainable = settings, trainable
         self.tunes_base = trainable and settings.tuning == "full"
         self.source, self.degrees = ModelSource.open(settings.model), Degrees.of(settings.parallel)
         spec = spec or self.source.spec(settings)
         check_layout(spec, self.degrees, job.started_ranks(), samples=settings.is_rl)
-        self.runtime = choose_runtime(settings)
+        self.runtime = runtime or choose_runtime(settings)
         self.decoder = Decoder(spec, self.runtime)
         self.inventory = Inventory(self.source.config, self.source.folder / "config.json")
         if trainable:
@@ -81,6 +88,29 @@ class Blueprint:
     @cached_property
     def cache_capacity(self) -> Capacity:
         return Capacity.of(self.decoder.spec, self.runtime, self.settings.sampling.cache_gib, self.degrees.tp)
+
+    @cached_property
+    def parameters(self) -> int:
+        """The base's, however they are stored."""
+        values = {mxfp4.PACKED: 2, mxfp4.SCALE: 0}  # in one element
+        return sum(
+            each.numel() * values.get(name.rpartition(".")[2], 1)
+            for name, each in self.decoder.base_parameters().items()
+        )
+
+    @cached_property
+    def trainable_parameters(self) -> int:
+        if self.tunes_base:
+            storages = self.decoder.base_storages()
+            return sum(
+                each.numel() for name, each in self.decoder.base_parameters().items() if storages[name] != "fixed"
+            )
+        weights = self.inventory.weights
+        shapes = (
+            weights[site.projection].factor_shapes(site.part, size.rank, size.is_shared)
+            for site, size in self.plan.items()
+        )
+        return sum(math.prod(a) + math.prod(b) for a, b in shapes)
 
     def start_factors(self, site: Site) -> Factors:
         """Whole, so that no layout changes them."""
@@ -122,15 +152,9 @@ class Blueprint:
 
     def facts(self) -> dict[str, str]:
         """What a run will train, and with which kernels, for people to read."""
-        decoder, runtime = self.decoder, self.runtime
-        total = sum(parameter.numel() for parameter in decoder.base_parameters().values())
-        weights = self.inventory.weights
-        shapes = (
-            weights[site.projection].factor_shapes(site.part, size.rank, size.is_shared)
-            for site, size in self.plan.items()
-        )
-        trained = total if self.tunes_base else sum(math.prod(a) + math.prod(b) for a, b in shapes)
+        decoder, runtime, total, trained = self.decoder, self.runtime, self.parameters, self.trainable_parameters
         kernel = f", {runtime.experts} experts" if decoder.spec.moe else ""
+        kernel += f", {runtime.delta} delta rule" * decoder.spec.is_recurrent
         return {
             "Model": f"{self.source.name} ({self.source.family.model_type}, {total:,} parameters)",
             "Compute": f"{runtime.device.type}, {runtime.dtype_name}{kernel}",

@@ -29,26 +29,30 @@ class Runtime:
         return str(self.dtype).removeprefix("torch.")
 
 
-def choose_runtime(settings: Settings) -> Runtime:
-    if settings.device == "cuda" and not torch.cuda.is_available():
+def choose_runtime(settings: Settings, supposed_gpu: bool = False) -> Runtime:
+    """`supposed_gpu` plans for another machine: one with a recent GPU and every optional kernel."""
+    has_cuda = supposed_gpu or torch.cuda.is_available()
+    if settings.device == "cuda" and not has_cuda:
         raise UserError("device=cuda, but PyTorch sees no CUDA device. Install a CUDA build, or set device=cpu.")
-    on_cuda = settings.device != "cpu" and torch.cuda.is_available()
-    bfloat16 = _has_fast_bfloat16(on_cuda) if settings.dtype == "auto" else settings.dtype == "bfloat16"
+    on_cuda = settings.device != "cpu" and has_cuda
+    bfloat16 = settings.dtype == "bfloat16" or (
+        settings.dtype == "auto" and (supposed_gpu or _has_fast_bfloat16(on_cuda))
+    )
     experts = settings.moe.experts
     if experts == "auto":
         experts = "torch_mm" if on_cuda else "streamed"
     device, dtype = torch.device("cuda" if on_cuda else "cpu"), torch.bfloat16 if bfloat16 else torch.float32
     # fla multiplies fp32 inputs in TF32, so it is left to bf16 runs.
-    delta: DeltaKernel = "fla" if on_cuda and bfloat16 and find_spec("fla") else "chunked"
-    return Runtime(device, dtype, experts, _dispatcher(settings, on_cuda, bfloat16), delta)
+    delta: DeltaKernel = "fla" if on_cuda and bfloat16 and (supposed_gpu or find_spec("fla")) else "chunked"
+    return Runtime(device, dtype, experts, _dispatcher(settings, on_cuda, bfloat16, supposed_gpu), delta)
 
 
-def _dispatcher(settings: Settings, on_cuda: bool, bfloat16: bool) -> Literal["all_to_all", "hybridep"]:
+def _dispatcher(settings: Settings, on_cuda: bool, bfloat16: bool, supposed: bool) -> Literal["all_to_all", "hybridep"]:
     asked = settings.moe.dispatcher
     if asked == "all_to_all" or (asked == "auto" and not on_cuda):
         return "all_to_all"
     needs = {
-        "DeepEP, built from its hybrid-ep branch, which is not installed": hybridep.is_installed(),
+        "DeepEP, built from its hybrid-ep branch, which is not installed": supposed or hybridep.is_installed(),
         "experts spread over data replicas, so a factor common to parallel.ep and dp": Degrees.of(
             settings.parallel
         ).dispatch

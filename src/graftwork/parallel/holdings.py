@@ -7,7 +7,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from graftwork.parallel.group import Group
-from graftwork.parallel.shard import Held, Region
+from graftwork.parallel.shard import Box, Held, Region
 
 
 class Holdings:
@@ -26,6 +26,16 @@ class Holdings:
     def shapes(self) -> dict[str, tuple[int, ...]]:
         """Of the whole tensors, those that this rank holds nothing of too."""
         return {name: next(iter(regions)).shape for name, regions in self._owners.items()}
+
+    def owner(self, name: str, box: Box) -> int | None:
+        """The rank that owns all of a block, if one does."""
+        return next((rank for region, rank in self._owners[name].items() if region.contains(box)), None)
+
+    def block(self, name: str, box: Box) -> Tensor:
+        """One that this rank holds all of."""
+        tensor, shard = self.held[name]
+        ((_, held),) = shard.region.overlaps(box)
+        return tensor.detach()[held]
 
     def gather(self, name: str, gradient: bool = False) -> Tensor | None:
         """The whole tensor, or its gradient, on the first rank's host. Every rank must ask, in the same order."""

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from datetime import timedelta
 from functools import cache
-from typing import TypeVar
+from typing import Self, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -27,6 +27,18 @@ class Mesh:
     dispatch: Group = ALONE  # data replicas that hold different experts
     expert_data: Group = ALONE  # data replicas that hold the same ones
     runs: Mapping[int, Group] = field(default_factory=lambda: {1: ALONE})  # n -> this rank's n neighbours within tp
+
+    @classmethod
+    def outline(cls, degrees: Degrees) -> Self:
+        """The sizes of the first rank's groups, for a model in one stage. It builds modules, and cannot communicate."""
+        sizes = {
+            "data": degrees.dp,
+            "ends": min(2, degrees.pp),
+            "dispatch": degrees.dispatch,
+            "expert_data": degrees.expert_copies,
+        }
+        runs = {size: Group(size=size) for size in range(1, degrees.tp + 1) if degrees.tp % size == 0}
+        return cls(degrees, runs=runs, **{name: Group(size=size) for name, size in sizes.items()})
 
     @property
     def tensor(self) -> Group:

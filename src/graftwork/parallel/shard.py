@@ -58,6 +58,12 @@ class Region:
         spans = tuple(range(span.start // columns, span.stop // columns) for span in self.spans[-1])
         return self.with_axis(-1, self.shape[-1] // columns, spans)
 
+    def contains(self, box: Box) -> bool:
+        axes = zip(self.spans, box, strict=True)
+        return all(
+            any(span.start <= wanted.start and wanted.stop <= span.stop for span in spans) for spans, wanted in axes
+        )
+
     def overlaps(self, box: Box | None = None) -> Iterator[tuple[Index, Index]]:
         """Each block in common with `box`, by default the whole: as indices into it and into the local tensor."""
         axes = []

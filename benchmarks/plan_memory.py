@@ -1,0 +1,58 @@
+"""Trains real models for two steps each, and prints the peak resident memory beside `graftwork plan`'s."""
+
+import argparse
+import json
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import rows
+from compare import measure, ours
+from workloads import WORKLOADS
+
+CASES = [
+    *((name, "") for name in WORKLOADS),
+    ("sft-dense", "train.micro_batch_tokens=512"),
+    ("sft-dense", "train.recompute=selective"),
+    ("sft-dense", "train.recompute=full"),
+    ("sft-dense", "lora.targets=* lora.dropout=0.1"),
+    ("sft-dense", "tuning=full"),
+    ("sft-moe", "moe.experts=torch_mm"),
+    ("sft-moe", "train.recompute=full"),
+    ("sft-moe", "parallel.dp=2 parallel.ep=2"),
+    ("sft-moe", "parallel.dp=2 parallel.fsdp=true"),
+    ("sft-moe", "parallel.tp=2"),
+    ("sft-moe", "parallel.pp=2"),
+]
+
+
+def compare(name: str, overrides: str) -> str:
+    workload = WORKLOADS[name]
+    with tempfile.TemporaryDirectory() as scratch:
+        data, output = Path(scratch, "rows.jsonl"), Path(scratch, "run")
+        data.write_text("".join(json.dumps(row) + "\n" for row in rows.generated(workload, 2)))
+        _, _, _, *usual = ours(name, data, output)
+        settings = dict(each.split("=", 1) for each in [*usual, *overrides.split()])
+        is_full = settings.get("tuning") == "full"
+        arguments = [f"{key}={value}" for key, value in settings.items() if not (is_full and key.startswith("lora."))]
+        measured = measure(["-m", "graftwork", "train", *arguments], output).peak_gib
+    options = "--json", "--row-tokens", str(workload.step_tokens // workload.batch_rows)
+    printed = subprocess.run(
+        [sys.executable, "-m", "graftwork", "plan", *options, *arguments], capture_output=True, check=True
+    )
+    planned = json.loads(printed.stdout)["peak_bytes"] / 2**30
+    return f"| `{name}` | {overrides and f'`{overrides}`'} | {planned:.2f} | {measured:.2f} | {planned / measured - 1:+.0%} |"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("only", nargs="?", default="", help="a text that a case's workload or settings must hold")
+    only = parser.parse_args().only
+    print("| Workload | Settings | Planned, GiB | Measured, GiB | Error |\n|---|---|---|---|---|", flush=True)
+    for case in (each for each in CASES if only in " ".join(each)):
+        print(compare(*case), flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,40 @@
+# Full fine-tuning of Kimi K3 on HellaSwag, on 256 GPUs: 64 nodes of 4 GB200s. Start it with torchrun (docs/parallel.md).
+# Needs the kimi and data extras and DeepEP's hybrid-ep branch; fla-core makes delta attention faster.
+#   graftwork plan recipes/kimi_k3/hellaswag_full.yaml --card gb200
+model: moonshotai/Kimi-K3
+output: runs/kimi-k3-hellaswag-full
+tuning: full # the MXFP4 experts are decoded as they load
+dtype: bfloat16
+seed: 1234
+
+# 256 ranks = 8 pipeline stages x 32 data replicas. A stage has 10 to 12 of the 93 layers, and passes the running sum
+# and the residual bank to the next.
+parallel:
+  pp: 8
+  dp: 32
+  ep: 32 # reuses a stage's 32 ranks: each holds 28 of a layer's 896 experts whole, with their gradients and moments
+  fsdp: true # shards the stage's other weights, gradients and moments over the same 32
+  reshard_after_forward: true # frees a layer's gathered weights, and gathers them again for its backward pass
+  timeout: 7200
+
+moe:
+  dispatcher: hybridep # without DeepEP: all_to_all
+  experts: torch_mm
+
+data: # the loss is on the right ending alone
+  train: Rowan/hellaswag@train[:25600]
+  eval: Rowan/hellaswag@validation[:256]
+
+train:
+  steps: 100
+  batch_size: 256 # 8 rows a replica, and so a row for each of the 8 micro-batches that fill the pipeline
+  recompute: full
+  eval_every: 100
+  save_every: 0 # the last step alone
+
+optim:
+  lr: 1.0e-5
+  betas: [0.9, 0.95]
+  schedule: constant
+  warmup_steps: 0
+  clip: 1.0

@@ -1,0 +1,1 @@
+"""What a recipe will take, worked out from config.json alone."""

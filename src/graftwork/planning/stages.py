@@ -1,0 +1,179 @@
+"""The peak memory of a rank in each pipeline stage, and the bytes that it sends in a step."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from graftwork.engine.blueprint import Blueprint
+from graftwork.models.layouts import stage_layers
+from graftwork.models.spec import LayerSpec
+from graftwork.nn.delta_attention import DeltaAttentionSpec
+from graftwork.nn.moe import MoeSpec
+from graftwork.ops.delta_rule import SPAN
+from graftwork.ops.logprobs import CHUNK_ELEMENTS
+from graftwork.parallel.degrees import Degrees
+from graftwork.planning.activations import Kept
+from graftwork.planning.parts import Part, Parts, others
+from graftwork.planning.workload import Workload, group_size
+from graftwork.rollout.cache import Capacity, pages_for
+
+# Python and the libraries, as measured; and an allowance for CUDA's context and the collectives' buffers.
+_PROCESS_BYTES = {"cpu": 450 * 2**20, "cuda": 2 * 2**30}
+_SPAN_TENSORS = 45  # the size of q that a span of the delta rule holds during its backward pass
+
+
+class Memory(NamedTuple):
+    weights: int
+    gradients: int
+    optimizer: int
+    activations: int
+    cache: int  # during a rollout, which has no gradients or activations
+    working: int  # the process itself, gathered and decoded weights, and what lives for one operation
+    peak: int
+
+
+class Traffic(NamedTuple):
+    gradients: int
+    weights: int  # that FSDP gathers
+    experts: int
+    tensor: int
+    pipeline: int
+
+
+class Stage(NamedTuple):
+    layers: range
+    memory: Memory
+    sent: Traffic
+
+
+@dataclass(frozen=True)
+class Estimator:
+    """For one layout of the blueprint's recipe, which need not be the recipe's own."""
+
+    blueprint: Blueprint
+    parts: Parts
+    degrees: Degrees
+    fsdp: bool
+    row_tokens: int
+
+    @property
+    def work(self) -> Workload:
+        return Workload.of(self.blueprint.settings, self.degrees, self.blueprint.micro_batch_tokens, self.row_tokens)
+
+    def stages(self) -> list[Stage]:
+        stages = []
+        for number, layers in enumerate(stage_layers(self.blueprint.decoder.spec, self.degrees.pp)):
+            held = [self.parts.layer(index, self.degrees, self.fsdp) for index in layers]
+            ends = self.parts.ends(number, self.degrees, self.fsdp)
+            stages.append(Stage(layers, self._memory(number, layers, held, ends), self._sent(layers, held, ends)))
+        return stages
+
+    def _memory(self, number: int, layers: range, held: Sequence[Part], ends: Part) -> Memory:
+        blueprint, settings, parts = self.blueprint, self.blueprint.settings, [*held, ends]
+        weights, trained = sum(each.weights for each in parts), sum(each.trained for each in parts)
+        if blueprint.tunes_base and (settings.algorithm == "dpo" or settings.rl.kl_coef):
+            weights += sum(each.frozen_copy for each in parts)
+        moments = 2 * trained * (settings.optim.name == "adamw")
+        activations, transient = self._activations(number, layers, held, ends)
+
+        every_weight = sum(each.gathered for each in parts)
+        # The layer at work, and the next on its way.
+        gathered = min(every_weight, ends.gathered + 3 * max(each.gathered for each in held))
+        gathered = gathered if settings.parallel.reshard_after_forward else every_weight
+        process, decoded = _PROCESS_BYTES[blueprint.runtime.device.type], max(map(self._decoded, self._specs(layers)))
+        working = process + gathered + max(each.whole_gradients for each in parts) + transient + decoded
+        peak, cache = weights + trained + moments + activations + working, self._cache()
+        if settings.is_rl:
+            kept = moments * (not settings.rl.offload_optimizer or blueprint.runtime.device.type == "cpu")
+            peak = max(peak, weights + kept + cache + process + every_weight + decoded)
+        return Memory(*map(int, (weights, trained, moments, activations, cache, working, peak)))
+
+    def _activations(self, number: int, layers: range, held: Sequence[Part], ends: Part) -> tuple[float, float]:
+        """What is kept for the micro-batches in flight, and the most that one layer or the head adds to it."""
+        spec, work, size = self.blueprint.decoder.spec, self.work, self.blueprint.runtime.dtype.itemsize
+        recompute, tokens = self.blueprint.settings.train.recompute, work.micro_batch_tokens
+        kept = transient = 0.0
+        for index, part in zip(layers, held, strict=True):
+            if number == 0 and not (kept or part.trained):  # no gradient reaches so far down
+                continue
+            is_lowest = number == 0 and not kept
+            whole, own = (self._kept(part).layer(index, each, is_lowest) * tokens for each in ("none", recompute))
+            kept += own + part.cast * (recompute == "none")
+            again = (whole - own + part.cast) * (recompute != "none")
+            transient = max(transient, again + whole / 2 + self._span(spec.layers[index]))
+        received, passed = self._crossing(layers)
+        if number == self.degrees.pp - 1:
+            kept += tokens * (self._kept(ends).norm(spec.hidden) + spec.hidden * size) + ends.cast
+            logits = min(tokens * spec.vocabulary // self.degrees.tp, CHUNK_ELEMENTS)
+            # A trained head's chunk goes through autograd, and its weight's gradient is added from a copy.
+            transient = max(transient, logits * (12 if ends.trained else 4 + size * (size < 4)) + ends.trained)
+        # 1F1B fills the pipeline before its first backward pass. Each micro-batch has buffers to receive into.
+        in_flight, buffers = min(self.degrees.pp - number, work.micro_batches), work.micro_batches * (received + passed)
+        return in_flight * (kept + tokens * (received + passed)) + tokens * buffers, transient
+
+    def _kept(self, part: Part) -> Kept:
+        blueprint, drops = self.blueprint, bool(self.blueprint.settings.lora.dropout)
+        sizes = blueprint.decoder.spec, blueprint.runtime, self.degrees, part.ranks
+        return Kept(*sizes, blueprint.tunes_base, drops, self.work.sequence_tokens)
+
+    def _span(self, layer: LayerSpec) -> int:
+        if not isinstance(mixer := layer.mixer, DeltaAttentionSpec):
+            return 0
+        return (
+            _SPAN_TENSORS * min(SPAN, self.work.sequence_tokens) * mixer.heads // self.degrees.tp * mixer.head_dim * 4
+        )
+
+    def _decoded(self, layer: LayerSpec) -> int:
+        """Packed experts' gate and up, as one product takes them."""
+        moe, runtime = layer.feed_forward, self.blueprint.runtime
+        if not (isinstance(moe, MoeSpec) and moe.packed):
+            return 0
+        at_once = 2 + moe.experts // self.degrees.ep * (runtime.experts == "torch_mm")
+        inner = moe.latent or self.blueprint.decoder.spec.hidden
+        return at_once * 2 * moe.width // self.degrees.expert_slices * inner * runtime.dtype.itemsize
+
+    def _cache(self) -> int:
+        settings, sampling = self.blueprint.settings, self.blueprint.settings.sampling
+        if not settings.is_rl:
+            return 0
+        capacity = Capacity.of(self.blueprint.decoder.spec, self.blueprint.runtime, sampling.cache_gib, self.degrees.tp)
+        samples = min(sampling.max_batch, -(-settings.train.batch_size * group_size(settings) // self.degrees.dp))
+        prompts = -(-samples // group_size(settings))
+        pages = prompts * pages_for(self.row_tokens) + samples * pages_for(settings.token_limit - 1)
+        return min(capacity.pages, pages + (prompts + samples) * capacity.state_pages) * capacity.page_bytes
+
+    def _sent(self, layers: range, held: Sequence[Part], ends: Part) -> Traffic:
+        """By the update. A rollout's forward passes come on top."""
+        settings, spec, work, degrees = self.blueprint.settings, self.blueprint.decoder.spec, self.work, self.degrees
+        parts, a_column = [*held, ends], work.tokens * self.blueprint.runtime.dtype.itemsize
+        gradients = sum(each.summing_sends + each.scattering_sends * work.micro_batches for each in parts)
+        gathers = ends.gathering_sends + sum(each.gathering_sends for each in held) * (
+            1 + settings.parallel.reshard_after_forward
+        )
+        passes = 2 + (settings.train.recompute == "full")
+        summed, dispatched = spec.hidden * ((layers.start == 0) + (layers.stop == len(spec.layers))), 0.0
+        for block in (each.feed_forward for each in self._specs(layers)):
+            widths = [spec.hidden] * 2
+            if isinstance(block, MoeSpec):
+                widths = [spec.hidden] * (1 + bool(block.shared)) + [block.latent or spec.hidden]
+                dispatched += 2 * passes * widths[-1] * block.top_k * degrees.dispatch / degrees.ep
+            summed += passes * sum(widths)
+        sent = (
+            gradients,
+            gathers * work.micro_batches,
+            dispatched * a_column * others(degrees.dispatch),
+            summed * a_column * 2 * others(degrees.tp),
+            sum(self._crossing(layers)) * work.micro_batch_tokens * work.micro_batches,
+        )
+        return Traffic(*(int(each * work.updates) for each in sent))
+
+    def _crossing(self, layers: range) -> tuple[int, int]:
+        """Bytes a token, from the stage before and to the next."""
+        spec, size = self.blueprint.decoder.spec, self.blueprint.runtime.dtype.itemsize
+        before, after = (
+            spec.width_before(each) * size * (0 < each < len(spec.layers)) for each in (layers.start, layers.stop)
+        )
+        return before, after
+
+    def _specs(self, layers: range) -> Sequence[LayerSpec]:
+        return self.blueprint.decoder.spec.layers[layers.start : layers.stop]

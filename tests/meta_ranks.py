@@ -1,0 +1,38 @@
+"""Builds the first rank of each of a recipe's stages on the meta device, under a fake process group of its full size.
+
+Prints each one's layers and the bytes of its parameters.
+"""
+
+import json
+import sys
+from dataclasses import replace
+
+import torch
+import torch.distributed as dist
+from torch.distributed.tensor import DTensor
+from torch.testing._internal.distributed.fake_pg import FakeStore
+
+from graftwork import load_settings
+from graftwork.engine.blueprint import SLOT, Blueprint
+from graftwork.engine.local_model import LocalModel
+from graftwork.ops.runtime import choose_runtime
+from graftwork.parallel import mesh
+from graftwork.parallel.group import Group
+
+settings = load_settings(sys.argv[1], model=sys.argv[2])
+blueprint = Blueprint(
+    settings, runtime=replace(choose_runtime(settings, supposed_gpu=True), device=torch.device("meta"))
+)
+degrees, built = blueprint.degrees, []
+for rank in range(0, degrees.world, degrees.world // degrees.pp):
+    dist.init_process_group("fake", rank=rank, world_size=degrees.world, store=FakeStore())
+    mesh._subgroup.cache_clear()
+    groups = mesh.build_mesh(degrees, Group(dist.group.WORLD, rank, degrees.world), "fake", 60)
+    model = LocalModel(blueprint, groups, blueprint.tunes_base)
+    with torch.device("meta"):
+        model.attach(SLOT, blueprint.plan, blueprint.start_factors, trained=True)
+    local = [each.to_local() if isinstance(each, DTensor) else each for each in model.decoder.parameters()]
+    assert all(each.is_meta for each in local)
+    built.append([len(model.decoder.model.layers), sum(each.nbytes for each in local)])
+    dist.destroy_process_group()
+print(json.dumps(built))

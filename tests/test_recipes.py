@@ -1,0 +1,122 @@
+"""Every shipped recipe loads and plans at its model's released sizes, and the large ones run on a tiny model."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import kimi_k3
+import pytest
+import tiny
+from kimi_tokenizer import save_kimi_tokenizer
+from runs import column
+from safetensors.torch import load_file
+
+from graftwork import load_settings
+from graftwork.config.training import for_training
+from graftwork.data.readers.hub_rows import HUB_SOURCE
+
+ROOT = Path(__file__).parent.parent
+RECIPES = sorted(str(path.relative_to(ROOT / "recipes")) for path in ROOT.glob("recipes/**/*.yaml"))
+K3_RECIPES, QWEN_RECIPES = ([each for each in RECIPES if each.startswith(folder)] for folder in ("kimi_k3", "qwen3"))
+
+_SIZES = "model_type vocab_size hidden_size intermediate_size num_hidden_layers num_attention_heads num_key_value_heads"
+
+
+def _config(*sizes, **more):
+    return dict(zip(_SIZES.split(), sizes, strict=True)) | more
+
+
+# Each model's config, and its published number of parameters.
+MODELS = {
+    "HuggingFaceTB/SmolLM2-135M-Instruct": (
+        _config("llama", 49152, 576, 1536, 30, 9, 3, tie_word_embeddings=True),
+        134_515_008,
+    ),
+    "Qwen/Qwen3-8B": (_config("qwen3", 151936, 4096, 12288, 36, 32, 8), 8_190_735_360),
+    "Qwen/Qwen3-30B-A3B": (_config("qwen3_moe", 151936, 2048, 6144, 48, 32, 4, head_dim=128), 30_532_122_624),
+    "moonshotai/Kimi-K3": (kimi_k3.config(**kimi_k3.RELEASED), 2_779_484_476_000),
+}
+
+
+@pytest.fixture
+def planned(command, tmp_path):
+    def plan(recipe, card="h100"):
+        (tmp_path / "config.json").write_text(json.dumps(MODELS[load_settings(ROOT / "recipes" / recipe).model][0]))
+        return json.loads(command(f"plan --json --card {card} {ROOT}/recipes/{recipe}", {"model": tmp_path}).out)
+
+    return plan
+
+
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_a_recipe_loads_names_its_data_and_fits_its_cards(planned, recipe):
+    settings = for_training(load_settings(ROOT / "recipes" / recipe))
+    for source in filter(None, (settings.data.train, settings.data.eval)):
+        assert HUB_SOURCE.fullmatch(source) if "@" in source else (ROOT / source).is_file()
+    plan = planned(recipe, "gb200" if "full" in recipe else "h100")
+    assert plan["fits"] and plan["parameters"] == MODELS[settings.model][1]
+
+
+@pytest.mark.parametrize(
+    ("recipe", "ranks", "trained"),
+    [(K3_RECIPES[0], 256, 2_779_484_476_000 - 82_432), (K3_RECIPES[1], 128, 3_242_892_288)],
+)
+def test_a_rank_of_each_k3_stage_builds_with_the_planned_bytes(planned, tmp_path, recipe, ranks, trained):
+    plan = planned(recipe, "gb200")
+    assert (plan["world_size"], plan["trainable_parameters"], plan["experts_per_rank"]) == (ranks, trained, 28)
+    script = [sys.executable, Path(__file__).with_name("meta_ranks.py"), ROOT / "recipes" / recipe, tmp_path]
+    built = json.loads(subprocess.run(script, stdout=subprocess.PIPE, check=True).stdout)
+    assert built == [[each["layers"], each["memory_bytes"]["weights"]] for each in plan["stages"]]
+
+
+@pytest.mark.parametrize("recipe", K3_RECIPES)
+def test_a_k3_recipe_runs_on_four_ranks(command, tmp_path, recipe):
+    tokens = save_kimi_tokenizer(folder := tmp_path / "model").config
+    kimi_k3.save_model(folder, num_experts=32, num_experts_per_token=16, **tokens)
+    endings = ["sits down.", "opens the door.", "flies off.", "reads a book."]
+    rows = [{"ctx": f"Person {row} walks in and ", "endings": endings, "label": str(row % 4)} for row in range(20)]
+    data = {
+        f"data.{key}": tiny.write_rows(tmp_path / f"{key}.jsonl", each)
+        for key, each in (("train", rows[:16]), ("eval", rows[16:]))
+    }
+    sizes = {"parallel.pp": 2, "parallel.dp": 2, "parallel.ep": 2, "train.steps": 2, "train.batch_size": 8}
+    out = tmp_path / "out"
+    command(
+        f"train {ROOT}/recipes/{recipe}", data, sizes, {"model": folder, "moe.dispatcher": "all_to_all", "output": out}
+    )
+    assert column(out, "step") == [1, 2] and column(out, "eval_loss")[1] > 0
+    if "full" in recipe:
+        before, after = (load_file(each / "model.safetensors") for each in (folder, out / "model"))
+        assert after.keys() == {name.removesuffix("_packed") for name in before if not name.endswith("_scale")}
+        assert not after[name := f"{kimi_k3.TRUNK}.layers.0.self_attn.A_log"].equal(before[name])
+        assert command("generate", {"model": out / "model", "prompt": "Hi", "sampling.max_new_tokens": 3}).out
+        return
+    adapter = load_file(out / "adapter/adapter_model.safetensors")
+    for name in (
+        f"{layer}.block_sparse_moe.experts.{expert}.w{leaf}"
+        for layer in (1, 2, 3)
+        for expert in range(32)
+        for leaf in "123"
+    ):
+        a, b = (adapter[f"base_model.model.{kimi_k3.TRUNK}.layers.{name}.lora_{side}.weight"] for side in "AB")
+        assert len(a) == b.shape[1] == 2
+    assert len(adapter["base_model.model.language_model.lm_head.lora_A.weight"]) == 32
+    assert column(out, "eval_loss")[1] < column(out, "initial_eval_loss")[0]
+
+
+@pytest.mark.parametrize("recipe", QWEN_RECIPES)
+def test_a_qwen_recipe_runs_on_its_four_ranks(command, model, tmp_path, recipe):
+    template = "{{ '' if enable_thinking }}" + tiny.CHATML
+    folder = tiny.with_tokenizer(model("qwen3_moe" if "a3b" in recipe else "qwen3"), tmp_path / "model", template)
+    rows = [{"question": f"What is {row} less {row - 1}?", "answer": "It is one.\n#### 1"} for row in range(10)]
+    data = {
+        f"data.{key}": tiny.write_rows(tmp_path / f"{key}.jsonl", each)
+        for key, each in (("train", rows[:8]), ("eval", rows[8:]))
+    }
+    sizes = {"train.batch_size": 4} | ({"train.steps": 2, "sampling.max_new_tokens": 20} if "gspo" in recipe else {})
+    command(f"train {ROOT}/recipes/{recipe}", data, sizes, {"model": folder, "output": tmp_path / "out"})
+    assert any(
+        each.any()
+        for name, each in load_file(tmp_path / "out/adapter/adapter_model.safetensors").items()
+        if "lora_B" in name
+    )
