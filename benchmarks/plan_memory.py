@@ -42,7 +42,8 @@ def compare(name: str, overrides: str) -> str:
         [sys.executable, "-m", "graftwork", "plan", *options, *arguments], capture_output=True, check=True
     )
     planned = json.loads(printed.stdout)["peak_bytes"] / 2**30
-    return f"| `{name}` | {overrides and f'`{overrides}`'} | {planned:.2f} | {measured:.2f} | {planned / measured - 1:+.0%} |"
+    shown = overrides and f"`{overrides}`"
+    return f"| `{name}` | {shown} | {planned:.2f} | {measured:.2f} | {planned / measured - 1:+.0%} |"
 
 
 def main() -> None:

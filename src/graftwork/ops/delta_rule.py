@@ -61,7 +61,7 @@ def delta_rule(
     outputs, last_states = [], []
     for sequence, state in zip(inputs.split(list(lengths)), states, strict=True):
         for span in sequence.split(SPAN):
-            if torch.is_grad_enabled():  # a span's intermediates are some thirty times its inputs
+            if torch.is_grad_enabled():  # a span's intermediates are some ten times its inputs
                 output, state = checkpoint(_span, state, *span, use_reentrant=False, preserve_rng_state=False)
             else:
                 output, state = _span(state, *span)

@@ -19,7 +19,7 @@ from graftwork.rollout.cache import Capacity, pages_for
 
 # Python and the libraries, as measured; and an allowance for CUDA's context and the collectives' buffers.
 _PROCESS_BYTES = {"cpu": 450 * 2**20, "cuda": 2 * 2**30}
-_SPAN_TENSORS = 45  # the size of q that a span of the delta rule holds during its backward pass
+_SPAN_TENSORS = 50  # the size of q that a span of the delta rule holds during its backward pass
 
 
 class Memory(NamedTuple):
