@@ -2,13 +2,17 @@
 
 import argparse
 import json
+import re
 import subprocess
 import sys
 import tempfile
+import time
+from contextlib import suppress
 from pathlib import Path
 
+import psutil
 import rows
-from compare import measure, ours
+from compare import ours
 from workloads import WORKLOADS
 
 CASES = [
@@ -27,6 +31,24 @@ CASES = [
 ]
 
 
+def peak_gib(command: list[str]) -> float:
+    """The largest high-water mark among the command's processes, on Linux. Ranks are not its own children."""
+    peak = 0
+    with tempfile.TemporaryFile("w+") as log:
+        process = subprocess.Popen(command, stdout=log, stderr=log)
+        while process.poll() is None:
+            with suppress(psutil.Error, OSError):
+                for each in (process, *psutil.Process(process.pid).children(recursive=True)):
+                    peak = max(
+                        [peak, *map(int, re.findall(r"VmHWM:\s*(\d+)", Path(f"/proc/{each.pid}/status").read_text()))]
+                    )
+            time.sleep(0.05)
+        if process.returncode:
+            log.seek(0)
+            sys.exit(f"{' '.join(command)} failed:\n{log.read()[-3000:]}")
+    return peak / 2**20
+
+
 def compare(name: str, overrides: str) -> str:
     workload = WORKLOADS[name]
     with tempfile.TemporaryDirectory() as scratch:
@@ -36,7 +58,7 @@ def compare(name: str, overrides: str) -> str:
         settings = dict(each.split("=", 1) for each in [*usual, *overrides.split()])
         is_full = settings.get("tuning") == "full"
         arguments = [f"{key}={value}" for key, value in settings.items() if not (is_full and key.startswith("lora."))]
-        measured = measure(["-m", "graftwork", "train", *arguments], output).peak_gib
+        measured = peak_gib([sys.executable, "-m", "graftwork", "train", *arguments])
     options = "--json", "--row-tokens", str(workload.step_tokens // workload.batch_rows)
     printed = subprocess.run(
         [sys.executable, "-m", "graftwork", "plan", *options, *arguments], capture_output=True, check=True

@@ -157,6 +157,13 @@ def test_results_are_written_in_call_order(results):
     assert prompt(user("Q"), *round_trip, *round_trip)[-len(expected) :] == expected
 
 
+def test_calls_with_one_id_are_answered_by_position():
+    results = [result(text) | {"tool_call_id": "call"} for text in "12"]
+    expected = ids(f"{answered('f', 1, '1')}|{answered('g', 2, '2')}|{HEAD}|<|think|>")
+    calls = assistant(tool_calls=[calling("f", "call"), calling("g", "call")])
+    assert prompt(user("Q"), calls, *results)[-len(expected) :] == expected
+
+
 def test_a_marker_in_a_row_stays_text():
     def row(text):
         turn = assistant(text, reasoning_content=text, tool_calls=[calling(text, **{text: text, "list": [text]})])

@@ -208,3 +208,14 @@ def test_packed_tensors_are_known_by_their_names_whatever_the_config_says(copied
     live.export(tmp_path / "decoded")
     with pytest.raises(UserError, match=r"unpacked.*quantize=none"):
         tiny.engine(kimi_k3.save_config(tmp_path / "decoded"))
+
+
+def test_a_merge_to_bfloat16_leaves_the_fp32_tensors_and_servers_get_true_advice(command, tmp_path):
+    tiny.randomized(tiny.engine(GOLDEN)).export(tmp_path / "adapter")
+    keys = {"model": GOLDEN, "adapter": tmp_path / "adapter"}
+    command("adapter merge", keys, {"output": tmp_path / "merged", "dtype": "bfloat16"})
+    source, merged = (load_file(each / "model.safetensors") for each in (GOLDEN, tmp_path / "merged"))
+    exact = [{name: each for name, each in side.items() if each.dtype == torch.float32} for side in (merged, source)]
+    torch.testing.assert_close(*exact, atol=0, rtol=0)
+    readers = json.loads(command("adapter inspect --json", keys).out)["readers"]
+    assert exact[0] and all("adapter merge" in each["mend"] for each in readers.values())

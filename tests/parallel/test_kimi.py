@@ -101,3 +101,18 @@ def test_in_a_large_export_each_rank_writes_the_experts_that_it_holds(model, tmp
         {file for name, file in weight_map.items() if re.search(rf"experts\.[{each}]", name)} for each in ("0-3", "4-7")
     )
     assert set.isdisjoint(*halves)
+
+
+def test_a_run_on_packed_experts_resumes_on_decoded_slices_of_them(command, model, tmp_path):
+    recipe = {
+        "model": model("kimi_k3"),
+        "data.train": tiny.write_rows(tmp_path / "rows.jsonl", BATCH),
+        "dtype": "float32",
+    }
+    recipe |= {"train.batch_size": 3, "optim.name": "sgd", "optim.lr": 0.02, "optim.schedule": "constant"}
+    command("train", recipe, {"output": tmp_path / "whole"})
+    command("train", recipe, {"output": tmp_path / "cut", "train.steps": 1})
+    command("train", recipe, {"output": tmp_path / "cut", "resume": True, "quantize": "none", "parallel.tp": 4})
+    tiny.assert_close(
+        *(load_file(tmp_path / each / "adapter/adapter_model.safetensors") for each in ("cut", "whole")), 1e-3
+    )

@@ -73,6 +73,23 @@ def test_a_layout_that_does_not_fit_is_answered_with_the_smallest_that_does(comm
     assert fewer * plan["card_bytes"] < plan["stages"][0]["memory_bytes"]["weights"]
     followed = json.loads(command(f"plan --json --card 79 {overrides}", recipe).out)
     assert followed["fits"] and followed["mesh"] == smallest["mesh"] and followed["smallest_layout"] is None
+    assert followed["stages"] == smallest["stages"]
+
+
+@pytest.mark.parametrize(
+    "settings", [{"algorithm": "grpo"}, {"moe.dispatcher": "hybridep", "parallel.dp": 2, "parallel.ep": 2}], ids=str
+)
+def test_a_suggested_layout_suits_the_other_settings(command, released, settings):
+    smallest = json.loads(command("plan --json --card h200", released, settings).out)["smallest_layout"]
+    layout = {f"parallel.{key}": value for key, value in smallest["mesh"].items()}
+    assert (
+        json.loads(command("plan --json --card h200", released, settings, layout).out)["stages"] == smallest["stages"]
+    )
+
+
+def test_recurrent_states_limit_the_samples_at_once(command, released):
+    """4 GiB hold nine states of 429 MiB, and one is the prompt's."""
+    assert "64 samples a replica, 8 at a time" in command("plan --card h200", released, {"algorithm": "grpo"}).out
 
 
 def test_it_says_when_nothing_fits(command, released):
@@ -85,6 +102,7 @@ def test_it_says_when_nothing_fits(command, released):
         ("--card h1000", {}, "h100, h200"),
         ("--card nan", {}, "GiB"),
         ("--card h100", {"device": "cpu"}, "device=auto"),
+        ("", {"algorithm": "grpo", "sampling.cache_gib": 0.5}, "two recurrent states"),
         ("--row-tokens 5000", {}, "data.max_length"),
         ("", {"parallel.dp": 5, "parallel.ep": 5}, "896 experts"),
     ],

@@ -7,14 +7,17 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from graftwork.checkpoint.base_export import BaseExport
+from graftwork.checkpoint.packed import DecodedTensor, Readable
 from graftwork.checkpoint.pieces import Pieces
 from graftwork.checkpoint.stored_model import StoredModel
 from graftwork.errors import UserError
 from graftwork.models.decoder import Decoder
 from graftwork.models.source import ModelSource
 from graftwork.parallel.holdings import Holdings
+from graftwork.parallel.shard import Index
 from graftwork.targets.inventory import Inventory
 
 _UNHASHED_CONFIG = ("transformers_version", "_name_or_path")
@@ -59,7 +62,8 @@ class BaseWeights:
                 continue
             parameter, shard = weights.held[piece.parameter]
             for inside, held in shard.region.overlaps(piece.box(shard.region.shape)):
-                block, target = stored.read(inside[-len(stored.shape) :]), parameter.detach()[held]
+                index = inside[-len(stored.shape) :]
+                block, target = stored.read(index), parameter.detach()[held]
                 if not (name in tied and piece.parameter in filled):
                     target.copy_(block)
                 elif not torch.equal(target, block.to(target)):
@@ -68,7 +72,15 @@ class BaseWeights:
                         "Set tie_word_embeddings to false."
                     )
                 if piece.parameter in weights.owned:
-                    bits = block.view(torch.int16) if block.is_floating_point() else block
-                    sums[name] += int(bits.numpy().sum(dtype=np.int64))
+                    sums.update(_checksums(name, stored, index, block))
             filled.add(piece.parameter)
         return sums
+
+
+def _checksums(name: str, stored: Readable, index: Index, block: Tensor) -> dict[str, int]:
+    """Of the bytes in the file, whether or not they were decoded."""
+    if isinstance(stored, DecodedTensor):
+        bits = {name.removesuffix("weight") + leaf: each for leaf, each in stored.own_bytes(index).items()}
+    else:
+        bits = {name: block.view(torch.int16) if block.is_floating_point() else block}
+    return {key: int(each.numpy().sum(dtype=np.int64)) for key, each in bits.items()}

@@ -56,6 +56,8 @@ def merge(folder: Path, model: StoredModel, inventory: Inventory, adapter: Adapt
     for name, update in _updates(model, inventory, adapter, sources):
         updates[name].append(update)
 
+    # What is fp32 among narrower weights, such as a router's bias, is so on purpose.
+    is_mixed = max(model.tensors.values(), key=lambda each: math.prod(each.shape)).kind != "F32"
     weight_map: dict[str, str] = {}
     total_size, squares = 0, torch.zeros(2, dtype=torch.float64)  # of the update, and of what rounding changed in it
     for path, names in groupby(sources, lambda name: model.tensors[sources[name]].path):
@@ -64,7 +66,7 @@ def merge(folder: Path, model: StoredModel, inventory: Inventory, adapter: Adapt
             for name in names:
                 stored = model.tensors[sources[name]]
                 tensor = stored.read() if isinstance(stored, DecodedTensor) else shard.get_tensor(sources[name])
-                is_cast = dtype is not None and tensor.dtype in FLOAT_TYPES.values()
+                is_cast = dtype is not None and stored.kind in FLOAT_TYPES and not (is_mixed and stored.kind == "F32")
                 tensors[name] = merged = tensor.to(dtype) if is_cast else tensor
                 for update in updates.get(name, ()):
                     squares += _add(update.view(tensor), update.view(merged), update.factors)

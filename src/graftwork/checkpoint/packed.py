@@ -9,7 +9,7 @@ from torch import Tensor
 
 from graftwork.checkpoint.regions import StoredTensor
 from graftwork.errors import UserError
-from graftwork.ops.mxfp4 import GROUP, PACKED, SCALE, decode
+from graftwork.ops.mxfp4 import COLUMNS_A_BYTE, GROUP, PACKED, SCALE, decode
 from graftwork.parallel.shard import Index
 
 
@@ -34,6 +34,16 @@ class DecodedTensor(NamedTuple):
         packed = self.packed.read((rows, slice(first * GROUP // 2, end * GROUP // 2)))
         values = decode(packed, self.scale.read((rows, slice(first, end))), torch.bfloat16)
         return values[:, start - first * GROUP : stop - first * GROUP].contiguous()
+
+    def own_bytes(self, index: Index) -> dict[str, Tensor]:
+        """Of each of the pair, the bytes whose first column is in the block. So each byte belongs to one block."""
+        rows, columns = index
+        found = {}
+        for (leaf, width), stored in zip(COLUMNS_A_BYTE.items(), (self.packed, self.scale), strict=True):
+            start, stop = (-(-each // width) for each in (columns.start, columns.stop))
+            if start < stop:
+                found[leaf] = stored.read((rows, slice(start, stop)))
+        return found
 
 
 Readable = StoredTensor | DecodedTensor

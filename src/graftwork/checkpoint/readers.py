@@ -94,10 +94,17 @@ class _Facts:
         if any(name.endswith(".in_proj_qkv") for name in self.file.stored):
             problems, conversion = [*problems, "it has other names for in_proj_qkv"], None
         notes = ["not beside per-expert adapters"] * ("shared_outer" in self.file.layouts)
+        if not self.naming.in_transformers:
+            notes.append("known only on the Miles branch, and for the default targets")
+            problems += ["only shared-outer experts in 3-D are known to load"] * ("per_expert" in self.file.layouts)
+            can_share = all(each.is_shared for each in self.file.adapter.values() if each.a.ndim == 3)
+            conversion = {"lora.export": "shared_outer", "lora.uniform_rank": "true"} if can_share else None
         notes += ["unconfirmed for Inkling's own format"] * ("inkling" in self.file.layouts)
         return Verdict("SGLang", list(dict.fromkeys(problems)), notes, conversion)
 
     def llama_cpp(self) -> Verdict:
+        if not self.naming.in_transformers:
+            return Verdict("llama.cpp", [f"it is not known to take LoRA for {self.inventory.model_type}"], [], None)
         problems = list(self._foreign_problems())
         conversion: dict[str, str] | None = {"lora.export": "per_expert", "lora.uniform_rank": "true"}
         if self.file.layouts - {"per_expert"}:

@@ -70,10 +70,11 @@ class StoredModel:
 
     def write_config(self, folder: Path, changes: Mapping[str, Any], is_decoded: bool) -> None:
         """With `changes` in its text section too. `is_decoded` says that no packed weight is left."""
-        dropped = ["quantization_config"] * is_decoded + ["torch_dtype"] * ("dtype" in changes)
 
         def changed(section: Mapping[str, Any]) -> dict[str, Any]:
-            return {key: value for key, value in section.items() if key not in dropped} | dict(changes)
+            kept = {key: value for key, value in section.items() if not (is_decoded and key == "quantization_config")}
+            older = {"torch_dtype": changes["dtype"]} if "torch_dtype" in section and "dtype" in changes else {}
+            return kept | older | dict(changes)
 
         config = changed(self._inventory.config)
         if self._inventory.naming.is_multimodal:

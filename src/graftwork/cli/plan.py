@@ -27,6 +27,7 @@ def _fields(plan: Plan) -> dict[str, Any]:
         "row_tokens": plan.row_tokens,
         "micro_batch_tokens": plan.work.micro_batch_tokens,
         "micro_batches": plan.work.micro_batches,
+        "samples_at_once": plan.rollout and plan.rollout.at_once,
         **_layout_fields(plan.layout),
         "card_bytes": plan.card_bytes,
         "fits": plan.fits,
@@ -60,6 +61,9 @@ def _text(plan: Plan) -> str:
         f"each (--row-tokens)\n{work.micro_batches:,} x {work.micro_batch_tokens:,} tokens a replica, "
         f"train.recompute={settings.train.recompute}"
     )
+    if rollout := plan.rollout:
+        limits = " (sampling.cache_gib, sampling.max_batch)" * (rollout.at_once < rollout.samples)
+        facts["A rollout"] = f"{rollout.samples:,} samples a replica, {rollout.at_once:,} at a time{limits}"
     lines = [f"{key:11}{text.replace(chr(10), chr(10) + ' ' * 11)}" for key, text in facts.items()]
     labels = [f"{each.layers.start}-{each.layers.stop - 1}" for each in stages]
     lines += _table("Memory of a rank, GiB", Memory._fields, labels, [each.memory for each in stages])

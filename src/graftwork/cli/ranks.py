@@ -38,7 +38,7 @@ def run_command(name: str, settings: Settings, options: dict[str, Any]) -> int:
 
 
 def _on_rank(name: str, options: dict[str, Any], settings: Settings) -> int:
-    keep_freed_memory()
+    keep_freed_memory(but_large_blocks=settings.parallel.fsdp)
     show_logs()
     if job.world().rank == 0:
         return _execute(name, options, settings)

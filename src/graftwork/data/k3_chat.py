@@ -190,10 +190,10 @@ def _headed(messages: Sequence[Message]) -> Iterator[tuple[int, Message, dict[st
 
 
 def _in_call_order(results: list[tuple[int, Message]], calls: Sequence[ToolCall]) -> list[tuple[int, Message, Any]]:
-    """Adds the tool's name, where it is known. Results are sorted only if each has the id of a call."""
+    """Adds the tool's name, where it is known. Results are sorted only if each has the id of one call."""
     ids = [str(call.extras["id"]) if "id" in call.extras else None for call in calls]
     wanted = [str(result.extras.get("tool_call_id", result.extras.get("id"))) for _, result in results]
-    if not set(wanted) <= set(ids):
+    if any(ids.count(each) != 1 for each in wanted):
         return [(number, result, result.extras.get("tool") or result.extras.get("name")) for number, result in results]
     placed = sorted(zip(map(ids.index, wanted), results, strict=True))
     return [(number, result, calls[place].name) for place, (number, result) in placed]

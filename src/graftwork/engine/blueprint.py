@@ -139,9 +139,11 @@ class Blueprint:
         limit = min(max_new_tokens, context - prompt_tokens)
         pages = self.cache_capacity.for_one_sample
         if pages_for(prompt_tokens) + pages_for(limit - 1) > pages:
+            state = self.cache_capacity.state_pages * self.cache_capacity.page_bytes / 2**30
+            beside = f", beside two recurrent states of {state:.2g} GiB" if state else ""
             raise UserError(
                 f"{origin}: the prompt's {prompt_tokens:,} tokens and {limit:,} new ones do not fit in the cache of "
-                f"{pages * PAGE:,}. Raise sampling.cache_gib from {gib:g}, or lower sampling.max_new_tokens."
+                f"{pages * PAGE:,}{beside}. Raise sampling.cache_gib from {gib:g}, or lower sampling.max_new_tokens."
             )
         return limit
 

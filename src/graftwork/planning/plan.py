@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from graftwork.config.parse import updated
 from graftwork.config.settings import Settings
 from graftwork.engine.blueprint import Blueprint, max_length
 from graftwork.errors import UserError
@@ -12,7 +13,7 @@ from graftwork.ops.runtime import choose_runtime
 from graftwork.parallel.degrees import Degrees
 from graftwork.planning.parts import Parts
 from graftwork.planning.stages import Estimator, Stage
-from graftwork.planning.workload import Workload, group_size
+from graftwork.planning.workload import Rollout, Workload, group_size
 
 CARDS = {"a100": 79, "h100": 79, "h200": 139, "b200": 179, "gb200": 185}  # GiB that a process can use
 DEFAULT_ROW_TOKENS = 512
@@ -41,6 +42,7 @@ class Plan:
     layout: Layout
     row_tokens: int
     work: Workload
+    rollout: Rollout | None
     card_bytes: int | None
     smallest: Layout | None  # that fits the card, if the recipe's does not
 
@@ -59,10 +61,14 @@ def make_plan(settings: Settings, card: str | None = None, row_tokens: int | Non
     if row_tokens and row_tokens > longest:
         raise UserError(f"--row-tokens {row_tokens} is past data.max_length, which is {longest}. Raise that.")
     row_tokens = row_tokens or settings.data.max_length or min(longest, DEFAULT_ROW_TOKENS)
-    estimator = Estimator(blueprint, Parts(blueprint), blueprint.degrees, settings.parallel.fsdp, row_tokens)
+    if settings.is_rl:
+        blueprint.completion_limit(row_tokens, settings.sampling.max_new_tokens, f"--row-tokens {row_tokens}")
+    estimator = Estimator(
+        blueprint, Parts(blueprint), blueprint.runtime, blueprint.degrees, settings.parallel.fsdp, row_tokens
+    )
     layout = _layout(estimator)
     smallest = _smallest(estimator, card_bytes) if card_bytes and layout.peak > card_bytes else None
-    return Plan(blueprint, layout, row_tokens, estimator.work, card_bytes, smallest)
+    return Plan(blueprint, layout, row_tokens, estimator.work, estimator.rollout, card_bytes, smallest)
 
 
 def _card_bytes(card: str) -> int:
@@ -87,12 +93,19 @@ def _smallest(own: Estimator, card_bytes: int) -> Layout | None:
     for world in (each for each in WORLDS if each * card_bytes >= alone.memory.weights + alone.memory.optimizer):
         # More ranks for the experts never cost memory, so only the largest ep is tried.
         widest = {each[:3]: each for each in layouts_of(blueprint.decoder.spec, world)}.values()
-        candidates = (
-            _layout(replace(own, degrees=each, fsdp=fsdp))
-            for each in widest
-            for fsdp in {False, each.dp > 1}
-            if each.tp <= _MOST_TP and each.pp <= (1 if settings.is_rl else _MOST_PP) and each.dp <= sequences
-        )
+        tried = (each for each in widest if each.tp <= _MOST_TP and each.pp <= _MOST_PP and each.dp <= sequences)
+        variants = (_variant(own, each, fsdp) for each in tried for fsdp in (False, True))
+        candidates = map(_layout, filter(None, variants))
         if fitting := [each for each in candidates if each.peak <= card_bytes]:
             return min(fitting, key=lambda layout: max(sum(each.sent) for each in layout.stages))
     return None
+
+
+def _variant(own: Estimator, degrees: Degrees, fsdp: bool) -> Estimator | None:
+    """The recipe on another layout, unless its other settings rule that out."""
+    try:
+        settings = updated(own.blueprint.settings, {"parallel": degrees._asdict() | {"fsdp": fsdp}})
+        variant = replace(own, degrees=degrees, fsdp=fsdp, runtime=choose_runtime(settings, supposed_gpu=True))
+    except UserError:
+        return None
+    return None if variant.rollout and not variant.rollout.at_once else variant

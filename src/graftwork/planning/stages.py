@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 from graftwork.engine.blueprint import Blueprint
@@ -11,14 +12,16 @@ from graftwork.nn.delta_attention import DeltaAttentionSpec
 from graftwork.nn.moe import MoeSpec
 from graftwork.ops.delta_rule import SPAN
 from graftwork.ops.logprobs import CHUNK_ELEMENTS
+from graftwork.ops.runtime import Runtime
 from graftwork.parallel.degrees import Degrees
 from graftwork.planning.activations import Kept
 from graftwork.planning.parts import Part, Parts, others
-from graftwork.planning.workload import Workload, group_size
-from graftwork.rollout.cache import Capacity, pages_for
+from graftwork.planning.workload import Rollout, Workload
+from graftwork.rollout.cache import Capacity
 
 # Python and the libraries, as measured; and an allowance for CUDA's context and the collectives' buffers.
 _PROCESS_BYTES = {"cpu": 450 * 2**20, "cuda": 2 * 2**30}
+_STRANDED = 0.2  # of what a recomputed layer frees, the share that malloc does not use again, as measured
 _SPAN_TENSORS = 50  # the size of q that a span of the delta rule holds during its backward pass
 
 
@@ -52,13 +55,20 @@ class Estimator:
 
     blueprint: Blueprint
     parts: Parts
+    runtime: Runtime
     degrees: Degrees
     fsdp: bool
     row_tokens: int
 
-    @property
+    @cached_property
     def work(self) -> Workload:
         return Workload.of(self.blueprint.settings, self.degrees, self.blueprint.micro_batch_tokens, self.row_tokens)
+
+    @cached_property
+    def rollout(self) -> Rollout | None:
+        settings = self.blueprint.settings
+        capacity = Capacity.of(self.blueprint.decoder.spec, self.runtime, settings.sampling.cache_gib, self.degrees.tp)
+        return Rollout.of(settings, self.degrees, capacity, self.row_tokens) if settings.is_rl else None
 
     def stages(self) -> list[Stage]:
         stages = []
@@ -80,25 +90,29 @@ class Estimator:
         # The layer at work, and the next on its way.
         gathered = min(every_weight, ends.gathered + 3 * max(each.gathered for each in held))
         gathered = gathered if settings.parallel.reshard_after_forward else every_weight
-        process, decoded = _PROCESS_BYTES[blueprint.runtime.device.type], max(map(self._decoded, self._specs(layers)))
+        process, decoded = _PROCESS_BYTES[self.runtime.device.type], max(map(self._decoded, self._specs(layers)))
         working = process + gathered + max(each.whole_gradients for each in parts) + transient + decoded
-        peak, cache = weights + trained + moments + activations + working, self._cache()
+        peak, cache = (
+            weights + trained + moments + activations + working,
+            self.rollout.cache_bytes if self.rollout else 0,
+        )
         if settings.is_rl:
-            kept = moments * (not settings.rl.offload_optimizer or blueprint.runtime.device.type == "cpu")
+            kept = moments * (not settings.rl.offload_optimizer or self.runtime.device.type == "cpu")
             peak = max(peak, weights + kept + cache + process + every_weight + decoded)
         return Memory(*map(int, (weights, trained, moments, activations, cache, working, peak)))
 
     def _activations(self, number: int, layers: range, held: Sequence[Part], ends: Part) -> tuple[float, float]:
-        """What is kept for the micro-batches in flight, and the most that one layer or the head adds to it."""
-        spec, work, size = self.blueprint.decoder.spec, self.work, self.blueprint.runtime.dtype.itemsize
+        """What is kept for the micro-batches in flight, and the most that comes on top of it."""
+        spec, work, size = self.blueprint.decoder.spec, self.work, self.runtime.dtype.itemsize
         recompute, tokens = self.blueprint.settings.train.recompute, work.micro_batch_tokens
-        kept = transient = 0.0
+        kept = transient = freed = 0.0
         for index, part in zip(layers, held, strict=True):
             if number == 0 and not (kept or part.trained):  # no gradient reaches so far down
                 continue
             is_lowest = number == 0 and not kept
             whole, own = (self._kept(part).layer(index, each, is_lowest) * tokens for each in ("none", recompute))
             kept += own + part.cast * (recompute == "none")
+            freed += whole - own
             again = (whole - own + part.cast) * (recompute != "none")
             transient = max(transient, again + whole / 2 + self._span(spec.layers[index]))
         received, passed = self._crossing(layers)
@@ -107,13 +121,14 @@ class Estimator:
             logits = min(tokens * spec.vocabulary // self.degrees.tp, CHUNK_ELEMENTS)
             # A trained head's chunk goes through autograd, and its weight's gradient is added from a copy.
             transient = max(transient, logits * (12 if ends.trained else 4 + size * (size < 4)) + ends.trained)
+        transient += _STRANDED * freed * (self.runtime.device.type == "cpu")
         # 1F1B fills the pipeline before its first backward pass. Each micro-batch has buffers to receive into.
         in_flight, buffers = min(self.degrees.pp - number, work.micro_batches), work.micro_batches * (received + passed)
         return in_flight * (kept + tokens * (received + passed)) + tokens * buffers, transient
 
     def _kept(self, part: Part) -> Kept:
         blueprint, drops = self.blueprint, bool(self.blueprint.settings.lora.dropout)
-        sizes = blueprint.decoder.spec, blueprint.runtime, self.degrees, part.ranks
+        sizes = blueprint.decoder.spec, self.runtime, self.degrees, part.ranks
         return Kept(*sizes, blueprint.tunes_base, drops, self.work.sequence_tokens)
 
     def _span(self, layer: LayerSpec) -> int:
@@ -125,27 +140,17 @@ class Estimator:
 
     def _decoded(self, layer: LayerSpec) -> int:
         """Packed experts' gate and up, as one product takes them."""
-        moe, runtime = layer.feed_forward, self.blueprint.runtime
+        moe, runtime = layer.feed_forward, self.runtime
         if not (isinstance(moe, MoeSpec) and moe.packed):
             return 0
         at_once = 2 + moe.experts // self.degrees.ep * (runtime.experts == "torch_mm")
         inner = moe.latent or self.blueprint.decoder.spec.hidden
         return at_once * 2 * moe.width // self.degrees.expert_slices * inner * runtime.dtype.itemsize
 
-    def _cache(self) -> int:
-        settings, sampling = self.blueprint.settings, self.blueprint.settings.sampling
-        if not settings.is_rl:
-            return 0
-        capacity = Capacity.of(self.blueprint.decoder.spec, self.blueprint.runtime, sampling.cache_gib, self.degrees.tp)
-        samples = min(sampling.max_batch, -(-settings.train.batch_size * group_size(settings) // self.degrees.dp))
-        prompts = -(-samples // group_size(settings))
-        pages = prompts * pages_for(self.row_tokens) + samples * pages_for(settings.token_limit - 1)
-        return min(capacity.pages, pages + (prompts + samples) * capacity.state_pages) * capacity.page_bytes
-
     def _sent(self, layers: range, held: Sequence[Part], ends: Part) -> Traffic:
         """By the update. A rollout's forward passes come on top."""
         settings, spec, work, degrees = self.blueprint.settings, self.blueprint.decoder.spec, self.work, self.degrees
-        parts, a_column = [*held, ends], work.tokens * self.blueprint.runtime.dtype.itemsize
+        parts, a_column = [*held, ends], work.tokens * self.runtime.dtype.itemsize
         gradients = sum(each.summing_sends + each.scattering_sends * work.micro_batches for each in parts)
         gathers = ends.gathering_sends + sum(each.gathering_sends for each in held) * (
             1 + settings.parallel.reshard_after_forward
@@ -169,7 +174,7 @@ class Estimator:
 
     def _crossing(self, layers: range) -> tuple[int, int]:
         """Bytes a token, from the stage before and to the next."""
-        spec, size = self.blueprint.decoder.spec, self.blueprint.runtime.dtype.itemsize
+        spec, size = self.blueprint.decoder.spec, self.runtime.dtype.itemsize
         before, after = (
             spec.width_before(each) * size * (0 < each < len(spec.layers)) for each in (layers.start, layers.stop)
         )

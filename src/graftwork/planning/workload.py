@@ -1,9 +1,11 @@
 """The tokens that one data replica computes in a step. No data is read, so a row's length is given."""
 
+from bisect import bisect_right
 from typing import NamedTuple, Self
 
 from graftwork.config.settings import Settings
 from graftwork.parallel.degrees import Degrees
+from graftwork.rollout.cache import Capacity, pages_for
 
 
 class Workload(NamedTuple):
@@ -29,6 +31,27 @@ class Workload(NamedTuple):
         micro = max(longest, min(budget, -(-tokens // degrees.pp)))
         updates = rl.epochs * rl.minibatches if settings.is_rl else 1
         return cls(sequences, length, tokens, micro, max(degrees.pp, -(-tokens // micro)), updates)
+
+
+class Rollout(NamedTuple):
+    samples: int
+    at_once: int  # that the cache and sampling.max_batch allow
+    cache_bytes: int
+
+    @classmethod
+    def of(cls, settings: Settings, degrees: Degrees, capacity: Capacity, row_tokens: int) -> Self:
+        n, state = group_size(settings), capacity.state_pages
+        samples = -(-settings.train.batch_size * n // degrees.dp)
+
+        def pages(running: int) -> int:
+            prompts = -(-running // n)
+            return prompts * (pages_for(row_tokens) + state) + running * (pages_for(settings.token_limit - 1) + state)
+
+        wanted = min(samples, settings.sampling.max_batch)
+        at_once = bisect_right(range(1, wanted + 1), capacity.pages, key=pages)
+        # An episode stays in the cache between its turns, for as long as there is room.
+        used = pages(samples) + samples * state if settings.rl.environment else pages(wanted)
+        return cls(samples, at_once, min(capacity.pages, used) * capacity.page_bytes)
 
 
 def group_size(settings: Settings) -> int:

@@ -10,6 +10,7 @@ from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
+from torch import Tensor
 
 from graftwork.batch.layout import Recurrence
 from graftwork.rollout.cache import PAGE, PagedCache, Slots
@@ -81,7 +82,8 @@ class EndIndex:
         """`carried` is None for tokens that are yet to be computed."""
         if carried is None or (key := _key(version, tokens)) in self._ends:
             return []
-        self._ends[key] = Prefix(slots, carried)
+        # Copies, since a sample's tensors are views that keep its whole batch's alive.
+        self._ends[key] = Prefix(slots, {layer: tuple(map(Tensor.clone, each)) for layer, each in carried.items()})
         self._cache.hold(slots)
         self._cache.states += 1
         return [key]
