@@ -150,3 +150,7 @@ def bytes_sent(settings, batch):
     with Counting():
         engine.forward_backward(batch)
     return job.world().collect(sum(sent))
+
+
+def fingerprints_and_gradients(_, cases, batch):
+    return [(Engine(settings)._model.fingerprint, gradients(settings, batch)) for settings in cases]

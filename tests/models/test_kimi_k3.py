@@ -191,7 +191,6 @@ def test_a_damaged_checkpoint_is_refused_by_tensor(copied, edit, named, tuning):
         ({"mla_use_nope": False}, "mla_use_nope"),
         ({"moe_layer_freq": 2}, "moe_layer_freq"),
         ({"moe_router_activation_func": "softmax"}, "moe_router_activation_func"),
-        ({"moe_intermediate_size": 48}, "multiple of 32"),
         ({"num_expert_group": 3}, "num_expert_group"),
         ({"linear_attn_config": {"kda_layers": [1, 2]}}, "layer 3"),
     ],
@@ -203,11 +202,11 @@ def test_what_is_not_honoured_is_refused_by_name(copied, changes, named):
 
 
 def test_packed_tensors_are_known_by_their_names_whatever_the_config_says(copied, tmp_path):
-    live = tiny.engine(kimi_k3.save_config(copied, quantization_config=None), tuning="full")
-    torch.testing.assert_close(torch.stack(live.score(ROWS)), SCORES, atol=1e-4, rtol=0)
-    live.export(tmp_path / "decoded")
-    with pytest.raises(UserError, match=r"unpacked.*quantize=none"):
-        tiny.engine(kimi_k3.save_config(tmp_path / "decoded"))
+    tiny.engine(kimi_k3.save_config(copied, quantization_config=None), tuning="full").export(tmp_path / "decoded")
+    for folder, is_packed in ((copied, True), (kimi_k3.save_config(tmp_path / "decoded"), False)):
+        live = tiny.engine(folder)
+        assert any(name.endswith(".codes") for name in live._model.held) == is_packed
+        torch.testing.assert_close(torch.stack(live.score(ROWS)), SCORES, atol=1e-4, rtol=0)
 
 
 def test_a_merge_to_bfloat16_leaves_the_fp32_tensors_and_servers_get_true_advice(command, tmp_path):

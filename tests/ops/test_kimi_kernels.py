@@ -1,17 +1,12 @@
-"""The delta rule, the residual mix, SiTU and MXFP4, each against its definition."""
+"""The delta rule, the residual mix and SiTU, each against its definition."""
 
 import pytest
 import torch
 import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from kimi_k3 import GOLDEN
-from safetensors.torch import load_file
 from torch.utils.flop_counter import FlopCounterMode
 
-from graftwork.checkpoint.packed import with_pairs_decoded
-from graftwork.checkpoint.regions import stored_tensors
-from graftwork.ops import mxfp4
 from graftwork.ops.activation import Situ
 from graftwork.ops.delta_rule import SPAN, DeltaInputs, delta_rule, delta_step
 from graftwork.ops.residual_mix import plain_residual_mix, residual_mix
@@ -110,17 +105,3 @@ def test_situ_equals_its_formula_also_where_it_saturates():
     wanted = expected, *torch.autograd.grad(expected.sum(), pre, retain_graph=True)
     torch.testing.assert_close((output, pull_back(torch.ones_like(output))), wanted)
     assert_same_with_gradients([situ(*pre.chunk(2, dim=1))], [expected], [pre])
-
-
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_mxfp4_decodes_exactly(dtype):
-    golden = load_file(GOLDEN / "mxfp4.safetensors")
-    assert torch.equal(mxfp4.decode(golden["weight_packed"], golden["weight_scale"], dtype).float(), golden["weight"])
-
-
-@given(rows=st.tuples(st.integers(0, 7), st.integers(1, 8)), columns=st.tuples(st.integers(0, 95), st.integers(1, 96)))
-def test_any_block_of_a_packed_pair_is_read(rows, columns):
-    tensors = stored_tensors(GOLDEN / "mxfp4.safetensors")
-    (decoded,) = with_pairs_decoded({f"w1.{name}": tensors[name] for name in mxfp4.COLUMNS_A_BYTE}).values()
-    block = tuple(slice(start, start + size) for start, size in (rows, columns))
-    assert torch.equal(decoded.read(block).float(), tensors["weight"].read()[block])

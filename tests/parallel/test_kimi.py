@@ -10,10 +10,10 @@ import tiny
 import torch
 from safetensors.torch import load_file
 
-from graftwork import UserError, launch, load_settings
+from graftwork import launch, load_settings
 
 LAYOUTS = {
-    "tp2": {"tp": 2},
+    "tp4-cutting-packed-groups": {"tp": 4},
     "fsdp3": {"dp": 3, "fsdp": True},
     "ep2-fsdp4": {"dp": 4, "ep": 2, "fsdp": True},
     "pp4": {"pp": 4},
@@ -71,11 +71,6 @@ def test_bfloat16_under_fsdp_rounds_no_fp32_weight(model):
         launch(measure, load_settings(**settings, parallel=each)) for each in ({"dp": 2, "fsdp": True}, {})
     )
     torch.testing.assert_close(found, expected, atol=0, rtol=0)
-
-
-def test_packed_experts_are_not_cut_inside_a_group(model):
-    with pytest.raises(UserError, match=r"quantize=none.*parallel.tp=4 parallel.ep=2"):
-        tiny.engine(model("kimi_k3"), parallel={"tp": 4})
 
 
 @pytest.mark.parametrize("tuning", ["lora", "full"])

@@ -15,10 +15,10 @@ def released(tmp_path_factory):
     return {"model": kimi_k3.save_config(tmp_path_factory.mktemp("k3"), **kimi_k3.RELEASED)}
 
 
-@pytest.mark.parametrize("tuning", ["lora", "full"])
+@pytest.mark.parametrize("settings", [{}, {"tuning": "full"}, {"quantize": "nf4", "dtype": "float32"}], ids=str)
 @pytest.mark.parametrize("family", [*tiny.FAMILIES, "kimi_k3"])
-def test_state_is_what_an_engine_holds(model, family, tuning):
-    live = tiny.engine(model(family, tie_word_embeddings=family == "llama"), tuning=tuning, dtype="bfloat16")
+def test_state_is_what_an_engine_holds(model, family, settings):
+    live = tiny.engine(model(family, tie_word_embeddings=family == "llama"), **{"dtype": "bfloat16"} | settings)
     plan, trained = make_plan(live.settings), live.trainable_parameters().values()
     live.forward_backward(tiny.examples([5]))
     memory, moments = (

@@ -18,6 +18,7 @@ _FIXED = ("algorithm", "tuning", "seed", "data.holdout", "data.shuffle", "train.
 # These may change, and change the result from there on.
 _NOTED = (
     "dtype",
+    "quantize",
     "optim.",
     "lora.dropout",
     "moe.aux_loss_coef",

@@ -25,7 +25,6 @@ from graftwork.models.decoder import Decoder
 from graftwork.models.source import ModelSource
 from graftwork.models.spec import DecoderSpec, LayerSpec
 from graftwork.nn.adapter import Adapter, Factors, Site
-from graftwork.ops import mxfp4
 from graftwork.parallel.degrees import Degrees
 from graftwork.parallel.launch import run_on_ranks
 from graftwork.targets.inventory import within_layer
@@ -36,7 +35,6 @@ log = logging.getLogger(__name__)
 TOLERANCE = 1e-4
 _MOST_RANKS = 8
 _HIDDEN, _VOCABULARY, _RANK = 24, 101, 3  # odd sizes, so that shards are uneven
-_PACKED_BYTES = {mxfp4.PACKED: (0, 256), mxfp4.SCALE: (122, 124)}  # scales of 1/32 and 1/16
 _LENGTHS = (5, 41, 2, 23, 70, 12, 9)
 
 
@@ -109,9 +107,6 @@ def _shrunk_spec(spec: DecoderSpec, real: Degrees, degrees: Degrees) -> DecoderS
 def _random_weights(decoder: Decoder) -> Iterator[tuple[str, Tensor]]:
     generator = torch.Generator().manual_seed(0)
     for name, parameter in decoder.base_parameters().items():
-        if bounds := _PACKED_BYTES.get(name.rpartition(".")[2]):
-            yield name, torch.randint(*bounds, parameter.shape, generator=generator, dtype=torch.uint8)
-            continue
         # Blocks that add less than the embedding do not magnify one another's rounding.
         scale = 1 if "embed_tokens" in name else 0.5 * parameter.shape[-1] ** -0.5
         values = torch.randn(parameter.shape, generator=generator) * scale
@@ -122,7 +117,9 @@ def _toy_settings(real: Blueprint, folder: str, device: str) -> Settings:
     settings = real.settings
     toy: dict[str, object] = {"dtype": "float32", "device": device, "tuning": settings.tuning, "optim.name": "sgd"}
     toy |= {f"moe.{key}": getattr(settings.moe, key) for key in ("experts", "aux_loss_coef")}
-    toy |= {"lora.dropout": settings.lora.dropout, "quantize": settings.quantize}
+    toy |= {"lora.dropout": settings.lora.dropout, "quantize": real.quantize}
+    if real.quantize == "auto" and real.source.family.quantization_config:
+        toy["quantize"] = "mxfp4"  # the toy's weights are plain, and this holds them as quantised ones are held
     return updated(Settings(model=folder), toy)
 
 
@@ -140,7 +137,7 @@ def _random_adapter(decoder: Decoder, plan: Mapping[Site, Size]) -> Adapter:
 
 
 def _measure(settings: Settings, real: Degrees, degrees: Degrees, plan: Mapping[Site, Size]) -> dict[str, Tensor]:
-    spec = _shrunk_spec(ModelSource.open(settings.model).spec(settings), real, degrees)
+    spec = _shrunk_spec(ModelSource.open(settings.model).family.decoder(), real, degrees)
     blueprint = Blueprint(settings, spec=spec)
     blueprint.warm_start = _random_adapter(blueprint.decoder, plan)
     blueprint.plan = sizes_of(blueprint.warm_start)

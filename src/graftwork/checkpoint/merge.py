@@ -17,10 +17,16 @@ from graftwork.checkpoint.files import open_tensors, write_tensors
 from graftwork.checkpoint.packed import DecodedTensor
 from graftwork.checkpoint.regions import FLOAT_TYPES
 from graftwork.checkpoint.stored_model import INDEX_FILE, SINGLE_FILE, StoredModel
+from graftwork.config.settings import Quantize
 from graftwork.errors import UserError
+from graftwork.models.families import FAMILIES
+from graftwork.models.quantization import Role, held_as
 from graftwork.nn.adapter import Adapter, Factors, Site
 from graftwork.nn.moe import UP
+from graftwork.nn.weighted import Holding
+from graftwork.ops.codecs import Codec
 from graftwork.targets.inventory import Inventory
+from graftwork.targets.weight import Weight
 
 log = logging.getLogger(__name__)
 
@@ -41,14 +47,23 @@ class _Update(NamedTuple):
         return (matrix.T if self.is_transposed else matrix)[self.rows]
 
 
-def merge(folder: Path, model: StoredModel, inventory: Inventory, adapter: Adapter, dtype: torch.dtype | None) -> None:
+def merge(
+    folder: Path,
+    model: StoredModel,
+    inventory: Inventory,
+    adapter: Adapter,
+    dtype: torch.dtype | None,
+    quantize: Quantize,
+) -> None:
     """Without `dtype`, each tensor keeps its own. Tensors that the adapter does not touch are copied, towers too.
 
-    If it touches a packed weight, all are written decoded: an update is smaller than a step between 4-bit values.
+    If it touches a quantised weight, all are written decoded: an update is smaller than a step between their values.
+    The base is first rounded as `quantize` holds it, so that the result is the model that was trained.
     """
-    if is_decoded := _touches_packed(model, inventory, adapter):
-        log.warning("The adapter changes MXFP4 weights, so all are written in bf16 or wider: four times their size.")
+    if is_decoded := _touches_quantised(model, inventory, adapter, quantize):
+        log.warning("Quantised weights cannot hold the update, so all are written in bf16 or wider.")
         model = model.decoded()
+    roundings = dict(_roundings(model, inventory, quantize))
     sources = {name: name for name in model.tensors}
     if unties := inventory.is_tied and Site(inventory.naming.head) in adapter:
         sources = _untied(model, inventory)
@@ -66,8 +81,11 @@ def merge(folder: Path, model: StoredModel, inventory: Inventory, adapter: Adapt
             for name in names:
                 stored = model.tensors[sources[name]]
                 tensor = stored.read() if isinstance(stored, DecodedTensor) else shard.get_tensor(sources[name])
-                is_cast = dtype is not None and stored.kind in FLOAT_TYPES and not (is_mixed and stored.kind == "F32")
-                tensors[name] = merged = tensor.to(dtype) if is_cast else tensor
+                is_cast = stored.kind in FLOAT_TYPES and not (is_mixed and stored.kind == "F32")
+                target = (dtype if is_cast else None) or FLOAT_TYPES.get(stored.kind, tensor.dtype)
+                if holding := roundings.get(sources[name]):
+                    tensor = holding.rounded(tensor) if isinstance(holding, Codec) else tensor.bfloat16().to(tensor)
+                tensors[name] = merged = tensor.to(target)
                 for update in updates.get(name, ()):
                     squares += _add(update.view(tensor), update.view(merged), update.factors)
                 weight_map[name], total_size = path.name, total_size + merged.nbytes
@@ -86,10 +104,31 @@ def merge(folder: Path, model: StoredModel, inventory: Inventory, adapter: Adapt
         log.warning("Rounding to the weights' type changed the update by %.0f%%. dtype=float32 keeps it.", 100 * lost)
 
 
-def _touches_packed(model: StoredModel, inventory: Inventory, adapter: Adapter) -> bool:
+def _touches_quantised(model: StoredModel, inventory: Inventory, adapter: Adapter, quantize: Quantize) -> bool:
+    if inventory.quantization_config and not inventory.scheme:  # of a kind that is only copied
+        return False
     decoded = model.decoded()
-    found = (decoded.find(name, inventory.weights[name].is_stack) for name in by_weight(adapter))
-    return any(each and each.tensors[0].format(expert=0) not in model.tensors for each in found)
+    touched = by_weight(adapter) if quantize in ("auto", "none") else inventory.weights
+    found = filter(None, (decoded.find(name, inventory.weights[name].is_stack) for name in touched))
+    return any(isinstance(decoded.tensors[each.tensors[0].format(expert=0)], DecodedTensor) for each in found)
+
+
+def _roundings(model: StoredModel, inventory: Inventory, quantize: Quantize) -> Iterator[tuple[str, Holding]]:
+    """The tensors whose values `quantize` changes."""
+    if quantize in ("auto", "none"):
+        return
+    if inventory.model_type not in FAMILIES:
+        raise UserError(
+            f"quantize={quantize} is for families that train, and {inventory.model_type} does not. Remove it."
+        )
+    for weight in (Weight(inventory.embedding, (), "unembed"), *inventory.weights.values()):
+        role: Role = "end" if weight.group == "unembed" else "projection" if weight.kind == "projection" else "router"
+        found, experts = model.find(weight.name, weight.is_stack), range(weight.shape[0] if weight.is_stack else 1)
+        for name in {each.format(expert=expert) for each in (found.tensors if found else ()) for expert in experts}:
+            stored = model.tensors.get(name)
+            codec = stored.codec if isinstance(stored, DecodedTensor) else None
+            if (holding := held_as(quantize, role, codec)) and holding != codec:
+                yield name, holding
 
 
 def _untied(model: StoredModel, inventory: Inventory) -> dict[str, str]:

@@ -4,11 +4,12 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from graftwork.checkpoint.packed import Readable, with_pairs_decoded
+from graftwork.checkpoint.packed import DecodedTensor, Readable
 from graftwork.checkpoint.regions import FLOAT_TYPES, StoredTensor
 from graftwork.errors import UserError
 from graftwork.models.decoder import Decoder
 from graftwork.nn.linear import GroupedLinear
+from graftwork.ops.codecs import Codec
 from graftwork.parallel.shard import Box
 from graftwork.targets.families import Stored
 from graftwork.targets.inventory import Inventory
@@ -38,26 +39,25 @@ class Pieces:
         self._model, self._inventory, self._decoder = model, inventory, decoder
         self._stacks = {name for name, each in decoder.projections().items() if isinstance(each, GroupedLinear)}
         self.skipped = {name: each for name, each in tensors.items() if name.startswith(inventory.naming.skipped)}
-        text = {
+        self.stored = {
             name: each for name, each in tensors.items() if name not in self.skipped and not name.endswith(_DERIVED)
         }
         shapes = {name: tuple(each.shape) for name, each in decoder.base_parameters().items()}
-        packed = {name for name, storage in decoder.base_storages().items() if storage == "packed"}
-
-        found = {name: self._find(name, shapes[name], text) for name in packed}
-        self.stored = with_pairs_decoded(text, kept={piece.tensor for each in found.values() for piece in each})
-        self.by_tensor = {
-            piece.tensor: piece
-            for name in shapes
-            for piece in found.get(name) or self._find(name, shapes[name], self.stored)
-        }
+        self._by_parameter = {name: self._find(name, shape) for name, shape in shapes.items()}
+        self.by_tensor = {piece.tensor: piece for pieces in self._by_parameter.values() for piece in pieces}
         self.readable: dict[str, Readable] = {}  # as `stored`, in the shapes of the pieces
         for name, stored in self.stored.items():
             if (piece := self.by_tensor.get(name)) is None:
                 raise UserError(f"{stored.path} holds {name}, for which config.json describes no place.")
-            if stored.kind not in (("U8",) if piece.parameter in packed else FLOAT_TYPES):
+            if stored.kind not in FLOAT_TYPES:
                 raise UserError(f"{stored.path}: {name} is {stored.kind}; weights quantised so are not supported.")
             self.readable[name] = self._shaped(name, stored, piece.shape(shapes[piece.parameter]))
+
+    def codec(self, projection: str) -> Codec | None:
+        """That which all its tensors are stored in."""
+        stored = (self.stored[piece.tensor] for piece in self._by_parameter.get(f"{projection}.weight", ()))
+        codecs = {each.codec if isinstance(each, DecodedTensor) else None for each in stored}
+        return codecs.pop() if len(codecs) == 1 else None
 
     def _shaped(self, name: str, stored: Readable, wanted: tuple[int, ...]) -> Readable:
         """A vector may be stored with more axes of size 1, or with zeros after it."""
@@ -73,13 +73,13 @@ class Pieces:
             return stored._replace(shape=wanted)
         raise UserError(f"{stored.path}: {name} has shape {stored.shape}, but config.json gives {wanted}.")
 
-    def _find(self, parameter: str, shape: tuple[int, ...], stored: Mapping[str, Readable]) -> list[Piece]:
+    def _find(self, parameter: str, shape: tuple[int, ...]) -> list[Piece]:
         """The pieces of a parameter, under whichever of its spellings the checkpoint uses."""
         module, _, leaf = parameter.rpartition(".")
-        is_stack, tied = module in self._stacks, self._decoder.tied_names
+        is_stack, tied, stored = module in self._stacks, self._decoder.tied_names, self.stored
         if parameter in tied:  # either is stored, or both
             spellings = [[Piece(name, parameter) for name in tied if name in stored] or [Piece(parameter, parameter)]]
-        elif leaf.startswith("weight"):
+        elif leaf == "weight":
             table = self._inventory.spellings(module, is_stack)
             spellings = [list(_split(row, parameter, shape, is_stack)) for row in table]
         else:
@@ -89,16 +89,13 @@ class Pieces:
         pieces = next((each for each in spellings if any(p.tensor in stored for p in each)), spellings[0])
         for piece in pieces:
             if piece.tensor not in stored:
-                is_plain = piece.tensor.removesuffix(leaf) + "weight" in stored and leaf.startswith("weight_")
-                mend = " It is there unpacked: remove quantization_config, or set quantize=none." * is_plain
-                raise UserError(f"The weights of {self._model} lack {piece.tensor}, which config.json calls for.{mend}")
+                raise UserError(f"The weights of {self._model} lack {piece.tensor}, which config.json calls for.")
         return pieces
 
 
 def _split(row: Stored, parameter: str, shape: tuple[int, ...], is_stack: bool) -> Iterator[Piece]:
-    height, leaf = shape[is_stack] // len(row.tensors), parameter.rpartition(".")[2]
+    height = shape[is_stack] // len(row.tensors)
     for block, name in enumerate(row.tensors):
-        name = name if leaf == "weight" else f"{name.removesuffix('.weight')}.{leaf}"
         rows = slice(block * height, (block + 1) * height)
         if "{expert}" in name:
             for expert in range(shape[0]):

@@ -10,9 +10,10 @@ from typing import Any, Self
 from torch import Tensor
 
 from graftwork.checkpoint.packed import Readable, with_pairs_decoded
-from graftwork.checkpoint.regions import stored_tensors
+from graftwork.checkpoint.regions import StoredTensor, stored_tensors
 from graftwork.errors import UserError
 from graftwork.hub import locate, read_json
+from graftwork.models.quantization import Fp8Scheme
 from graftwork.targets.families import Stored
 from graftwork.targets.inventory import Inventory, unwrapped
 
@@ -36,18 +37,21 @@ class StoredModel:
 
     def __init__(self, model: str, inventory: Inventory) -> None:
         self._model, self._inventory, self.folder = model, inventory, inventory.path.parent
-        self.tensors: dict[str, Readable] = {}
+        self._raw: dict[str, StoredTensor] = {}
         for path in self._shard_paths():
             for name, stored in stored_tensors(path).items():
-                if name in self.tensors:
-                    raise UserError(f"{name} is in both {self.tensors[name].path} and {path.name}.")
-                self.tensors[name] = stored
+                if name in self._raw:
+                    raise UserError(f"{name} is in both {self._raw[name].path} and {path.name}.")
+                self._raw[name] = stored
+        self.tensors: Mapping[str, Readable] = self._raw
         self._by_unwrapped = {unwrapped(name): name for name in self.tensors}
 
     def decoded(self) -> Self:
-        """The same checkpoint, with a `.weight` for each MXFP4 pair."""
-        view = copy(self)
-        view.tensors = with_pairs_decoded(self.tensors)
+        """The same checkpoint, with a `.weight` for each quantised pair."""
+        view, scheme = copy(self), self._inventory.scheme
+        view.tensors = with_pairs_decoded(
+            self._raw, scheme.weight_block_size if isinstance(scheme, Fp8Scheme) else (128, 128)
+        )
         view._by_unwrapped = {unwrapped(name): name for name in view.tensors}
         return view
 

@@ -19,7 +19,6 @@ from graftwork.cli.terminal import counting
 from graftwork.config.settings import Settings
 from graftwork.errors import UserError
 from graftwork.hub import recorded_name
-from graftwork.ops import mxfp4
 from graftwork.paths import user_path
 from graftwork.targets.inventory import Inventory, within_layer
 from graftwork.targets.names import selection_names
@@ -48,7 +47,9 @@ def merge(settings: Settings) -> None:
     inventory, file = _open(settings)
     dtype = None if settings.dtype == "auto" else getattr(torch, settings.dtype)
     with atomic_folder(output) as scratch, counting("Merging"):
-        merging.merge(scratch, StoredModel(settings.model, inventory), inventory, file.adapter, dtype)
+        merging.merge(
+            scratch, StoredModel(settings.model, inventory), inventory, file.adapter, dtype, settings.quantize
+        )
     print(output)
 
 
@@ -93,8 +94,7 @@ def inspect(settings: Settings, as_json: bool) -> None:
 
 
 def _mend(settings: Settings, inventory: Inventory, verdict: Verdict) -> str | None:
-    schemes = filter(None, (each.get("quantization_config") for each in (inventory.config, inventory.sizes.fields)))
-    can_merge = all(isinstance(each, dict) and each.get("format") == mxfp4.FORMAT for each in schemes)
+    can_merge = inventory.scheme or not inventory.quantization_config
     if not verdict.problems or (verdict.conversion is None and not can_merge):
         return None
     own = {"lora.fused_columns": "by_expert"} if settings.lora.fused_columns == "by_expert" else {}

@@ -54,8 +54,8 @@ def _text(plan: Plan) -> str:
     facts, settings = blueprint.facts(), blueprint.settings
     if moe := blueprint.decoder.spec.moe:
         slices = blueprint.degrees.expert_slices
-        notes = [f"1/{slices} of each"] * (slices > 1) + ["kept in MXFP4"] * moe.packed
-        facts["Experts"] = ", ".join([f"{moe.experts // blueprint.degrees.ep} of {moe.experts} a rank", *notes])
+        share = f", 1/{slices} of each" * (slices > 1)
+        facts["Experts"] = f"{moe.experts // blueprint.degrees.ep} of {moe.experts} a rank{share}"
     facts["A step"] = (
         f"{settings.train.batch_size:,} {'prompts' if settings.is_rl else 'rows'}, taken as {plan.row_tokens:,} tokens "
         f"each (--row-tokens)\n{work.micro_batches:,} x {work.micro_batch_tokens:,} tokens a replica, "

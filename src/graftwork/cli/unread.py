@@ -46,7 +46,7 @@ _READ = {
     "targets": ("model", "lora.targets", "lora.exclude", "lora.experts"),
     "inspect": ("model", "adapter"),
     "convert": ("model", "adapter", "output", "lora.export", "lora.uniform_rank"),
-    "merge": ("model", "adapter", "output", "dtype"),
+    "merge": ("model", "adapter", "output", "dtype", "quantize"),
 }
 
 

@@ -33,6 +33,7 @@ Fraction = Annotated[float, Field(ge=0, lt=1), _Number]
 Rank = Annotated[int, Field(gt=0, le=4096), _Number]
 Degree = Annotated[int, Field(gt=0, le=2**14), _Number]
 Recompute = Literal["none", "selective", "full"]
+Quantize = Literal["auto", "none", "bfloat16", "mxfp4", "nf4"]
 Texts = Annotated[tuple[Text, ...], BeforeValidator(lambda value: (value,) if isinstance(value, str) else value)]
 
 RL_ALGORITHMS = ("grpo", "gspo", "dapo", "dr_grpo", "cispo")
@@ -224,8 +225,8 @@ class Settings(Section):
     )
     tuning: Literal["lora", "full"] = _setting("lora", "Train adapters, or every weight")
     dtype: Literal["auto", "float32", "bfloat16"] = _setting("auto", "Compute type; trained state is always fp32")
-    quantize: Literal["auto", "none"] = _setting(
-        "auto", "auto keeps a frozen base's MXFP4 experts packed; none decodes them as they load"
+    quantize: Quantize = _setting(
+        "auto", "How a frozen base is held; auto keeps quantised weights as stored, and the rest in dtype"
     )
     device: Literal["auto", "cpu", "cuda"] = _setting("auto", "Where to compute")
     seed: Count = _setting(0, "Fixes initialisation, data order, dropout and sampling")
@@ -256,6 +257,8 @@ class Settings(Section):
             raise ValueError("moe.aux_loss_coef trains the router, which is frozen under LoRA; set tuning=full")
         if self.lora.fused_columns != "by_rank" and not self.adapter:
             raise ValueError("lora.fused_columns describes adapter=, which is not set")
+        if self.tuning == "full" and self.quantize not in ("auto", "none"):
+            raise ValueError(f"quantize={self.quantize} holds a frozen base, and tuning=full trains it; remove one")
         if self.tuning == "full" and self.adapter:
             raise ValueError("tuning=full trains no adapter; remove adapter=, or set tuning=lora")
         if self.tuning == "full" and (changed := self.lora.model_dump(exclude_defaults=True)):

@@ -9,16 +9,17 @@ from functools import cached_property
 from graftwork.checkpoint.base import BaseWeights
 from graftwork.checkpoint.peft_export import Export
 from graftwork.checkpoint.peft_import import read_adapter
-from graftwork.config.settings import Settings
+from graftwork.config.settings import Quantize, Settings
 from graftwork.data.encoder import RowEncoder
 from graftwork.errors import UserError
 from graftwork.hub import recorded_name
 from graftwork.models.decoder import Decoder
 from graftwork.models.layouts import check_layout, stage_layers
+from graftwork.models.quantization import held_as
 from graftwork.models.source import ModelSource
 from graftwork.models.spec import DecoderSpec
 from graftwork.nn.adapter import Adapter, Factors, Site
-from graftwork.ops import mxfp4
+from graftwork.ops.codecs import Codec
 from graftwork.ops.runtime import Runtime, choose_runtime
 from graftwork.parallel import job
 from graftwork.parallel.degrees import Degrees
@@ -46,7 +47,7 @@ class Blueprint:
         self.settings, self.trainable = settings, trainable
         self.tunes_base = trainable and settings.tuning == "full"
         self.source, self.degrees = ModelSource.open(settings.model), Degrees.of(settings.parallel)
-        spec = spec or self.source.spec(settings)
+        spec = spec or self.source.family.decoder()
         check_layout(spec, self.degrees, job.started_ranks(), samples=settings.is_rl)
         self.runtime = runtime or choose_runtime(settings)
         self.decoder = Decoder(spec, self.runtime)
@@ -91,12 +92,7 @@ class Blueprint:
 
     @cached_property
     def parameters(self) -> int:
-        """The base's, however they are stored."""
-        values = {mxfp4.PACKED: 2, mxfp4.SCALE: 0}  # in one element
-        return sum(
-            each.numel() * values.get(name.rpartition(".")[2], 1)
-            for name, each in self.decoder.base_parameters().items()
-        )
+        return sum(each.numel() for each in self.decoder.base_parameters().values())
 
     @cached_property
     def trainable_parameters(self) -> int:
@@ -111,6 +107,15 @@ class Blueprint:
             for site, size in self.plan.items()
         )
         return sum(math.prod(a) + math.prod(b) for a, b in shapes)
+
+    @property
+    def quantize(self) -> Quantize:
+        return "none" if self.tunes_base else self.settings.quantize
+
+    def expected_codec(self, projection: str) -> Codec | None:
+        """As the config implies. Loading goes by the tensors themselves."""
+        scheme = self.source.family.quantization_config
+        return scheme.expected(projection) if scheme else None
 
     def start_factors(self, site: Site) -> Factors:
         """Whole, so that no layout changes them."""
@@ -157,6 +162,9 @@ class Blueprint:
         decoder, runtime, total, trained = self.decoder, self.runtime, self.parameters, self.trainable_parameters
         kernel = f", {runtime.experts} experts" if decoder.spec.moe else ""
         kernel += f", {runtime.delta} delta rule" * decoder.spec.is_recurrent
+        holdings = {held_as(self.quantize, "projection", self.expected_codec(name)) for name in decoder.projections()}
+        if held := sorted(each.name if isinstance(each, Codec) else each for each in holdings if each):
+            kernel += f", weights held in {' and '.join(held)}"
         return {
             "Model": f"{self.source.name} ({self.source.family.model_type}, {total:,} parameters)",
             "Compute": f"{runtime.device.type}, {runtime.dtype_name}{kernel}",

@@ -58,7 +58,7 @@ class Engine:
             if world.size == 1
             else build_mesh(blueprint.degrees, world, job.backend(settings), settings.parallel.timeout)
         )
-        self._model = model = LocalModel(blueprint, mesh, blueprint.tunes_base).load()
+        self._model = model = LocalModel.loaded(blueprint, mesh, blueprint.tunes_base)
         adapter = model.attach(
             SLOT, blueprint.plan, blueprint.start_factors, trained=True, dropout=settings.lora.dropout
         )

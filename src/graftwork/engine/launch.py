@@ -24,6 +24,6 @@ def launch(function: Callable[[Settings], Result], settings: Settings) -> Result
 
 
 def check_before_launch(settings: Settings, samples: bool) -> None:
-    spec = ModelSource.open(settings.model).spec(settings)
+    spec = ModelSource.open(settings.model).family.decoder()
     check_layout(spec, Degrees.of(settings.parallel), job.started_ranks(), samples)
     choose_runtime(settings)

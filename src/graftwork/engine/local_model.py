@@ -2,15 +2,18 @@
 
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from typing import Self
 
 import torch
 from torch import nn
 
+from graftwork.checkpoint.base import Quantised
 from graftwork.engine.blueprint import Blueprint
 from graftwork.models.decoder import Decoder
 from graftwork.nn.adapter import Factors, Site
 from graftwork.nn.weighted import declared, stored_type
+from graftwork.ops.codecs import Codec
 from graftwork.parallel.holdings import Holdings
 from graftwork.parallel.mesh import Mesh
 from graftwork.parallel.shard import Held
@@ -18,13 +21,17 @@ from graftwork.train.fsdp import Fsdp
 
 
 class LocalModel:
-    """Making one gives the weights their memory, and `load` fills them."""
+    """Making one gives the weights their memory. `loaded` also fills them."""
 
-    def __init__(self, blueprint: Blueprint, mesh: Mesh, tunes_base: bool) -> None:
+    def __init__(
+        self, blueprint: Blueprint, mesh: Mesh, tunes_base: bool, stored: Callable[[str], Codec | None]
+    ) -> None:
+        """`stored` gives a projection's codec in the checkpoint."""
         parallel, runtime = blueprint.settings.parallel, blueprint.runtime
         self._blueprint, self.decoder = blueprint, Decoder(blueprint.decoder.spec, runtime, mesh)
+        self.decoder.compact(blueprint.quantize, stored)
         decoder, unplaced = self.decoder, set(self.decoder.parameters())
-        self._fsdp = Fsdp(decoder, parallel.reshard_after_forward) if parallel.fsdp else None
+        self._fsdp = Fsdp(decoder, parallel.reshard_after_forward, tunes_base) if parallel.fsdp else None
         for module in (*decoder.model.layers.values(), decoder):
             for _, parameter, _, storage in declared(module):
                 if parameter in unplaced:
@@ -44,10 +51,23 @@ class LocalModel:
         plain = {name: Held(each, shards[name]) for name, each in decoder.base_parameters().items()}
         self.held = self._fsdp.hold(shards) if self._fsdp else plain
 
-    def load(self) -> Self:
-        self.base = Holdings(self.decoder.mesh.world, self.held)
-        self.fingerprint = self._blueprint.base.load(self.base)
-        return self
+    @classmethod
+    def loaded(cls, blueprint: Blueprint, mesh: Mesh, tunes_base: bool) -> Self:
+        model = cls(blueprint, mesh, tunes_base, blueprint.base.codec)
+        model._load()
+        return model
+
+    def _load(self) -> None:
+        weights, quantised = dict(self.held), {}
+        for name, projection in self.decoder.projections().items():
+            if projection.codec:
+                (codes, shard), whole = weights.pop(f"{name}.codes"), projection.shard.region
+                # The rows that FSDP leaves here, and the weight's own columns.
+                region = shard.region.with_axis(-1, whole.shape[-1], whole.spans[-1])
+                weights[f"{name}.weight"] = Held(codes, replace(shard, region=region))
+                quantised[f"{name}.weight"] = Quantised(projection.codec, weights.pop(f"{name}.scales").tensor)
+        self.base = Holdings(self.decoder.mesh.world, weights)
+        self.fingerprint = self._blueprint.base.load(self.base, quantised)
 
     def attach(
         self, slot: str, sites: Iterable[Site], factors: Callable[[Site], Factors], trained: bool, dropout: float = 0.0

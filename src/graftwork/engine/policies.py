@@ -34,7 +34,7 @@ class Policies:
     def _base(self) -> Policy:
         if not self._blueprint.tunes_base:
             return Policy(self._model, None)
-        return Policy(LocalModel(self._blueprint, self._model.decoder.mesh, tunes_base=False).load(), None)
+        return Policy(LocalModel.loaded(self._blueprint, self._model.decoder.mesh, tunes_base=False), None)
 
     @cached_property
     def _warm_start(self) -> Policy:

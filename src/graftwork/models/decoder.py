@@ -3,6 +3,7 @@
 Shapes: T flat tokens, N scored rows, H hidden, V vocabulary.
 """
 
+from collections.abc import Callable
 from functools import cached_property
 
 import torch
@@ -11,16 +12,19 @@ from torch import Tensor, nn
 
 from graftwork.batch.layout import AdapterUse, Layout
 from graftwork.batch.targets import Targets
-from graftwork.config.settings import Recompute
+from graftwork.config.settings import Quantize, Recompute
 from graftwork.models.layer import Bank, Layer, picked
 from graftwork.models.layouts import stage_layers
+from graftwork.models.quantization import Role, held_as
 from graftwork.models.spec import DecoderSpec
 from graftwork.nn.linear import Linear, Projection, Split
 from graftwork.nn.moe import Routing
 from graftwork.nn.norm import RMSNorm
 from graftwork.nn.recompute import call
 from graftwork.nn.residual import ResidualMix
+from graftwork.nn.router import Router
 from graftwork.nn.weighted import Storage, Weighted, declared
+from graftwork.ops.codecs import Codec
 from graftwork.ops.logprobs import frozen_head_logprobs, recomputed_logprobs
 from graftwork.ops.runtime import Runtime
 from graftwork.parallel.group import ALONE
@@ -39,10 +43,10 @@ class Embedding(Weighted):
         padding = None if spec.padding_token is None else spec.padding_token % spec.vocabulary
         self.padding_row = self.tokens.index(padding) if padding is not None and padding in self.tokens else None
 
-    def forward(self, tokens: Tensor) -> Tensor:
+    def forward(self, tokens: Tensor, dtype: torch.dtype) -> Tensor:
         rows = (tokens - self.tokens.start).clamp(0, len(self.tokens) - 1)
         found = F.embedding(rows, self.weight, self.padding_row) * (rows == tokens - self.tokens.start)[:, None]
-        return self.ranks.leave(found) * self.scale
+        return (self.ranks.leave(found.to(torch.promote_types(found.dtype, dtype))) * self.scale).to(dtype)
 
 
 class Trunk(nn.Module):
@@ -87,7 +91,7 @@ class Decoder(nn.Module):
         The last stage gives those of the tokens `outputs` alone, or with `targets` their log-probabilities. Its last
         feed-forward block skips the other tokens, unless `route_all`.
         """
-        x = self.model.embed_tokens(inputs).to(self.runtime.dtype) if self.mesh.is_first_stage else inputs
+        x = self.model.embed_tokens(inputs, self.runtime.dtype) if self.mesh.is_first_stage else inputs
         bank: Bank = ()
         if x.shape[1] > self.spec.hidden:
             x, *entries = (each.contiguous() for each in x.split(self.spec.hidden, dim=1))
@@ -113,6 +117,15 @@ class Decoder(nn.Module):
         """For sampling: hidden [N, H] and temperatures [N] -> fp32 [N, V]."""
         share = self.lm_head(self._tempered(hidden, temperatures), use)
         return self.mesh.tensor.join_columns(share, self.spec.vocabulary).float()
+
+    def compact(self, quantize: Quantize, stored: Callable[[str], Codec | None]) -> None:
+        """Sets how a frozen base is held. `stored` gives a projection's codec in the checkpoint."""
+        for path, module in self.named_modules():
+            if isinstance(module, Projection | Embedding):
+                is_end = path in ("model.embed_tokens", "lm_head")
+                role: Role = "end" if is_end else "router" if isinstance(module, Router) else "projection"
+                if holding := held_as(quantize, role, stored(self._named(path))):
+                    module.hold_as(holding)
 
     def projections(self) -> dict[str, Projection]:
         return {self._named(path): each for path, each in self.named_modules() if isinstance(each, Projection)}

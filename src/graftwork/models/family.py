@@ -10,6 +10,7 @@ from typing import Any, ClassVar, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, PositiveFloat, PositiveInt, field_validator, model_validator
 
+from graftwork.models.quantization import Scheme
 from graftwork.models.rope import RopeParameters
 from graftwork.models.spec import DecoderSpec, LayerSpec, MixerSpec
 from graftwork.nn.attention import AttentionSpec, Rope
@@ -19,9 +20,8 @@ from graftwork.ops.activation import ACTIVATIONS
 
 LayerType = Literal["full_attention", "sliding_attention"]
 
-# Fields that change the maths, with the values that leave it alone. A family that does not declare one refuses it.
+# Fields that change the maths in ways that no family here has, with the values that leave it alone.
 _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
-    "quantization_config": (None,),
     "per_layer_config": (None, {}),
     "rope_interleaved": (None, False),
     "is_causal": (None, True),
@@ -45,6 +45,7 @@ class Family(BaseModel):
     tie_word_embeddings: bool = False
     pad_token_id: int | None = None
     attention_dropout: float | None = 0.0
+    quantization_config: Scheme | None = None
 
     @model_validator(mode="before")
     @classmethod
@@ -54,7 +55,7 @@ class Family(BaseModel):
                 raise ValueError(f"{cls.text_section} should be an object")
             config = text | {field: config[field] for field in _OUTER_FIELDS if config.get(field) is not None}
         for field, harmless in _UNSUPPORTED.items():
-            if field not in cls.model_fields and config.get(field) not in harmless:
+            if config.get(field) not in harmless:
                 raise ValueError(f"{field} is set, and graftwork does not support it")
         return cls.respelled(config)
 

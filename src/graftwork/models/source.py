@@ -7,12 +7,10 @@ from typing import Any, Self
 from pydantic import ValidationError
 
 from graftwork.config.parse import describe_error
-from graftwork.config.settings import Settings
 from graftwork.errors import UserError
 from graftwork.hub import locate, read_json
 from graftwork.models.families import FAMILIES
 from graftwork.models.family import Family
-from graftwork.models.spec import DecoderSpec
 
 
 @dataclass(frozen=True)
@@ -43,8 +41,3 @@ class ModelSource:
             return cls(name, folder, config, FAMILIES[model_type].model_validate(config))
         except ValidationError as error:
             raise UserError(f"{path}: {describe_error(error)}") from None
-
-    def spec(self, settings: Settings) -> DecoderSpec:
-        """Packed weights stay packed unless they are to be trained, or the settings say otherwise."""
-        spec = self.family.decoder()
-        return spec.unpacked() if settings.tuning == "full" or settings.quantize == "none" else spec

@@ -1,7 +1,6 @@
 """A decoder's parts and sizes, as a family gives them."""
 
-from dataclasses import dataclass, replace
-from typing import Self
+from dataclasses import dataclass
 
 from graftwork.nn.attention import AttentionSpec
 from graftwork.nn.delta_attention import DeltaAttentionSpec
@@ -52,9 +51,3 @@ class DecoderSpec:
     def width_before(self, layer: int) -> int:
         """Of what a pipeline stage that begins there receives: the running sum, and the bank beside it."""
         return (1 + self.banked(layer)) * self.hidden
-
-    def unpacked(self) -> Self:
-        def plain(block: MlpSpec | MoeSpec) -> MlpSpec | MoeSpec:
-            return replace(block, packed=False) if isinstance(block, MoeSpec) else block
-
-        return replace(self, layers=tuple(LayerSpec(each.mixer, plain(each.feed_forward)) for each in self.layers))

@@ -122,7 +122,7 @@ class LatentAttention(nn.Module):
             return matrix.unflatten(0, (q.shape[1], -1)).split([spec.own_key_dim, spec.value_dim], dim=1)
 
         own, shared = q.transpose(0, 1).split([spec.own_key_dim, spec.shared_key_dim], dim=2)
-        to_keys, to_values = by_head(self.kv_b_proj.weight.to(q.dtype))
+        to_keys, to_values = by_head(self.kv_b_proj.widened(q.dtype))
         absorbed = own @ to_keys  # [N, B, R]
         for term in terms:
             absorbed += (own @ by_head(term.b)[0] * term.scale) @ term.a

@@ -1,6 +1,7 @@
 """Projections. Each owns its weight, its shard rule and its adapters, so nothing around it has a case for LoRA.
 
 A weight is cast to its input's type as it is used, which lets full tuning hold fp32 weights and compute in bf16.
+A frozen one may be held in bf16 or quantised, and is then widened for each product.
 
 Tensor ranks cut a projection along its outputs or its inputs. The factor on that side, B or A, is cut with it. The
 other is replicated, and each rank finds a part of its gradient.
@@ -16,10 +17,11 @@ from torch import Tensor, nn
 
 from graftwork.batch.layout import AdapterUse
 from graftwork.nn.adapter import WHOLE, Factors, LowRank, Site
-from graftwork.nn.weighted import Weighted
+from graftwork.nn.weighted import Holding, Weighted
+from graftwork.ops.codecs import Codec
+from graftwork.ops.compact import Compact, compact_linear
 from graftwork.ops.grouped import Routes, grouped_linear
 from graftwork.ops.low_rank import LowRankTerm
-from graftwork.ops.mxfp4 import COLUMNS_A_BYTE, PACKED, SCALE, PackedStack
 from graftwork.ops.runtime import GroupedKernel
 from graftwork.ops.streamed_experts import StackedProjection
 from graftwork.parallel.group import ALONE, Group
@@ -37,23 +39,43 @@ UNSPLIT = Split("outputs", ALONE)
 
 
 class Projection(Weighted):
-    def __init__(
-        self, region: Region, split: Split, replicas: Group, parts: Sequence[str] = (), packed: bool = False
-    ) -> None:
+    def __init__(self, region: Region, split: Split, replicas: Group, parts: Sequence[str] = ()) -> None:
         """`region` is of [out, in] or [experts, out, in], before the split. `parts` names equal blocks of `out`."""
         super().__init__()
         self.adapters = nn.ModuleDict()  # slot -> part -> LowRank
         self.parts, self.split = tuple(parts), split
         place = split.ranks.rank // split.copies.size, split.ranks.size // split.copies.size
         region = region.cut(-2, *place, blocks=len(parts) or 1) if split.side == "outputs" else region.cut(-1, *place)
-        self.shard, self.is_packed = (
-            Shard(region, split.copies, replicas),
-            packed,
-        )  # of the weight, however it is stored
-        if not packed:
-            self.declare("weight", self.shard)
-        for name, columns in COLUMNS_A_BYTE.items() if packed else ():
-            self.declare(name, replace(self.shard, region=region.in_units_of(columns)), "packed")
+        self.shard = Shard(region, split.copies, replicas)  # of the weight, however it is held
+        self.codec: Codec | None = None
+        self.declare("weight", self.shard)
+
+    def hold_as(self, holding: Holding) -> None:
+        """A rank holds every group that its columns touch, so no layout changes a quantised value."""
+        if not isinstance(holding, Codec):
+            super().hold_as(holding)
+            return
+        del self.weight, self.shards["weight"], self.storages["weight"]
+        self.codec, region = holding, self.shard.region
+        groups, total = holding.groups(region.spans[-1][0]), len(holding.groups(range(region.shape[-1])))
+        for name, size, dtype in (("codes", holding.group_bytes, torch.uint8), ("scales", 1, holding.scale_type)):
+            held = region.with_axis(-1, total * size, (range(groups.start * size, groups.stop * size),))
+            with torch.device("meta"):
+                self.declare(name, replace(self.shard, region=held), dtype)
+
+    def matrices(self, dtype: torch.dtype) -> Tensor | Compact:
+        if self.codec:
+            (columns,) = self.shard.region.spans[-1]
+            first = columns.start % self.codec.group
+            codes, scales = self.get_parameter("codes"), self.get_parameter("scales")
+            return Compact(codes, dtype, range(first, first + len(columns)), self.codec, scales)
+        if self.storages["weight"] in ("plain", dtype):
+            return self.weight.to(dtype)
+        return Compact(self.weight, dtype, range(self.weight.shape[-1]))
+
+    def widened(self, dtype: torch.dtype) -> Tensor:
+        matrices = self.matrices(dtype)
+        return matrices if isinstance(matrices, Tensor) else matrices.widened()
 
     def columns(self, part: str) -> slice:
         width = self.shard.region.local_shape[-2]
@@ -99,7 +121,8 @@ class Linear(Projection):
             self.declare("bias", replace(self.shard, region=Region((out_features,), self.shard.region.spans[:1])))
 
     def forward(self, x: Tensor, use: AdapterUse) -> Tensor:
-        y = F.linear(x, self.weight.to(x.dtype))
+        weight = self.matrices(x.dtype)
+        y = F.linear(x, weight) if isinstance(weight, Tensor) else compact_linear(x, weight)
         for term in self.terms(use, x.dtype):
             # The scale goes on the rank-r product, the smallest tensor in both directions.
             y.addmm_(F.linear(term.drop(x), term.a) * term.scale, term.b.T)
@@ -111,15 +134,10 @@ class GroupedLinear(Projection):
     """One weight an expert, applied to rows that are sorted by expert."""
 
     def __init__(
-        self,
-        shape: Sequence[int],
-        side: Literal["outputs", "inputs"],
-        mesh: Mesh,
-        packed: bool,
-        parts: Sequence[str] = (),
+        self, shape: Sequence[int], side: Literal["outputs", "inputs"], mesh: Mesh, parts: Sequence[str] = ()
     ) -> None:
         region = Region.whole(shape).cut(0, mesh.expert_rank, mesh.degrees.ep)
-        super().__init__(region, Split(side, mesh.expert_tensor), mesh.expert_data, parts, packed)
+        super().__init__(region, Split(side, mesh.expert_tensor), mesh.expert_data, parts)
         self._mesh = mesh
 
     def factor_shards(self, part: str, rank: int, shared: bool = False) -> tuple[Shard, Shard]:
@@ -132,14 +150,14 @@ class GroupedLinear(Projection):
         return (outer, b) if is_a else (a, outer)
 
     def forward(self, x: Tensor, routes: Routes, use: AdapterUse, kernel: GroupedKernel) -> Tensor:
-        y = grouped_linear(x, self._matrices(x.dtype), routes, kernel)
+        y = grouped_linear(x, self.matrices(x.dtype), routes, kernel)
         for term in self.terms(use, x.dtype):
             low = grouped_linear(term.drop(x), term.a, routes, kernel) * term.scale
             y[:, term.columns] += grouped_linear(low, term.b, routes, kernel)
         return y
 
     def stacked(self, use: AdapterUse, dtype: torch.dtype) -> StackedProjection:
-        matrices = self._matrices(dtype)
+        matrices = self.matrices(dtype)
         each = matrices.shape[0], -1, -1
         terms = [replace(term, a=term.a.expand(each), b=term.b.expand(each)) for term in self.terms(use, dtype)]
         return (
@@ -147,8 +165,3 @@ class GroupedLinear(Projection):
             if isinstance(matrices, Tensor)
             else StackedProjection(None, terms, matrices)
         )
-
-    def _matrices(self, dtype: torch.dtype) -> Tensor | PackedStack:
-        if self.is_packed:
-            return PackedStack(self.get_parameter(PACKED), self.get_parameter(SCALE), dtype)
-        return self.weight.to(dtype)

@@ -21,7 +21,6 @@ from graftwork.nn.mlp import Mlp, MlpSpec
 from graftwork.nn.norm import RMSNorm
 from graftwork.nn.recompute import call
 from graftwork.nn.router import Router, SigmoidRouting
-from graftwork.ops import mxfp4
 from graftwork.ops.activation import Activation
 from graftwork.ops.grouped import Routes
 from graftwork.ops.runtime import ExpertKernel, Runtime
@@ -47,7 +46,6 @@ class MoeSpec:
     shared: MlpSpec | None = None  # experts that every token goes through
     latent: int | None = None  # the width that routed experts work in, if not the hidden state's
     latent_norm_eps: float | None = None  # None: their sum is not normalised
-    packed: bool = False  # routed experts are held in MXFP4
 
     def build(self, hidden: int, runtime: Runtime, mesh: Mesh) -> nn.Module:
         return Moe(self, hidden, runtime, mesh)
@@ -63,11 +61,6 @@ class MoeSpec:
             yield f"parallel.ep={degrees.ep} does not divide the model's {self.experts} experts"
         if degrees.expert_slices > self.width:
             yield f"parallel.tp={degrees.tp} is more than an expert's width of {self.width}"
-        if self.packed and self.width % (mxfp4.GROUP * degrees.expert_slices):
-            yield (
-                f"parallel.tp={degrees.tp} cuts the packed experts inside a group of {mxfp4.GROUP} columns, "
-                "which only quantize=none allows"
-            )
         if self.shared:
             yield from self.shared.layout_problems(degrees)
 
@@ -77,10 +70,10 @@ class MoeSpec:
             self,
             experts=max(4, 2 * to.ep),
             top_k=min(self.top_k, 2),
-            width=mxfp4.GROUP * to.expert_slices if self.packed else 11,
+            width=11,
             sigmoid=sigmoid,
             shared=self.shared and self.shared.shrunk(degrees, to),
-            latent=self.latent and mxfp4.GROUP,
+            latent=self.latent and 13,
         )
 
 
@@ -98,10 +91,8 @@ class Experts(nn.Module):
         self.activation, self.kernel = spec.activation, kernel
         self.count = spec.experts // mesh.degrees.ep
         self.first = mesh.expert_rank * self.count
-        self.gate_up_proj = GroupedLinear(
-            (spec.experts, 2 * spec.width, hidden), "outputs", mesh, spec.packed, (GATE, UP)
-        )
-        self.down_proj = GroupedLinear((spec.experts, hidden, spec.width), "inputs", mesh, spec.packed)
+        self.gate_up_proj = GroupedLinear((spec.experts, 2 * spec.width, hidden), "outputs", mesh, (GATE, UP))
+        self.down_proj = GroupedLinear((spec.experts, hidden, spec.width), "inputs", mesh)
 
     def forward(self, x: Tensor, gates: Tensor, routes: Routes, use: AdapterUse) -> Tensor:
         if use.noise is not None:

@@ -6,16 +6,18 @@ from typing import Literal, NamedTuple
 import torch
 from torch import nn
 
+from graftwork.ops.codecs import Codec
 from graftwork.parallel.shard import Shard
 
 # plain: in the compute type, or fp32 while it is trained. exact: small, always fp32, and outside FSDP.
-# fixed: exact, and never trained. packed: bytes.
-Storage = Literal["plain", "exact", "fixed", "packed"]
+# fixed: exact, and never trained. A type: frozen, and held in that.
+Storage = Literal["plain", "exact", "fixed"] | torch.dtype
+Holding = Codec | Literal["bfloat16"]
 
 
 def stored_type(storage: Storage, compute: torch.dtype, tunes_base: bool) -> torch.dtype:
-    if storage == "packed":
-        return torch.uint8
+    if isinstance(storage, torch.dtype):
+        return storage
     return compute if storage == "plain" and not tunes_base else torch.float32
 
 
@@ -32,6 +34,11 @@ class Weighted(nn.Module):
     def declare(self, name: str, shard: Shard, storage: Storage = "plain") -> None:
         self.shards[name], self.storages[name] = shard, storage
         self.register_parameter(name, nn.Parameter(torch.empty(shard.region.local_shape)))
+
+    def hold_as(self, holding: Holding) -> None:
+        """For a frozen `weight` that has no memory yet."""
+        assert holding == "bfloat16", "only projections are quantised"
+        self.storages["weight"] = torch.bfloat16
 
 
 class Declared(NamedTuple):

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from graftwork.ops.mxfp4 import PackedStack
+from graftwork.ops.compact import Compact
 from graftwork.ops.runtime import GroupedKernel
 
 _ALIGNMENT_BYTES = 16  # of a row, for torch's grouped GEMM
@@ -55,10 +55,10 @@ class Routes:
         return (by_token * gates[..., None]).sum(1).to(rows.dtype)
 
 
-def grouped_linear(x: Tensor, weight: Tensor | PackedStack, routes: Routes, kernel: GroupedKernel) -> Tensor:
+def grouped_linear(x: Tensor, weight: Tensor | Compact, routes: Routes, kernel: GroupedKernel) -> Tensor:
     """Each expert's rows of x [N, in] times its weight [E, out, in] -> [N, out]. One weight may serve them all."""
-    if isinstance(weight, PackedStack):
-        return _PackedProduct.apply(x, weight, routes, kernel)
+    if isinstance(weight, Compact):
+        return _CompactProduct.apply(x, weight, routes, kernel)
     if len(weight) == 1:
         return F.linear(x, weight[0])
     if kernel == "loop":
@@ -74,29 +74,29 @@ def grouped_linear(x: Tensor, weight: Tensor | PackedStack, routes: Routes, kern
     return y[:, :out_features] if pad_out else y
 
 
-class _PackedProduct(torch.autograd.Function):
-    """Decodes the weights in each direction, so that no decoded copy outlives its product."""
+class _CompactProduct(torch.autograd.Function):
+    """Widens the weights in each direction, so that no copy outlives its product."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: PackedStack, routes: Routes, kernel: GroupedKernel) -> Tensor:
+    def forward(ctx: Any, x: Tensor, weight: Compact, routes: Routes, kernel: GroupedKernel) -> Tensor:
         ctx.operands = weight, routes, kernel
-        return _packed_product(x, weight, routes, kernel, backward=False)
+        return _compact_product(x, weight, routes, kernel, backward=False)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         weight, routes, kernel = ctx.operands
-        return _packed_product(dy, weight, routes, kernel, backward=True), None, None, None
+        return _compact_product(dy, weight, routes, kernel, backward=True), None, None, None
 
 
-def _packed_product(x: Tensor, weight: PackedStack, routes: Routes, kernel: GroupedKernel, backward: bool) -> Tensor:
+def _compact_product(x: Tensor, weight: Compact, routes: Routes, kernel: GroupedKernel, backward: bool) -> Tensor:
     def turned(matrices: Tensor) -> Tensor:
-        return matrices if backward else matrices.mT
+        return matrices.mT if backward else matrices
 
-    if kernel == "torch_mm":  # a packed width is a multiple of 32, and so aligned
-        return F.grouped_mm(x.contiguous(), turned(weight.decoded()), offs=routes.ends)
+    if kernel == "torch_mm":
+        return grouped_linear(x, turned(weight.widened()), routes, kernel)
     y = x.new_empty(len(x), weight.shape[2 if backward else 1])
     for expert, (rows, out) in enumerate(zip(x.split(routes.sizes), y.split(routes.sizes), strict=True)):
         if len(rows):
-            torch.mm(rows, turned(weight[expert]), out=out)
+            torch.mm(rows, turned(weight[expert]).T, out=out)
     return y

@@ -16,20 +16,20 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from graftwork.ops.activation import Activation
+from graftwork.ops.compact import Compact
 from graftwork.ops.grouped import Routes
 from graftwork.ops.low_rank import LowRankTerm
-from graftwork.ops.mxfp4 import PackedStack
 
 
 @dataclass(frozen=True)
 class StackedProjection:
     weight: Tensor | None  # [E, out, in]
     terms: Sequence[LowRankTerm]
-    packed: PackedStack | None = None  # in place of the weight
+    compact: Compact | None = None  # in place of the weight
 
     @property
-    def matrices(self) -> Tensor | PackedStack:
-        return cast(Tensor, self.weight) if self.packed is None else self.packed
+    def matrices(self) -> Tensor | Compact:
+        return cast(Tensor, self.weight) if self.compact is None else self.compact
 
     @property
     def tensors(self) -> list[Tensor | None]:

@@ -53,11 +53,6 @@ class Region:
         shape[axis], all_spans[axis] = size, (range(size),) if spans is None else spans
         return type(self)(tuple(shape), tuple(all_spans))
 
-    def in_units_of(self, columns: int) -> Self:
-        """Of a tensor with one element for so many of this one's columns."""
-        spans = tuple(range(span.start // columns, span.stop // columns) for span in self.spans[-1])
-        return self.with_axis(-1, self.shape[-1] // columns, spans)
-
     def contains(self, box: Box) -> bool:
         axes = zip(self.spans, box, strict=True)
         return all(

@@ -14,6 +14,7 @@ from graftwork.models.decoder import Decoder
 from graftwork.models.spec import LayerSpec
 from graftwork.nn.linear import Projection
 from graftwork.nn.weighted import Declared, declared, stored_type
+from graftwork.ops.compact import BLOCK_ELEMENTS
 from graftwork.parallel.degrees import Degrees
 from graftwork.parallel.mesh import Mesh
 from graftwork.parallel.shard import Shard
@@ -36,6 +37,7 @@ class Part:
     whole_gradients: int = 0  # of those weights, before they are scattered
     scattering_sends: float = 0.0
     summing_sends: float = 0.0  # to sum the other gradients
+    widened: int = 0  # the most that is widened for one product
     cast: int = 0  # copies in the compute type, which a micro-batch keeps
     ranks: Counter[str] = field(default_factory=Counter)  # by projection, summed over its parts
 
@@ -65,11 +67,16 @@ class Parts:
 
         sites = self._sites.get(None, ()) if is_last else ()
         return self._measure(
-            (each for each in declared(sample) if is_held(each.name)), {"lm_head": sample.lm_head}, sites, fsdp
+            (each for each in declared(sample) if is_held(each.name)),
+            {"lm_head": sample.lm_head} if is_last else {},
+            sites,
+            fsdp,
         )
 
     def _build_sample(self, degrees: Degrees) -> Decoder:
-        return Decoder(replace(self._spec, layers=tuple(self._kinds)), self._blueprint.runtime, Mesh.outline(degrees))
+        sample = Decoder(replace(self._spec, layers=tuple(self._kinds)), self._blueprint.runtime, Mesh.outline(degrees))
+        sample.compact(self._blueprint.quantize, self._blueprint.expected_codec)
+        return sample
 
     def _measure_layer(self, kind: LayerSpec, sites: Sites, degrees: Degrees, fsdp: bool) -> Part:
         layer = self._sample(degrees).model.layers[str(self._kinds.index(kind))]
@@ -103,12 +110,21 @@ class Parts:
             part.frozen_copy += elements * used_size
             if is_trained:
                 add_trained(shard, elements, is_cast=storage == "plain" and not scattered)
+        part.widened = max(map(self._widened, projections.values()), default=0) * compute.itemsize
         for name, piece, size in sites:
             part.ranks[name] += size.rank
             for shard in projections[name].factor_shards(piece, size.rank, size.is_shared):
                 part.weights += 4 * (elements := math.prod(shard.region.local_shape))
                 add_trained(shard, elements, is_cast=True)
         return part
+
+    def _widened(self, projection: Projection) -> int:
+        """Elements. Experts go one at a time, but for the grouped kernel, and decoding takes a block more."""
+        runtime, shape = self._blueprint.runtime, projection.shard.region.local_shape
+        if projection.storages.get("weight") in ("plain", runtime.dtype):
+            return 0
+        whole = math.prod(shape if runtime.experts == "torch_mm" else shape[-2:])
+        return whole + min(whole, BLOCK_ELEMENTS[runtime.device.type]) * bool(projection.codec)
 
 
 def others(ranks: int) -> float:

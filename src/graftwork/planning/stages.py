@@ -90,7 +90,7 @@ class Estimator:
         # The layer at work, and the next on its way.
         gathered = min(every_weight, ends.gathered + 3 * max(each.gathered for each in held))
         gathered = gathered if settings.parallel.reshard_after_forward else every_weight
-        process, decoded = _PROCESS_BYTES[self.runtime.device.type], max(map(self._decoded, self._specs(layers)))
+        process, decoded = _PROCESS_BYTES[self.runtime.device.type], max(each.widened for each in parts)
         working = process + gathered + max(each.whole_gradients for each in parts) + transient + decoded
         peak, cache = (
             weights + trained + moments + activations + working,
@@ -137,15 +137,6 @@ class Estimator:
         return (
             _SPAN_TENSORS * min(SPAN, self.work.sequence_tokens) * mixer.heads // self.degrees.tp * mixer.head_dim * 4
         )
-
-    def _decoded(self, layer: LayerSpec) -> int:
-        """Packed experts' gate and up, as one product takes them."""
-        moe, runtime = layer.feed_forward, self.runtime
-        if not (isinstance(moe, MoeSpec) and moe.packed):
-            return 0
-        at_once = 2 + moe.experts // self.degrees.ep * (runtime.experts == "torch_mm")
-        inner = moe.latent or self.blueprint.decoder.spec.hidden
-        return at_once * 2 * moe.width // self.degrees.expert_slices * inner * runtime.dtype.itemsize
 
     def _sent(self, layers: range, held: Sequence[Part], ends: Part) -> Traffic:
         """By the update. A rollout's forward passes come on top."""

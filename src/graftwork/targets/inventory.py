@@ -2,12 +2,16 @@
 
 import re
 from collections.abc import Mapping
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
+
+from pydantic import TypeAdapter, ValidationError
 
 from graftwork.errors import UserError
 from graftwork.hub import locate, read_json
 from graftwork.models.families import FAMILIES
+from graftwork.models.quantization import Scheme
 from graftwork.nn.adapter import Site
 from graftwork.targets.families import HF_LEAVES, NAMINGS, Stored
 from graftwork.targets.sizes import Sizes
@@ -52,6 +56,18 @@ class Inventory:
     def open(cls, model: str) -> Self:
         path = locate(model) / "config.json"
         return cls(read_json(path), path)
+
+    @property
+    def quantization_config(self) -> Any:
+        return self.config.get("quantization_config") or self.sizes.fields.get("quantization_config")
+
+    @cached_property
+    def scheme(self) -> Scheme | None:
+        """That config, if it is of a kind that is read."""
+        try:
+            return TypeAdapter(Scheme).validate_python(self.quantization_config)
+        except ValidationError:
+            return None
 
     @property
     def top_k(self) -> int:

@@ -21,21 +21,19 @@ from graftwork.parallel.shard import Held, Shard
 
 def is_scattered(shard: Shard, storage: Storage) -> bool:
     """FSDP leaves out experts that no other rank holds, and the small weights that it would round as it gathers."""
-    return shard.replicas.size > 1 and storage in ("plain", "packed")
+    return shard.replicas.size > 1 and storage not in ("exact", "fixed")
 
 
 class Fsdp:
-    def __init__(self, decoder: Decoder, reshard_after_forward: bool) -> None:
+    def __init__(self, decoder: Decoder, reshard_after_forward: bool, tunes_base: bool) -> None:
+        self._gathered_type = decoder.runtime.dtype if tunes_base else None  # a frozen weight travels as it is held
         self._decoder, self._reshard = decoder, reshard_after_forward
         self._units: dict[Any, bool] = {}  # module -> whether it is freed after its forward pass
         self._outside = {each.parameter for each in declared(decoder) if not is_scattered(each.shard, each.storage)}
         if torch.__version__ < "2.13" and any(
-            each.storage == "packed" and each.parameter not in self._outside for each in declared(decoder)
+            each.storage == torch.uint8 and each.parameter not in self._outside for each in declared(decoder)
         ):
-            raise UserError(
-                "FSDP shards packed experts from PyTorch 2.13 on. Upgrade, set quantize=none, or raise parallel.ep "
-                "to a multiple of dp."
-            )
+            raise UserError("FSDP shards quantised weights from PyTorch 2.13 on. Upgrade, or set quantize=none.")
         self._views: list[tuple[Any, nn.Parameter]] = []
 
     def shard(self, module: nn.Module) -> None:
@@ -92,7 +90,7 @@ class Fsdp:
             module,
             mesh=DeviceMesh.from_group(group.handle, "cuda" if runtime.device.type == "cuda" else "cpu"),
             reshard_after_forward=reshard,
-            mp_policy=MixedPrecisionPolicy(runtime.dtype, reduce_dtype=torch.float32, cast_forward_inputs=False),
+            mp_policy=MixedPrecisionPolicy(self._gathered_type, reduce_dtype=torch.float32, cast_forward_inputs=False),
             ignored_params=self._outside,
         )
         unit.set_gradient_divide_factor(1.0)  # a sum, not a mean

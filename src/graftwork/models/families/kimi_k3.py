@@ -1,22 +1,16 @@
-"""Kimi K3's text model: Kimi Linear with attention residuals, gated MLA, SiTU, and MXFP4 experts in a latent space."""
+"""Kimi K3's text model: Kimi Linear with attention residuals, gated MLA, SiTU, and experts in a latent space."""
 
 from dataclasses import replace
-from typing import ClassVar, Literal, Self
+from typing import ClassVar, Literal
 
-from pydantic import BaseModel, PositiveFloat, PositiveInt, model_validator
+from pydantic import PositiveFloat, PositiveInt
 
 from graftwork.models.families.kimi_linear import KimiLinear
 from graftwork.models.spec import DecoderSpec
 from graftwork.nn.delta_attention import DeltaAttentionSpec
 from graftwork.nn.latent_attention import LatentAttentionSpec
 from graftwork.nn.moe import MoeSpec
-from graftwork.ops import mxfp4
 from graftwork.ops.activation import Situ
-
-
-class Quantization(BaseModel):
-    quant_method: Literal["compressed-tensors"]
-    format: Literal["mxfp4-pack-quantized"]
 
 
 class KimiK3(KimiLinear):
@@ -30,14 +24,6 @@ class KimiK3(KimiLinear):
     routed_expert_hidden_size: PositiveInt
     latent_moe_use_norm: bool = False
     routed_scaling_factor: float = 1.0
-    quantization_config: Quantization | None = None
-
-    @model_validator(mode="after")
-    def _check_packing(self) -> Self:
-        for field in ("routed_expert_hidden_size", "moe_intermediate_size"):
-            if self.quantization_config and getattr(self, field) % mxfp4.GROUP:
-                raise ValueError(f"MXFP4 experts need a {field} that is a multiple of {mxfp4.GROUP}")
-        return self
 
     @property
     def activation(self) -> Situ:
@@ -55,7 +41,6 @@ class KimiK3(KimiLinear):
             name="block_sparse_moe",
             latent=self.routed_expert_hidden_size,
             latent_norm_eps=self.rms_norm_eps if self.latent_moe_use_norm else None,
-            packed=self.quantization_config is not None,
         )
 
     def decoder(self) -> DecoderSpec:

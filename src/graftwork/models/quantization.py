@@ -1,0 +1,44 @@
+"""The quantised checkpoints that are read, and what each weight of a frozen base is held as."""
+
+from typing import Annotated, Literal
+
+from pydantic import BaseModel, Field, PositiveInt
+
+from graftwork.config.settings import Quantize
+from graftwork.nn.weighted import Holding
+from graftwork.ops.codecs import MXFP4, NF4, Codec, fp8
+
+Role = Literal["projection", "router", "end"]  # an end is the embedding or the head
+
+
+class Mxfp4Scheme(BaseModel):
+    quant_method: Literal["compressed-tensors"]
+    format: Literal["mxfp4-pack-quantized"]
+
+    def expected(self, projection: str) -> Codec | None:
+        """For a plan, which has no tensors to go by."""
+        return MXFP4 if ".experts." in projection else None
+
+
+class Fp8Scheme(BaseModel):
+    quant_method: Literal["fp8"]
+    weight_block_size: tuple[PositiveInt, PositiveInt]
+    fmt: Literal["e4m3"] = "e4m3"
+    activation_scheme: Literal["dynamic"] = "dynamic"
+
+    def expected(self, projection: str) -> Codec | None:
+        return fp8(self.weight_block_size[1])
+
+
+Scheme = Annotated[Mxfp4Scheme | Fp8Scheme, Field(discriminator="quant_method")]
+
+
+def held_as(quantize: Quantize, role: Role, stored: Codec | None) -> Holding | None:
+    """None is the compute type. What the checkpoint has in four bits is never quantised a second time."""
+    if quantize == "none" or role == "router":
+        return None
+    narrow: Holding | None = None if quantize == "auto" else "bfloat16"
+    if role == "end":
+        return narrow
+    asked = {"mxfp4": MXFP4, "nf4": NF4}.get(quantize)
+    return stored if stored and (stored.bits == 4 or not asked) else asked or narrow

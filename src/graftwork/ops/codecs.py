@@ -1,0 +1,97 @@
+"""Quantised weights: a code of 4 or 8 bits for each value, and a scale for each group of a row's columns.
+
+Shapes: R rows, G groups. Codes are uint8 [R, G * bytes a group], two to a byte low nibble first. Scales are [R, G].
+"""
+
+from dataclasses import dataclass
+from functools import cache
+from statistics import NormalDist
+from typing import Literal
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+_ENCODED_AT_ONCE = 2**20  # values
+_E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
+
+
+@dataclass(frozen=True)
+class Codec:
+    name: Literal["mxfp4", "nf4", "fp8"]
+    bits: int
+    group: int
+    scale_type: torch.dtype  # uint8 holds an exponent
+
+    @property
+    def group_bytes(self) -> int:
+        return self.group * self.bits // 8
+
+    def groups(self, columns: range | slice) -> range:
+        """Those that the columns touch."""
+        return range(columns.start // self.group, -(-columns.stop // self.group))
+
+    def decode(self, codes: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
+        """[R, G * group]"""
+        by_byte, powers = _tables(self, dtype, codes.device)
+        values = by_byte.index_select(0, codes.flatten().int()).view(dtype).view(*scales.shape, self.group)
+        factors = powers[scales.int()] if self.scale_type == torch.uint8 else scales
+        return values.mul_(factors[..., None]).flatten(-2)
+
+    def encode(self, values: Tensor) -> tuple[Tensor, Tensor]:
+        """[..., columns], each rounded to the nearest level. Zeros fill the last group."""
+        assert self.bits == 4, "FP8 is only read"
+        rows = values.flatten(0, -2).split(max(1, _ENCODED_AT_ONCE // values.shape[-1]))
+        codes, scales = (
+            torch.cat(each).unflatten(0, values.shape[:-1]) for each in zip(*map(self._encode, rows), strict=True)
+        )
+        return codes, scales
+
+    def rounded(self, values: Tensor) -> Tensor:
+        """In fp32."""
+        return self.decode(*self.encode(values), torch.float32)[..., : values.shape[-1]]
+
+    def _encode(self, rows: Tensor) -> tuple[Tensor, Tensor]:
+        groups = F.pad(rows.float(), (0, -rows.shape[1] % self.group)).unflatten(1, (-1, self.group))
+        largest = groups.abs().amax(2)
+        if self.name == "mxfp4":  # the power of two that brings the largest into [4, 8), as the OCP standard has it
+            scales = (torch.frexp(largest).exponent + 124).clamp(1, 254).to(torch.uint8)
+            factors = torch.exp2(scales.float() - 127)
+        else:
+            scales = largest.to(self.scale_type)
+            factors = scales.float().where(scales > 0, 1)
+        levels, codes_by_size = _levels(self).sort(stable=True)
+        nearest = torch.bucketize(groups / factors[..., None], (levels[:-1] + levels[1:]) / 2, out_int32=True)
+        codes = codes_by_size.to(torch.uint8).index_select(0, nearest.flatten()).view(len(rows), -1, 2)
+        return codes[..., 0] | codes[..., 1] << 4, scales
+
+
+MXFP4 = Codec("mxfp4", 4, 32, torch.uint8)
+NF4 = Codec("nf4", 4, 64, torch.bfloat16)
+
+
+def fp8(group: int) -> Codec:
+    return Codec("fp8", 8, group, torch.float32)
+
+
+@cache
+def _levels(codec: Codec) -> Tensor:
+    """By code."""
+    if codec.name == "fp8":
+        return torch.arange(256, dtype=torch.uint8).view(torch.float8_e4m3fn).float()
+    if codec.name == "mxfp4":
+        return torch.tensor([*_E2M1, *(-each for each in _E2M1)])
+    # QLoRA's: evenly spaced quantiles of the normal distribution, seven below zero and eight above.
+    top, quantile = 1 - (1 / 30 + 1 / 32) / 2, NormalDist().inv_cdf
+    steps = [*(index / 7 for index in range(-7, 0)), *(index / 8 for index in range(9))]
+    return torch.tensor([quantile(0.5 + step * (top - 0.5)) / quantile(top) for step in steps])
+
+
+@cache
+def _tables(codec: Codec, dtype: torch.dtype, device: torch.device) -> tuple[Tensor, Tensor]:
+    """By byte: its values, two of them as one integer so that one look-up moves both; and its power of two."""
+    levels, codes = _levels(codec).to(dtype), torch.arange(256)
+    if codec.bits == 4:
+        pairs = torch.stack([levels[codes & 15], levels[codes >> 4]], dim=1)
+        levels = pairs.view(torch.int32 if dtype.itemsize == 2 else torch.int64).flatten()
+    return levels.to(device), torch.exp2(codes.double() - 127).where(codes < 255, torch.nan).to(device, dtype)
