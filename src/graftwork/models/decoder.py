@@ -156,7 +156,7 @@ class Decoder(nn.Module):
         scored = targets.tokens, self.spec.vocabulary, targets.kept, ranks
         if head.attached(use.slot) or (head.weight.requires_grad and torch.is_grad_enabled()):
             return recomputed_logprobs(lambda x, rows: head(x, use.at(rows)), hidden, *scored)
-        return frozen_head_logprobs(hidden, head.weight.to(hidden.dtype), *scored)
+        return frozen_head_logprobs(hidden, head.matrices(hidden.dtype), *scored)
 
     def _tempered(self, hidden: Tensor, temperatures: Tensor) -> Tensor:
         """The head is linear, so its small input is scaled instead of its logits."""

@@ -22,7 +22,7 @@ class Mxfp4Scheme(BaseModel):
 
 class Fp8Scheme(BaseModel):
     quant_method: Literal["fp8"]
-    weight_block_size: tuple[PositiveInt, PositiveInt]
+    weight_block_size: tuple[PositiveInt, Annotated[PositiveInt, Field(multiple_of=2)]]
     fmt: Literal["e4m3"] = "e4m3"
     activation_scheme: Literal["dynamic"] = "dynamic"
 

@@ -33,8 +33,9 @@ class Codec:
 
     def decode(self, codes: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
         """[R, G * group]"""
-        by_byte, powers = _tables(self, dtype, codes.device)
-        values = by_byte.index_select(0, codes.flatten().int()).view(dtype).view(*scales.shape, self.group)
+        table, powers = _tables(self, dtype, codes.device)
+        pairs = codes.flatten(0, -2).view(torch.uint16).long()
+        values = table.expand(len(pairs), -1).gather(1, pairs).view(dtype).view(*scales.shape, self.group)
         factors = powers[scales.int()] if self.scale_type == torch.uint8 else scales
         return values.mul_(factors[..., None]).flatten(-2)
 
@@ -89,9 +90,9 @@ def _levels(codec: Codec) -> Tensor:
 
 @cache
 def _tables(codec: Codec, dtype: torch.dtype, device: torch.device) -> tuple[Tensor, Tensor]:
-    """By byte: its values, two of them as one integer so that one look-up moves both; and its power of two."""
-    levels, codes = _levels(codec).to(dtype), torch.arange(256)
-    if codec.bits == 4:
-        pairs = torch.stack([levels[codes & 15], levels[codes >> 4]], dim=1)
-        levels = pairs.view(torch.int32 if dtype.itemsize == 2 else torch.int64).flatten()
-    return levels.to(device), torch.exp2(codes.double() - 127).where(codes < 255, torch.nan).to(device, dtype)
+    """By two bytes of codes, their values as one element, so that one look-up moves all. By byte, a power of two."""
+    shifts = torch.arange(0, 16, codec.bits)
+    values = _levels(codec).to(dtype)[torch.arange(2**16)[:, None] >> shifts & (2**codec.bits - 1)]
+    table = values.view({4: torch.int32, 8: torch.int64, 16: torch.complex128}[values[0].nbytes]).flatten()
+    exponents = torch.arange(256).double()
+    return table.to(device), torch.exp2(exponents - 127).where(exponents < 255, torch.nan).to(device, dtype)

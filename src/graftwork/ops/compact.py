@@ -44,8 +44,31 @@ class Compact:
         return whole
 
 
+def project(x: Tensor, weight: Tensor | Compact) -> Tensor:
+    """`x @ weight.T`, outside autograd."""
+    if isinstance(weight, Tensor):
+        return x @ weight.T
+    y = x.new_empty(len(x), weight.shape[0])
+    for rows in weight.blocks():
+        torch.mm(x, weight[rows].T, out=y[:, rows])
+    return y
+
+
+def project_back(dy: Tensor, weight: Tensor | Compact) -> Tensor:
+    """`dy @ weight`, outside autograd."""
+    if isinstance(weight, Tensor):
+        return dy @ weight
+    if dy.dtype != torch.float32:  # a sum over blocks would round at each
+        return dy @ weight.widened()
+    first, *others = weight.blocks()
+    dx = dy[:, first] @ weight[first]
+    for rows in others:
+        dx.addmm_(dy[:, rows], weight[rows])
+    return dx
+
+
 def compact_linear(x: Tensor, weight: Compact) -> Tensor:
-    """`x @ weight.T`, keeping nothing for the backward pass."""
+    """`project` under autograd, keeping nothing for the backward pass."""
     return _Product.apply(x, weight)
 
 
@@ -53,17 +76,9 @@ class _Product(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Compact) -> Tensor:
         ctx.weight = weight
-        products = [x @ weight[rows].T for rows in weight.blocks()]
-        return products[0] if len(products) == 1 else torch.cat(products, dim=1)
+        return project(x, weight)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, None]:
-        weight = ctx.weight
-        if dy.dtype != torch.float32:  # a sum over blocks would round at each
-            return dy @ weight.widened(), None
-        first, *others = weight.blocks()
-        dx = dy[:, first] @ weight[first]
-        for rows in others:
-            dx.addmm_(dy[:, rows], weight[rows])
-        return dx, None
+        return project_back(dy, ctx.weight), None

@@ -13,6 +13,7 @@ from torch.autograd.function import once_differentiable
 from torch.utils.checkpoint import checkpoint
 
 from graftwork.batch.targets import KeptTokens
+from graftwork.ops.compact import Compact, project, project_back
 from graftwork.parallel.group import ALONE, Group
 
 CHUNK_ELEMENTS = 2**25  # logits in one chunk: 128 MiB in fp32
@@ -73,7 +74,7 @@ def recomputed_logprobs(
 
 def frozen_head_logprobs(
     hidden: Tensor,
-    weight: Tensor,
+    weight: Tensor | Compact,
     targets: Tensor,
     vocabulary: int,
     kept: KeptTokens | None = None,
@@ -93,7 +94,7 @@ class _FrozenHead(torch.autograd.Function):
     def forward(
         ctx: Any,
         hidden: Tensor,
-        weight: Tensor,
+        weight: Tensor | Compact,
         targets: Tensor,
         vocabulary: int,
         kept: KeptTokens | None,
@@ -105,7 +106,7 @@ class _FrozenHead(torch.autograd.Function):
         logprobs = hidden.new_empty(len(hidden), dtype=torch.float32)
         descent = torch.empty_like(hidden) if with_gradient else None  # [N, H] minus d logprob / d hidden
         for rows in _chunks(len(hidden), vocabulary, group):
-            scores = _restrict((hidden[rows] @ weight.T).float(), kept, rows, columns)
+            scores = _restrict(project(hidden[rows], weight).float(), kept, rows, columns)
             if group.size == 1:
                 picked = torch.log_softmax(scores, 1, out=scores).gather(1, local[rows])
             else:
@@ -117,7 +118,7 @@ class _FrozenHead(torch.autograd.Function):
                 # Probabilities minus the one-hot target; expm1 keeps the digits of a confident prediction.
                 errors = scores.exp_()
                 errors.scatter_(1, local[rows], picked.expm1().where(is_here[rows], errors.gather(1, local[rows])))
-                torch.mm(errors.to(weight.dtype), weight, out=descent[rows])
+                descent[rows] = project_back(errors.to(weight.dtype), weight)
         ctx.save_for_backward(descent)
         return logprobs
 

@@ -124,7 +124,8 @@ class Parts:
         if projection.storages.get("weight") in ("plain", runtime.dtype):
             return 0
         whole = math.prod(shape if runtime.experts == "torch_mm" else shape[-2:])
-        return whole + min(whole, BLOCK_ELEMENTS[runtime.device.type]) * bool(projection.codec)
+        block = min(whole, BLOCK_ELEMENTS[runtime.device.type])
+        return (block if len(shape) == 2 and runtime.dtype.itemsize == 4 else whole) + block * bool(projection.codec)
 
 
 def others(ranks: int) -> float:
