@@ -28,7 +28,7 @@ for rank in range(0, degrees.world, degrees.world // degrees.pp):
     dist.init_process_group("fake", rank=rank, world_size=degrees.world, store=FakeStore())
     mesh._subgroup.cache_clear()
     groups = mesh.build_mesh(degrees, Group(dist.group.WORLD, rank, degrees.world), "fake", 60)
-    model = LocalModel(blueprint, groups, blueprint.tunes_base, blueprint.expected_codec)
+    model = LocalModel(blueprint, groups, blueprint.tunes_base, blueprint.expected_holding)
     with torch.device("meta"):
         model.attach(SLOT, blueprint.plan, blueprint.start_factors, trained=True)
     local = [each.to_local() if isinstance(each, DTensor) else each for each in model.decoder.parameters()]

@@ -102,7 +102,7 @@ def test_a_base_quantised_on_load_acts_as_its_rounded_weights(
 def test_a_bf16_checkpoint_held_in_bf16_gives_the_same_bits(model, tmp_path):
     folder = edited(model("granitemoe"), tmp_path / "bf16", lambda name, tensor: [(name, tensor.bfloat16())])
     found, expected = (
-        tiny.gradients(tiny.randomized(tiny.engine(folder, quantize=each)), BATCH) for each in ("bfloat16", "auto")
+        tiny.gradients(tiny.randomized(tiny.engine(folder, quantize=each)), BATCH) for each in ("bfloat16", "none")
     )
     torch.testing.assert_close(found, expected, atol=0, rtol=0)
 

@@ -19,6 +19,7 @@ _FIXED = ("algorithm", "tuning", "seed", "data.holdout", "data.shuffle", "train.
 _NOTED = (
     "dtype",
     "quantize",
+    "kernels",
     "optim.",
     "lora.dropout",
     "moe.aux_loss_coef",

@@ -1,10 +1,25 @@
 """What a forward pass must know about its flat tokens. It is always an argument, never global state."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple, Self
+from functools import cached_property
+from typing import Any, NamedTuple, Self, TypeVar
 
 from torch import Tensor
+
+Result = TypeVar("Result")
+
+
+class _OnePass:
+    def shared(self, key: Hashable, make: Callable[[], Result]) -> Result:
+        """What every layer would derive alike from this, made once."""
+        if key not in self._derived:
+            self._derived[key] = make()
+        return self._derived[key]
+
+    @cached_property
+    def _derived(self) -> dict[Hashable, Any]:
+        return {}
 
 
 class Segment(NamedTuple):
@@ -47,7 +62,7 @@ Recurrence = dict[int, tuple[Tensor, ...]]
 
 
 @dataclass(frozen=True)
-class CacheUse:
+class CacheUse(_OnePass):
     """Where the tokens' keys and values go, and what each attends to. Prefills come first among the tokens."""
 
     layers: Mapping[int, Sequence[Tensor]]  # layer -> what its mixer caches, each [heads, slots, width]
@@ -58,7 +73,7 @@ class CacheUse:
 
 
 @dataclass(frozen=True)
-class Layout:
+class Layout(_OnePass):
     positions: Tensor  # [tokens]
     context: tuple[Segment, ...] | CacheUse  # a tree in the tokens' order for training, a cache for sampling
     adapter: AdapterUse

@@ -18,6 +18,7 @@ from graftwork.checkpoint.stored_model import StoredModel
 from graftwork.errors import UserError
 from graftwork.models.decoder import Decoder
 from graftwork.models.source import ModelSource
+from graftwork.nn.weighted import Holding
 from graftwork.ops.codecs import Codec
 from graftwork.parallel.holdings import Holdings
 from graftwork.parallel.shard import Index
@@ -45,8 +46,8 @@ class BaseWeights:
         """Tensors of the model's towers, which are not loaded."""
         return list(self._pieces.skipped)
 
-    def codec(self, projection: str) -> Codec | None:
-        return self._pieces.codec(projection)
+    def holding(self, module: str) -> Holding | None:
+        return self._pieces.holding(module)
 
     def load(self, weights: Holdings, quantised: Mapping[str, Quantised]) -> str:
         """Fills what this rank holds, a block at a time. Returns a fingerprint of the config and all ranks' weights.

@@ -9,7 +9,7 @@ from graftwork.checkpoint.regions import FLOAT_TYPES, StoredTensor
 from graftwork.errors import UserError
 from graftwork.models.decoder import Decoder
 from graftwork.nn.linear import GroupedLinear
-from graftwork.ops.codecs import Codec
+from graftwork.nn.weighted import Holding
 from graftwork.parallel.shard import Box
 from graftwork.targets.families import Stored
 from graftwork.targets.inventory import Inventory
@@ -53,11 +53,14 @@ class Pieces:
                 raise UserError(f"{stored.path}: {name} is {stored.kind}; weights quantised so are not supported.")
             self.readable[name] = self._shaped(name, stored, piece.shape(shapes[piece.parameter]))
 
-    def codec(self, projection: str) -> Codec | None:
-        """That which all its tensors are stored in."""
-        stored = (self.stored[piece.tensor] for piece in self._by_parameter.get(f"{projection}.weight", ()))
-        codecs = {each.codec if isinstance(each, DecodedTensor) else None for each in stored}
-        return codecs.pop() if len(codecs) == 1 else None
+    def holding(self, module: str) -> Holding | None:
+        """That which all the tensors of its weight are stored in."""
+        stored = (self.stored[piece.tensor] for piece in self._by_parameter.get(f"{module}.weight", ()))
+        found: set[Holding | None] = {
+            each.codec if isinstance(each, DecodedTensor) else "bfloat16" if each.kind == "BF16" else None
+            for each in stored
+        }
+        return found.pop() if len(found) == 1 else None
 
     def _shaped(self, name: str, stored: Readable, wanted: tuple[int, ...]) -> Readable:
         """A vector may be stored with more axes of size 1, or with zeros after it."""

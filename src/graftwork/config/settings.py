@@ -229,6 +229,9 @@ class Settings(Section):
         "auto", "How a frozen base is held; auto keeps quantised weights as stored, and the rest in dtype"
     )
     device: Literal["auto", "cpu", "cuda"] = _setting("auto", "Where to compute")
+    kernels: Literal["auto", "compiled", "torch"] = _setting(
+        "auto", "graftwork's own kernels (C++ for fp32 on a CPU, Triton for bf16 on CUDA), or PyTorch's alone"
+    )
     seed: Count = _setting(0, "Fixes initialisation, data order, dropout and sampling")
     output: Text | None = _setting(None, "The run's folder. Unset: runs/MODEL-DATA")
     resume: bool = _setting(False, "Continue the run in output from its last whole checkpoint")

@@ -15,10 +15,11 @@ from graftwork.errors import UserError
 from graftwork.hub import recorded_name
 from graftwork.models.decoder import Decoder
 from graftwork.models.layouts import check_layout, stage_layers
-from graftwork.models.quantization import held_as
+from graftwork.models.quantization import held_as, worth_keeping
 from graftwork.models.source import ModelSource
 from graftwork.models.spec import DecoderSpec
 from graftwork.nn.adapter import Adapter, Factors, Site
+from graftwork.nn.weighted import Holding
 from graftwork.ops.codecs import Codec
 from graftwork.ops.runtime import Runtime, choose_runtime
 from graftwork.parallel import job
@@ -112,10 +113,11 @@ class Blueprint:
     def quantize(self) -> Quantize:
         return "none" if self.tunes_base else self.settings.quantize
 
-    def expected_codec(self, projection: str) -> Codec | None:
+    def expected_holding(self, module: str) -> Holding | None:
         """As the config implies. Loading goes by the tensors themselves."""
-        scheme = self.source.family.quantization_config
-        return scheme.expected(projection) if scheme else None
+        scheme, config = self.source.family.quantization_config, self.source.config
+        codec = scheme.expected(module) if scheme and ".layers." in module else None
+        return codec or ("bfloat16" if (config.get("dtype") or config.get("torch_dtype")) == "bfloat16" else None)
 
     def start_factors(self, site: Site) -> Factors:
         """Whole, so that no layout changes them."""
@@ -160,9 +162,11 @@ class Blueprint:
     def facts(self) -> dict[str, str]:
         """What a run will train, and with which kernels, for people to read."""
         decoder, runtime, total, trained = self.decoder, self.runtime, self.parameters, self.trainable_parameters
-        kernel = f", {runtime.experts} experts" if decoder.spec.moe else ""
+        kernel = f", {'compiled' if runtime.compiled else 'torch'} kernels"
+        kernel += f", {runtime.experts} experts" if decoder.spec.moe else ""
         kernel += f", {runtime.delta} delta rule" * decoder.spec.is_recurrent
-        holdings = {held_as(self.quantize, "projection", self.expected_codec(name)) for name in decoder.projections()}
+        stored = {worth_keeping(self.expected_holding(name), runtime) for name in decoder.projections()}
+        holdings = {held_as(self.quantize, "projection", each) for each in stored}
         if held := sorted(each.name if isinstance(each, Codec) else each for each in holdings if each):
             kernel += f", weights held in {' and '.join(held)}"
         return {

@@ -12,8 +12,7 @@ from graftwork.checkpoint.base import Quantised
 from graftwork.engine.blueprint import Blueprint
 from graftwork.models.decoder import Decoder
 from graftwork.nn.adapter import Factors, Site
-from graftwork.nn.weighted import declared, stored_type
-from graftwork.ops.codecs import Codec
+from graftwork.nn.weighted import Holding, declared, stored_type
 from graftwork.parallel.holdings import Holdings
 from graftwork.parallel.mesh import Mesh
 from graftwork.parallel.shard import Held
@@ -24,9 +23,9 @@ class LocalModel:
     """Making one gives the weights their memory. `loaded` also fills them."""
 
     def __init__(
-        self, blueprint: Blueprint, mesh: Mesh, tunes_base: bool, stored: Callable[[str], Codec | None]
+        self, blueprint: Blueprint, mesh: Mesh, tunes_base: bool, stored: Callable[[str], Holding | None]
     ) -> None:
-        """`stored` gives a projection's codec in the checkpoint."""
+        """`stored` gives what a module's weight is in the checkpoint."""
         parallel, runtime = blueprint.settings.parallel, blueprint.runtime
         self._blueprint, self.decoder = blueprint, Decoder(blueprint.decoder.spec, runtime, mesh)
         self.decoder.compact(blueprint.quantize, stored)
@@ -53,7 +52,7 @@ class LocalModel:
 
     @classmethod
     def loaded(cls, blueprint: Blueprint, mesh: Mesh, tunes_base: bool) -> Self:
-        model = cls(blueprint, mesh, tunes_base, blueprint.base.codec)
+        model = cls(blueprint, mesh, tunes_base, blueprint.base.holding)
         model._load()
         return model
 

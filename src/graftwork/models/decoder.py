@@ -15,7 +15,7 @@ from graftwork.batch.targets import Targets
 from graftwork.config.settings import Quantize, Recompute
 from graftwork.models.layer import Bank, Layer, picked
 from graftwork.models.layouts import stage_layers
-from graftwork.models.quantization import Role, held_as
+from graftwork.models.quantization import Role, held_as, worth_keeping
 from graftwork.models.spec import DecoderSpec
 from graftwork.nn.linear import Linear, Projection, Split
 from graftwork.nn.moe import Routing
@@ -23,8 +23,8 @@ from graftwork.nn.norm import RMSNorm
 from graftwork.nn.recompute import call
 from graftwork.nn.residual import ResidualMix
 from graftwork.nn.router import Router
-from graftwork.nn.weighted import Storage, Weighted, declared
-from graftwork.ops.codecs import Codec
+from graftwork.nn.weighted import Holding, Storage, Weighted, declared
+from graftwork.ops.devices import kernels_of
 from graftwork.ops.logprobs import frozen_head_logprobs, recomputed_logprobs
 from graftwork.ops.runtime import Runtime
 from graftwork.parallel.group import ALONE
@@ -76,6 +76,9 @@ class Decoder(nn.Module):
                 self.lm_head = Linear(spec.hidden, spec.vocabulary, self.mesh, Split("outputs", self.mesh.tensor))
         if spec.tied and self.mesh.is_last_stage:
             self.lm_head.weight = self.model.embed_tokens.weight
+        for module in self.modules():
+            if isinstance(module, Weighted):
+                module.kernels = kernels_of(runtime)
 
     def forward(
         self,
@@ -118,13 +121,14 @@ class Decoder(nn.Module):
         share = self.lm_head(self._tempered(hidden, temperatures), use)
         return self.mesh.tensor.join_columns(share, self.spec.vocabulary).float()
 
-    def compact(self, quantize: Quantize, stored: Callable[[str], Codec | None]) -> None:
-        """Sets how a frozen base is held. `stored` gives a projection's codec in the checkpoint."""
+    def compact(self, quantize: Quantize, stored: Callable[[str], Holding | None]) -> None:
+        """Sets how a frozen base is held. `stored` gives what a module's weight is in the checkpoint."""
         for path, module in self.named_modules():
             if isinstance(module, Projection | Embedding):
                 is_end = path in ("model.embed_tokens", "lm_head")
                 role: Role = "end" if is_end else "router" if isinstance(module, Router) else "projection"
-                if holding := held_as(quantize, role, stored(self._named(path))):
+                found = stored(self._named("model.embed_tokens" if is_end and self.spec.tied else path))
+                if holding := held_as(quantize, role, worth_keeping(found, self.runtime)):
                     module.hold_as(holding)
 
     def projections(self) -> dict[str, Projection]:
@@ -156,7 +160,7 @@ class Decoder(nn.Module):
         scored = targets.tokens, self.spec.vocabulary, targets.kept, ranks
         if head.attached(use.slot) or (head.weight.requires_grad and torch.is_grad_enabled()):
             return recomputed_logprobs(lambda x, rows: head(x, use.at(rows)), hidden, *scored)
-        return frozen_head_logprobs(hidden, head.matrices(hidden.dtype), *scored)
+        return frozen_head_logprobs(hidden, head.matrices(hidden.dtype), *scored, head.kernels)
 
     def _tempered(self, hidden: Tensor, temperatures: Tensor) -> Tensor:
         """The head is linear, so its small input is scaled instead of its logits."""

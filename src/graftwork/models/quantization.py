@@ -7,6 +7,7 @@ from pydantic import BaseModel, Field, PositiveInt
 from graftwork.config.settings import Quantize
 from graftwork.nn.weighted import Holding
 from graftwork.ops.codecs import MXFP4, NF4, Codec, fp8
+from graftwork.ops.runtime import Runtime
 
 Role = Literal["projection", "router", "end"]  # an end is the embedding or the head
 
@@ -33,12 +34,18 @@ class Fp8Scheme(BaseModel):
 Scheme = Annotated[Mxfp4Scheme | Fp8Scheme, Field(discriminator="quant_method")]
 
 
-def held_as(quantize: Quantize, role: Role, stored: Codec | None) -> Holding | None:
+def worth_keeping(stored: Holding | None, runtime: Runtime) -> Holding | None:
+    """The CPU's compiled products read bf16 as fast as fp32. PyTorch's would widen a copy for each."""
+    return None if stored == "bfloat16" and not runtime.reads_narrow_weights else stored
+
+
+def held_as(quantize: Quantize, role: Role, stored: Holding | None) -> Holding | None:
     """None is the compute type. What the checkpoint has in four bits is never quantised a second time."""
     if quantize == "none" or role == "router":
         return None
-    narrow: Holding | None = None if quantize == "auto" else "bfloat16"
+    if quantize == "auto":
+        return stored if role == "projection" or stored == "bfloat16" else None
     if role == "end":
-        return narrow
+        return "bfloat16"
     asked = {"mxfp4": MXFP4, "nf4": NF4}.get(quantize)
-    return stored if stored and (stored.bits == 4 or not asked) else asked or narrow
+    return stored if isinstance(stored, Codec) and (stored.bits == 4 or not asked) else asked or "bfloat16"

@@ -62,7 +62,7 @@ class LowRank(nn.Module):
     ) -> None:
         super().__init__()
         self.a, self.b = (
-            nn.Parameter(shard.region.take(factor).to(device, torch.float32))
+            nn.Parameter(shard.region.take(factor).to(device, torch.float32).contiguous())
             for factor, shard in zip((whole.a, whole.b), shards, strict=True)
         )
         self.held = Held(self.a, shards[0]), Held(self.b, shards[1])

@@ -11,11 +11,8 @@ import torch
 from torch import Tensor, nn
 
 from graftwork.batch.layout import CacheUse, Layout
-from graftwork.nn.linear import Linear, Split
+from graftwork.nn.linear import Linear, Split, project
 from graftwork.nn.norm import RMSNorm
-from graftwork.ops.attention import tree_attention
-from graftwork.ops.cached_attention import cached_attention
-from graftwork.ops.rotary import rotate
 from graftwork.ops.runtime import Runtime
 from graftwork.parallel.degrees import Degrees
 from graftwork.parallel.mesh import Mesh
@@ -85,16 +82,17 @@ class Attention(nn.Module):
 
     def forward(self, x: Tensor, layout: Layout, recompute: bool) -> Tensor:
         """It keeps little beyond what its projections give, so `recompute` has nothing to cover."""
-        spec, x = self.spec, self.ranks.enter(x)
-        q, k, v = (
-            projection(x, layout.adapter).unflatten(1, (-1, spec.head_dim))
-            for projection in (self.q_proj, self.k_proj, self.v_proj)
-        )
-        angles = layout.positions[:, None, None] * self.frequencies
-        cos, sin = ((wave * spec.rope.magnitude).to(x.dtype) for wave in (angles.cos(), angles.sin()))
-        q, k = rotate(self.q_norm(q), cos, sin), rotate(self.k_norm(k), cos, sin)
+        spec, kernels = self.spec, self.o_proj.kernels
+        projected = project(self.ranks.enter(x), layout.adapter, self.q_proj, self.k_proj, self.v_proj)
+        q, k, v = (each.unflatten(1, (-1, spec.head_dim)) for each in projected)
+        cos, sin = layout.shared(spec.rope, lambda: self._waves(layout.positions, x.dtype))
+        q, k = kernels.rotate(self.q_norm(q), cos, sin), kernels.rotate(self.k_norm(k), cos, sin)
         if isinstance(layout.context, CacheUse):
-            mixed = cached_attention(q, k, v, layout.context, self.layer, spec.scale, spec.window)
+            mixed = kernels.cached_attention(q, k, v, layout.context, self.layer, spec.scale, spec.window)
         else:
-            mixed = tree_attention(q, k, v, layout.context, spec.scale, spec.window)
+            mixed = kernels.tree_attention(q, k, v, layout.context, spec.scale, spec.window)
         return self.o_proj(mixed.flatten(1), layout.adapter)
+
+    def _waves(self, positions: Tensor, dtype: torch.dtype) -> list[Tensor]:
+        angles = positions[:, None, None] * self.frequencies
+        return [(wave * self.spec.rope.magnitude).to(dtype) for wave in (angles.cos(), angles.sin())]

@@ -12,18 +12,16 @@ from dataclasses import replace
 from typing import Literal, NamedTuple, cast
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from graftwork.batch.layout import AdapterUse
 from graftwork.nn.adapter import WHOLE, Factors, LowRank, Site
 from graftwork.nn.weighted import Holding, Weighted
 from graftwork.ops.codecs import Codec
-from graftwork.ops.compact import Compact, compact_linear
+from graftwork.ops.compact import Compact
 from graftwork.ops.grouped import Routes, grouped_linear
-from graftwork.ops.low_rank import LowRankTerm
+from graftwork.ops.low_rank import Adapted, LowRankTerm
 from graftwork.ops.runtime import GroupedKernel
-from graftwork.ops.streamed_experts import StackedProjection
 from graftwork.parallel.group import ALONE, Group
 from graftwork.parallel.mesh import Mesh
 from graftwork.parallel.shard import Region, Shard
@@ -121,13 +119,17 @@ class Linear(Projection):
             self.declare("bias", replace(self.shard, region=Region((out_features,), self.shard.region.spans[:1])))
 
     def forward(self, x: Tensor, use: AdapterUse) -> Tensor:
-        weight = self.matrices(x.dtype)
-        y = F.linear(x, weight) if isinstance(weight, Tensor) else compact_linear(x, weight)
-        for term in self.terms(use, x.dtype):
-            # The scale goes on the rank-r product, the smallest tensor in both directions.
-            y.addmm_(F.linear(term.drop(x), term.a) * term.scale, term.b.T)
+        return project(x, use, self)[0]
+
+    def finish(self, y: Tensor) -> Tensor:
         y = self._summed.leave(y)
-        return y + cast(Tensor, self.bias).to(x.dtype) if "bias" in self.shards else y
+        return y + cast(Tensor, self.bias).to(y.dtype) if "bias" in self.shards else y
+
+
+def project(x: Tensor, use: AdapterUse, *linears: Linear) -> list[Tensor]:
+    """Projections of one input, which a kernel may run as one."""
+    adapted = [Adapted.of(each.matrices(x.dtype), each.terms(use, x.dtype)) for each in linears]
+    return [each.finish(y) for each, y in zip(linears, linears[0].kernels.project(x, adapted), strict=True)]
 
 
 class GroupedLinear(Projection):
@@ -152,16 +154,11 @@ class GroupedLinear(Projection):
     def forward(self, x: Tensor, routes: Routes, use: AdapterUse, kernel: GroupedKernel) -> Tensor:
         y = grouped_linear(x, self.matrices(x.dtype), routes, kernel)
         for term in self.terms(use, x.dtype):
-            low = grouped_linear(term.drop(x), term.a, routes, kernel) * term.scale
-            y[:, term.columns] += grouped_linear(low, term.b, routes, kernel)
+            y = self.kernels.add_grouped_update(y, x, term, routes, kernel)
         return y
 
-    def stacked(self, use: AdapterUse, dtype: torch.dtype) -> StackedProjection:
+    def stacked(self, use: AdapterUse, dtype: torch.dtype) -> Adapted:
         matrices = self.matrices(dtype)
         each = matrices.shape[0], -1, -1
         terms = [replace(term, a=term.a.expand(each), b=term.b.expand(each)) for term in self.terms(use, dtype)]
-        return (
-            StackedProjection(matrices, terms)
-            if isinstance(matrices, Tensor)
-            else StackedProjection(None, terms, matrices)
-        )
+        return Adapted.of(matrices, terms)

@@ -7,7 +7,7 @@ from typing import Self
 from torch import Tensor, nn
 
 from graftwork.batch.layout import AdapterUse
-from graftwork.nn.linear import Linear, Split
+from graftwork.nn.linear import Linear, Split, project
 from graftwork.nn.recompute import call
 from graftwork.ops.activation import Activation
 from graftwork.ops.runtime import Runtime
@@ -50,4 +50,5 @@ class Mlp(nn.Module):
         return call(self._transform, self.ranks.enter(x), use, recompute=recompute), None
 
     def _transform(self, x: Tensor, use: AdapterUse) -> Tensor:
-        return self.down_proj(self.activation(self.gate_proj(x, use), self.up_proj(x, use)), use)
+        gate, up = project(x, use, self.gate_proj, self.up_proj)
+        return self.down_proj(self.down_proj.kernels.activate(self.activation, gate, up), use)

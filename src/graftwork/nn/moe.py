@@ -24,7 +24,6 @@ from graftwork.nn.router import Router, SigmoidRouting
 from graftwork.ops.activation import Activation
 from graftwork.ops.grouped import Routes
 from graftwork.ops.runtime import ExpertKernel, Runtime
-from graftwork.ops.streamed_experts import streamed_experts
 from graftwork.parallel.degrees import Degrees
 from graftwork.parallel.dispatch import AllToAll, Dispatcher
 from graftwork.parallel.hybridep import HybridEp
@@ -97,11 +96,13 @@ class Experts(nn.Module):
     def forward(self, x: Tensor, gates: Tensor, routes: Routes, use: AdapterUse) -> Tensor:
         if use.noise is not None:
             use = replace(use, noise=draw(use.noise[routes.tokens], self.first + routes.experts))
+        kernels = self.down_proj.kernels
         if self.kernel == "streamed":
             gate_up, down = self.gate_up_proj.stacked(use, x.dtype), self.down_proj.stacked(use, x.dtype)
-            return streamed_experts(x, gates, routes, gate_up, down, self.activation)
-        pre = self.gate_up_proj(routes.gather(x), routes, use, self.kernel)
-        return routes.combine(self.down_proj(self.activation(*pre.chunk(2, dim=1)), routes, use, self.kernel), gates)
+            return kernels.streamed_experts(x, gates, routes, gate_up, down, self.activation)
+        pre = self.gate_up_proj(kernels.gather(x, routes), routes, use, self.kernel)
+        rows = self.down_proj(self.activation(*pre.chunk(2, dim=1)), routes, use, self.kernel)
+        return kernels.combine(rows, gates, routes)
 
 
 class Moe(nn.Module):

@@ -3,7 +3,6 @@
 from torch import Tensor
 
 from graftwork.nn.weighted import Weighted
-from graftwork.ops.norm import rms_norm
 from graftwork.parallel.group import ALONE, Group
 from graftwork.parallel.mesh import Mesh
 from graftwork.parallel.shard import Region, Shard
@@ -17,4 +16,4 @@ class RMSNorm(Weighted):
         self.eps = eps
 
     def forward(self, x: Tensor) -> Tensor:
-        return rms_norm(x, self.weight.to(x.dtype), self.eps)
+        return self.kernels.rms_norm(x, self.weight.to(x.dtype), self.eps)

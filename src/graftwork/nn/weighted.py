@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from graftwork.ops.codecs import Codec
+from graftwork.ops.kernels import PLAIN, Kernels
 from graftwork.parallel.shard import Shard
 
 # plain: in the compute type, or fp32 while it is trained. exact: small, always fp32, and outside FSDP.
@@ -25,6 +26,7 @@ class Weighted(nn.Module):
     """The facts are kept on the module, since FSDP replaces the parameters."""
 
     weight: nn.Parameter
+    kernels: Kernels = PLAIN  # the decoder sets its runtime's
 
     def __init__(self) -> None:
         super().__init__()

@@ -10,14 +10,19 @@ from graftwork.batch.layout import CacheUse, DecodeBlock
 from graftwork.ops.attention import attend_to_path
 
 
+def write_cache(k: Tensor, v: Tensor, cache: CacheUse, layer: int) -> tuple[Tensor, Tensor]:
+    """Returns the layer's keys and values, [V, slots, D].
+
+    All tokens are written before any reads, so a prompt can continue one that is prefilled in the same pass.
+    """
+    keys, values = cache.layers[layer]
+    return keys.index_copy_(1, cache.slots, k.transpose(0, 1)), values.index_copy_(1, cache.slots, v.transpose(0, 1))
+
+
 def cached_attention(
     q: Tensor, k: Tensor, v: Tensor, cache: CacheUse, layer: int, scale: float, window: int | None
 ) -> Tensor:
-    """Writes all tokens before any reads, so a prompt can continue one that is prefilled in the same pass."""
-    keys, values = cache.layers[layer]  # [V, slots, D]
-    keys.index_copy_(1, cache.slots, k.transpose(0, 1))
-    values.index_copy_(1, cache.slots, v.transpose(0, 1))
-
+    keys, values = write_cache(k, v, cache, layer)
     queries = iter(q.split([*(each.length for each in cache.prefills), *(len(each.cells) for each in cache.decodes)]))
     outputs = []
     for _, path in cache.prefills:

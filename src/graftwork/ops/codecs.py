@@ -39,6 +39,10 @@ class Codec:
         factors = powers[scales.int()] if self.scale_type == torch.uint8 else scales
         return values.mul_(factors[..., None]).flatten(-2)
 
+    def values_by_byte(self) -> Tensor:
+        """[256, values in a byte] in fp32, before their scale."""
+        return _levels(self)[torch.arange(256)[:, None] >> torch.arange(0, 8, self.bits) & (2**self.bits - 1)]
+
     def encode(self, values: Tensor) -> tuple[Tensor, Tensor]:
         """[..., columns], each rounded to the nearest level. Zeros fill the last group."""
         assert self.bits == 4, "FP8 is only read"

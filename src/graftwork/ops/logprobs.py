@@ -13,7 +13,8 @@ from torch.autograd.function import once_differentiable
 from torch.utils.checkpoint import checkpoint
 
 from graftwork.batch.targets import KeptTokens
-from graftwork.ops.compact import Compact, project, project_back
+from graftwork.ops.compact import Compact
+from graftwork.ops.kernels import PLAIN, Kernels
 from graftwork.parallel.group import ALONE, Group
 
 CHUNK_ELEMENTS = 2**25  # logits in one chunk: 128 MiB in fp32
@@ -79,6 +80,7 @@ def frozen_head_logprobs(
     vocabulary: int,
     kept: KeptTokens | None = None,
     group: Group = ALONE,
+    kernels: Kernels = PLAIN,
 ) -> Tensor:
     """For a head [V, H] with nothing to train. Its twin is `recomputed_logprobs`.
 
@@ -86,7 +88,19 @@ def frozen_head_logprobs(
     The backward pass only scales it.
     """
     with_gradient = torch.is_grad_enabled() and hidden.requires_grad
-    return _FrozenHead.apply(hidden, weight, targets, vocabulary, kept, group, with_gradient)
+    return _FrozenHead.apply(hidden, weight, targets, vocabulary, kept, group, kernels, with_gradient)
+
+
+def _score_share(
+    logits: Tensor, local: Tensor, is_here: Tensor, group: Group, with_errors: bool
+) -> tuple[Tensor, Tensor]:
+    """As `Kernels.score_rows`, for this rank's share of the vocabulary."""
+    logit, log_total = _combine(logits.gather(1, local) * is_here, logits.logsumexp(1, keepdim=True), group)
+    picked = logit - log_total
+    if with_errors:
+        logits.sub_(log_total).exp_()
+        logits.scatter_(1, local, picked.expm1().where(is_here, logits.gather(1, local)))
+    return picked.squeeze(1), logits
 
 
 class _FrozenHead(torch.autograd.Function):
@@ -99,6 +113,7 @@ class _FrozenHead(torch.autograd.Function):
         vocabulary: int,
         kept: KeptTokens | None,
         group: Group,
+        kernels: Kernels,
         with_gradient: bool,
     ) -> Tensor:
         columns = group.share(vocabulary)
@@ -106,19 +121,14 @@ class _FrozenHead(torch.autograd.Function):
         logprobs = hidden.new_empty(len(hidden), dtype=torch.float32)
         descent = torch.empty_like(hidden) if with_gradient else None  # [N, H] minus d logprob / d hidden
         for rows in _chunks(len(hidden), vocabulary, group):
-            scores = _restrict(project(hidden[rows], weight).float(), kept, rows, columns)
+            logits = _restrict(kernels.multiply(hidden[rows], weight), kept, rows, columns)
             if group.size == 1:
-                picked = torch.log_softmax(scores, 1, out=scores).gather(1, local[rows])
+                logprobs[rows], errors = kernels.score_rows(logits, local[rows, 0], with_gradient)
             else:
-                own = scores.gather(1, local[rows]) * is_here[rows]
-                logit, log_total = _combine(own, scores.logsumexp(1, keepdim=True), group)
-                picked, scores = logit - log_total, scores.sub_(log_total)
-            logprobs[rows] = picked.squeeze(1)
+                logprobs[rows], errors = _score_share(logits.float(), local[rows], is_here[rows], group, with_gradient)
             if descent is not None:
-                # Probabilities minus the one-hot target; expm1 keeps the digits of a confident prediction.
-                errors = scores.exp_()
-                errors.scatter_(1, local[rows], picked.expm1().where(is_here[rows], errors.gather(1, local[rows])))
-                descent[rows] = project_back(errors.to(weight.dtype), weight)
+                descent[rows] = kernels.multiply_back(errors.to(weight.dtype), weight)
+            del logits, errors  # before the next chunk's are made
         ctx.save_for_backward(descent)
         return logprobs
 
@@ -126,4 +136,4 @@ class _FrozenHead(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, d_logprobs: Tensor) -> tuple[Tensor | None, ...]:
         (descent,) = ctx.saved_tensors
-        return (descent * -d_logprobs[:, None]).to(descent.dtype), *[None] * 6
+        return (descent * -d_logprobs[:, None]).to(descent.dtype), *[None] * 7

@@ -1,5 +1,6 @@
 """The one place that picks the device, the compute type and the kernels."""
 
+import logging
 from dataclasses import dataclass
 from importlib.util import find_spec
 from typing import Literal
@@ -8,8 +9,11 @@ import torch
 
 from graftwork.config.settings import Settings
 from graftwork.errors import UserError
+from graftwork.ops.cpu.library import build_problem
 from graftwork.parallel import hybridep
 from graftwork.parallel.degrees import Degrees
+
+log = logging.getLogger(__name__)
 
 GroupedKernel = Literal["torch_mm", "loop"]
 ExpertKernel = Literal["torch_mm", "loop", "streamed"]
@@ -23,6 +27,11 @@ class Runtime:
     experts: ExpertKernel
     dispatcher: Literal["all_to_all", "hybridep"] = "all_to_all"
     delta: DeltaKernel = "chunked"
+    compiled: bool = False  # the device's own kernels run, and not PyTorch's alone
+
+    @property
+    def reads_narrow_weights(self) -> bool:
+        return self.compiled and self.device.type == "cpu"
 
     @property
     def dtype_name(self) -> str:
@@ -44,7 +53,23 @@ def choose_runtime(settings: Settings, supposed_gpu: bool = False) -> Runtime:
     device, dtype = torch.device("cuda" if on_cuda else "cpu"), torch.bfloat16 if bfloat16 else torch.float32
     # fla multiplies fp32 inputs in TF32, so it is left to bf16 runs.
     delta: DeltaKernel = "fla" if on_cuda and bfloat16 and (supposed_gpu or find_spec("fla")) else "chunked"
-    return Runtime(device, dtype, experts, _dispatcher(settings, on_cuda, bfloat16, supposed_gpu), delta)
+    dispatcher = _dispatcher(settings, on_cuda, bfloat16, supposed_gpu)
+    return Runtime(device, dtype, experts, dispatcher, delta, _is_compiled(settings, on_cuda, bfloat16, supposed_gpu))
+
+
+def _is_compiled(settings: Settings, on_cuda: bool, bfloat16: bool, supposed: bool) -> bool:
+    if settings.kernels == "torch":
+        return False
+    if on_cuda != bfloat16:
+        if settings.kernels == "compiled":
+            raise UserError("kernels=compiled needs dtype=float32 on a CPU, and dtype=bfloat16 on CUDA.")
+        return False
+    problem = (None if supposed or find_spec("triton") else "Triton is not installed") if on_cuda else build_problem()
+    if problem and settings.kernels == "compiled":
+        raise UserError(f"kernels=compiled, but {problem}. Mend that, or set kernels=torch.")
+    if problem:
+        log.warning("Running on PyTorch's kernels, which are slower: %s. kernels=torch silences this.", problem)
+    return not problem
 
 
 def _dispatcher(settings: Settings, on_cuda: bool, bfloat16: bool, supposed: bool) -> Literal["all_to_all", "hybridep"]:

@@ -6,78 +6,61 @@ the input, the gate/up pre-activation and the rank-r products. Its twin is the `
 Shapes: T tokens, K experts a token, N = T * K routed rows, E experts, H hidden, I intermediate.
 """
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator
 from itertools import accumulate, islice
-from typing import Any, Self, cast
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from graftwork.ops.activation import Activation
-from graftwork.ops.compact import Compact
 from graftwork.ops.grouped import Routes
-from graftwork.ops.low_rank import LowRankTerm
+from graftwork.ops.low_rank import Adapted, emptied
 
 
-@dataclass(frozen=True)
-class StackedProjection:
-    weight: Tensor | None  # [E, out, in]
-    terms: Sequence[LowRankTerm]
-    compact: Compact | None = None  # in place of the weight
+def _new_products(stack: Adapted, rows: int) -> list[Tensor]:
+    return [term.a.new_empty(rows, term.a.shape[1]) for term in stack.terms]
 
-    @property
-    def matrices(self) -> Tensor | Compact:
-        return cast(Tensor, self.weight) if self.compact is None else self.compact
 
-    @property
-    def tensors(self) -> list[Tensor | None]:
-        return [self.weight, *(factor for term in self.terms for factor in (term.a, term.b))]
+def _forward(
+    stack: Adapted, expert: int, rows: slice, x: Tensor, products: list[Tensor], out: Tensor | None = None
+) -> Tensor:
+    y = torch.mm(x, stack.matrices[expert].T, out=out)
+    for term, product in zip(stack.terms, products, strict=True):
+        low = torch.mm(term.drop(x, rows), term.a[expert].T, out=product[rows])
+        y[:, term.columns].addmm_(low, term.b[expert].T, alpha=term.scale)
+    return y
 
-    def holding(self, tensors: Iterator[Any]) -> Self:
-        """The same projection over the next `tensors`, which come in the order of `self.tensors`."""
-        weight = next(tensors)
-        return replace(
-            self, weight=weight, terms=[replace(term, a=next(tensors), b=next(tensors)) for term in self.terms]
-        )
 
-    def new_products(self, rows: int) -> list[Tensor]:
-        return [term.a.new_empty(rows, term.a.shape[1]) for term in self.terms]
-
-    def forward(self, expert: int, rows: slice, x: Tensor, products: list[Tensor], out: Tensor | None = None) -> Tensor:
-        y = torch.mm(x, self.matrices[expert].T, out=out)
-        for term, product in zip(self.terms, products, strict=True):
-            low = torch.mm(term.drop(x, rows), term.a[expert].T, out=product[rows])
-            y[:, term.columns].addmm_(low, term.b[expert].T, alpha=term.scale)
-        return y
-
-    def backward(self, expert: int, rows: slice, x: Tensor, products: list[Tensor], dy: Tensor, grads: Self) -> Tensor:
-        """Returns the gradient of x, and writes this expert's into those tensors of `grads` that are not None."""
-        dx = dy @ self.matrices[expert]
-        if grads.weight is not None:
-            torch.mm(dy.T, x, out=grads.weight[expert])
-        for term, product, grad in zip(self.terms, products, grads.terms, strict=True):
-            dy_part = dy[:, term.columns]
-            d_low = (dy_part @ term.b[expert]).mul_(term.scale)
-            mask = None if term.dropout is None else term.dropout.mask(x, rows)
-            if grad.b is not None:
-                grad.b[expert].addmm_(dy_part.T, product[rows], alpha=term.scale)
-            if grad.a is not None:
-                torch.mm(d_low.T, x if mask is None else x * mask, out=grad.a[expert])
-            if mask is None:
-                dx.addmm_(d_low, term.a[expert])
-            else:
-                dx.addcmul_(d_low @ term.a[expert], mask)
-        return dx
+def _backward(
+    stack: Adapted, expert: int, rows: slice, x: Tensor, products: list[Tensor], dy: Tensor, grads: Adapted
+) -> Tensor:
+    """Returns the gradient of x, and writes this expert's into those tensors of `grads` that are not None."""
+    dx = dy @ stack.matrices[expert]
+    if grads.weight is not None:
+        torch.mm(dy.T, x, out=grads.weight[expert])
+    for term, product, grad in zip(stack.terms, products, grads.terms, strict=True):
+        dy_part = dy[:, term.columns]
+        d_low = (dy_part @ term.b[expert]).mul_(term.scale)
+        mask = None if term.dropout is None else term.dropout.mask(x, rows)
+        if grad.b is not None:
+            grad.b[expert].addmm_(dy_part.T, product[rows], alpha=term.scale)
+        if grad.a is not None:
+            torch.mm(d_low.T, x if mask is None else x * mask, out=grad.a[expert])
+        if mask is None:
+            dx.addmm_(d_low, term.a[expert])
+        else:
+            dx.addcmul_(d_low @ term.a[expert], mask)
+    return dx
 
 
 def streamed_experts(
     x: Tensor,
     gates: Tensor,
     routes: Routes,
-    gate_up: StackedProjection,
-    down: StackedProjection,
+    gate_up: Adapted,
+    down: Adapted,
     activation: Activation,
 ) -> Tensor:
     """x [T, H] and fp32 gates [T, K] -> [T, H], summed in fp32."""
@@ -96,27 +79,25 @@ class _Streamed(torch.autograd.Function):
     def forward(
         ctx: Any,
         routes: Routes,
-        gate_up: StackedProjection,
-        down: StackedProjection,
+        gate_up: Adapted,
+        down: Adapted,
         activation: Activation,
         x: Tensor,
         gates: Tensor,
         *parameters: Tensor | None,
     ) -> Tensor:
         pre = x.new_empty(len(gates), gate_up.matrices.shape[1])  # [N, 2I]
-        up_products, down_products = gate_up.new_products(len(gates)), down.new_products(len(gates))
+        up_products, down_products = _new_products(gate_up, len(gates)), _new_products(down, len(gates))
         total = x.new_zeros(len(x), down.matrices.shape[1], dtype=torch.float32)
         for expert, rows in _expert_rows(routes):
             tokens = routes.tokens[rows]
-            gate_up.forward(expert, rows, x.index_select(0, tokens), up_products, out=pre[rows])
+            _forward(gate_up, expert, rows, x.index_select(0, tokens), up_products, out=pre[rows])
             # Gating before the down projection spares the backward pass that projection's output.
             hidden = activation(*pre[rows].chunk(2, dim=1)).mul_(gates[rows])
-            total.index_add_(0, tokens, down.forward(expert, rows, hidden, down_products).float())
+            total.index_add_(0, tokens, _forward(down, expert, rows, hidden, down_products).float())
 
         ctx.save_for_backward(x, gates, pre, *up_products, *down_products, *parameters)
-        # Tensors are kept by `save_for_backward` alone, so that recomputation can free them.
-        nothing = iter([None] * len(parameters))
-        ctx.parts = routes, gate_up.holding(nothing), down.holding(nothing), activation
+        ctx.parts = routes, *emptied([gate_up, down]), activation
         return total.to(x.dtype)
 
     @staticmethod
@@ -136,9 +117,9 @@ class _Streamed(torch.autograd.Function):
             tokens = routes.tokens[rows]
             hidden, pull_back = activation.replay(pre[rows])
             dy = d_total.index_select(0, tokens)
-            d_gated = down.backward(expert, rows, hidden * gates[rows], down_products, dy, down_grads)
+            d_gated = _backward(down, expert, rows, hidden * gates[rows], down_products, dy, down_grads)
             torch.sum(hidden.mul_(d_gated), 1, keepdim=True, out=d_gates[rows])
             d_pre = pull_back(d_gated.mul_(gates[rows]))
-            d_rows = gate_up.backward(expert, rows, x.index_select(0, tokens), up_products, d_pre, up_grads)
+            d_rows = _backward(gate_up, expert, rows, x.index_select(0, tokens), up_products, d_pre, up_grads)
             dx.index_add_(0, tokens, d_rows.float())
         return None, None, None, None, dx.to(x.dtype), d_gates, *up_grads.tensors, *down_grads.tensors

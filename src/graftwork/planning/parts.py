@@ -75,7 +75,7 @@ class Parts:
 
     def _build_sample(self, degrees: Degrees) -> Decoder:
         sample = Decoder(replace(self._spec, layers=tuple(self._kinds)), self._blueprint.runtime, Mesh.outline(degrees))
-        sample.compact(self._blueprint.quantize, self._blueprint.expected_codec)
+        sample.compact(self._blueprint.quantize, self._blueprint.expected_holding)
         return sample
 
     def _measure_layer(self, kind: LayerSpec, sites: Sites, degrees: Degrees, fsdp: bool) -> Part:
@@ -122,6 +122,9 @@ class Parts:
         """Elements. Experts go one at a time, but for the grouped kernel, and decoding takes a block more."""
         runtime, shape = self._blueprint.runtime, projection.shard.region.local_shape
         if projection.storages.get("weight") in ("plain", runtime.dtype):
+            return 0
+        is_grouped = len(shape) == 3 and runtime.experts != "streamed"
+        if runtime.reads_narrow_weights and not is_grouped and not self._blueprint.settings.lora.dropout:
             return 0
         whole = math.prod(shape if runtime.experts == "torch_mm" else shape[-2:])
         block = min(whole, BLOCK_ELEMENTS[runtime.device.type])

@@ -1,0 +1,105 @@
+"""Dense projections and routed experts under autograd, on the compiled products.
+
+Shapes: T tokens, N routed rows, H hidden, I intermediate.
+"""
+
+from collections.abc import Sequence
+from itertools import islice
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from graftwork.ops.activation import Activation
+from graftwork.ops.cpu import products, rowwise
+from graftwork.ops.cpu.products import Rows
+from graftwork.ops.grouped import Routes
+from graftwork.ops.low_rank import Adapted, emptied
+
+
+def project(x: Tensor, projections: Sequence[Adapted]) -> Sequence[Tensor]:
+    """Several projections of one input. Its gradient is a single product."""
+    if not torch.is_grad_enabled():
+        return _project(x.contiguous(), projections)[0]
+    return _Projections.apply(projections, x.contiguous(), *(each for p in projections for each in p.tensors))
+
+
+def _project(x: Tensor, projections: Sequence[Adapted]) -> tuple[list[Tensor], list[Tensor]]:
+    outputs = [x.new_empty(x.shape[0], each.matrices.shape[0]) for each in projections]
+    return outputs, products.forward(Rows(x), projections, [Rows(each) for each in outputs])
+
+
+class _Projections(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, projections: Sequence[Adapted], x: Tensor, *parameters: Tensor | None) -> tuple[Tensor, ...]:
+        outputs, lows = _project(x, projections)
+        ctx.save_for_backward(x if lows or any(ctx.needs_input_grad[2:]) else None, *parameters, *lows)
+        ctx.projections = emptied(projections)
+        return tuple(outputs)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, *d_outputs: Tensor) -> tuple[Tensor | None, ...]:
+        saved = iter(ctx.saved_tensors)
+        x, projections = next(saved), [each.holding(saved) for each in ctx.projections]
+        d_rows, width = [Rows(each.contiguous()) for each in d_outputs], projections[0].matrices.shape[1]
+        dx = d_outputs[0].new_empty(len(d_rows[0]), width) if ctx.needs_input_grad[1] else None
+        inputs, d_inputs = (None if each is None else Rows(each) for each in (x, dx))
+        d_factors = iter(products.backward(inputs, projections, list(saved), d_rows, d_inputs))
+        gradients: list[Tensor | None] = [None, dx]
+        for projection, dy in zip(projections, d_outputs, strict=True):
+            gradients.append(dy.T @ x if ctx.needs_input_grad[len(gradients)] else None)
+            gradients += islice(d_factors, 2 * len(projection.terms))
+        return tuple(gradients)
+
+
+def experts(
+    x: Tensor, gates: Tensor, routes: Routes, gate_up: Adapted, down: Adapted, activation: Activation
+) -> Tensor:
+    """As `streamed_experts`, for frozen weights. Rows are gathered as they are read, and summed as they are written."""
+    sorted_gates = gates.flatten().index_select(0, routes.order)
+    parameters = *gate_up.tensors, *down.tensors
+    return _Experts.apply(routes, gate_up, down, activation, x.contiguous(), sorted_gates, *parameters)
+
+
+class _Experts(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        routes: Routes,
+        gate_up: Adapted,
+        down: Adapted,
+        activation: Activation,
+        x: Tensor,
+        gates: Tensor,
+        *parameters: Tensor | None,
+    ) -> Tensor:
+        pre = x.new_empty(len(gates), gate_up.matrices.shape[1])  # [N, 2I]
+        total = x.new_zeros(len(x), down.matrices.shape[1])
+        lows = products.forward(Rows(x, routes.tokens), [gate_up], [Rows(pre)], routes.ends)
+        hidden = rowwise.gated(activation, pre, gates)
+        lows += products.forward(Rows(hidden), [down], [Rows(total, routes.tokens)], routes.ends)
+        ctx.save_for_backward(x, gates, pre, *parameters, *lows)
+        ctx.parts = routes, *emptied([gate_up, down]), activation
+        return total
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, d_total: Tensor) -> tuple[Tensor | None, ...]:
+        routes, gate_up, down, activation = ctx.parts
+        saved = iter(ctx.saved_tensors)
+        x, gates, pre = islice(saved, 3)
+        gate_up, down = gate_up.holding(saved), down.holding(saved)
+        up_lows, down_lows = list(islice(saved, len(gate_up.terms))), list(saved)
+        tokens, ends = routes.tokens, routes.ends
+
+        hidden = Rows(rowwise.gated(activation, pre, gates)) if down.terms else None
+        d_hidden, dx = pre.new_empty(len(pre), down.matrices.shape[2]), torch.zeros_like(x)
+        d_down = products.backward(
+            hidden, [down], down_lows, [Rows(d_total.contiguous(), tokens)], Rows(d_hidden), ends
+        )
+        del hidden
+        d_pre, d_gates = rowwise.gated_backward(activation, pre, gates, d_hidden)
+        d_up = products.backward(Rows(x, tokens), [gate_up], up_lows, [Rows(d_pre)], Rows(dx, tokens), ends)
+        return None, None, None, None, dx, d_gates, None, *d_up, None, *d_down

@@ -1,0 +1,92 @@
+"""The operations that modules call, in PyTorch alone. A device's own kernels override them, and have these as twins."""
+
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from graftwork.batch.layout import CacheUse, Segment
+from graftwork.ops.activation import Activation
+from graftwork.ops.attention import tree_attention
+from graftwork.ops.cached_attention import cached_attention
+from graftwork.ops.compact import Compact, compact_linear, project, project_back
+from graftwork.ops.grouped import Routes, grouped_linear
+from graftwork.ops.low_rank import Adapted, LowRankTerm
+from graftwork.ops.norm import rms_norm
+from graftwork.ops.rotary import rotate
+from graftwork.ops.runtime import GroupedKernel
+from graftwork.ops.streamed_experts import streamed_experts
+
+
+class Kernels:
+    def project(self, x: Tensor, projections: Sequence[Adapted]) -> Sequence[Tensor]:
+        """Several projections of one input."""
+        outputs = []
+        for each in projections:
+            weight = each.matrices
+            outputs.append(y := F.linear(x, weight) if isinstance(weight, Tensor) else compact_linear(x, weight))
+            for term in each.terms:
+                # The scale goes on the rank-r product, the smallest tensor in both directions.
+                y.addmm_(F.linear(term.drop(x), term.a) * term.scale, term.b.T)
+        return outputs
+
+    def multiply(self, x: Tensor, weight: Tensor | Compact) -> Tensor:
+        """`x @ weight.T`, outside autograd."""
+        return project(x, weight)
+
+    def multiply_back(self, dy: Tensor, weight: Tensor | Compact) -> Tensor:
+        """`dy @ weight`, outside autograd."""
+        return project_back(dy, weight)
+
+    def score_rows(self, logits: Tensor, targets: Tensor, with_errors: bool) -> tuple[Tensor, Tensor]:
+        """Each target's log-probability in fp32. With `with_errors`, also the probabilities minus the one-hot target.
+
+        It may overwrite the logits.
+        """
+        scores = logits.float()
+        picked = torch.log_softmax(scores, 1, out=scores).gather(1, targets[:, None])
+        if with_errors:  # expm1 keeps the digits of a confident prediction
+            scores.exp_().scatter_(1, targets[:, None], picked.expm1())
+        return picked.squeeze(1), scores
+
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        return rms_norm(x, weight, eps)
+
+    def rotate(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        return rotate(x, cos, sin)
+
+    def activate(self, activation: Activation, gate: Tensor, up: Tensor) -> Tensor:
+        return activation(gate, up)
+
+    def tree_attention(
+        self, q: Tensor, k: Tensor, v: Tensor, segments: Sequence[Segment], scale: float, window: int | None
+    ) -> Tensor:
+        return tree_attention(q, k, v, segments, scale, window)
+
+    def cached_attention(
+        self, q: Tensor, k: Tensor, v: Tensor, cache: CacheUse, layer: int, scale: float, window: int | None
+    ) -> Tensor:
+        return cached_attention(q, k, v, cache, layer, scale, window)
+
+    def streamed_experts(
+        self, x: Tensor, gates: Tensor, routes: Routes, gate_up: Adapted, down: Adapted, activation: Activation
+    ) -> Tensor:
+        return streamed_experts(x, gates, routes, gate_up, down, activation)
+
+    def gather(self, x: Tensor, routes: Routes) -> Tensor:
+        return routes.gather(x)
+
+    def combine(self, rows: Tensor, gates: Tensor, routes: Routes) -> Tensor:
+        return routes.combine(rows, gates)
+
+    def add_grouped_update(
+        self, y: Tensor, x: Tensor, term: LowRankTerm, routes: Routes, kernel: GroupedKernel
+    ) -> Tensor:
+        """Adds each expert's low-rank update to y, in place."""
+        low = grouped_linear(term.drop(x), term.a, routes, kernel) * term.scale
+        y[:, term.columns] += grouped_linear(low, term.b, routes, kernel)
+        return y
+
+
+PLAIN = Kernels()
