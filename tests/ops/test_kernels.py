@@ -5,31 +5,20 @@ import tiny
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from twins import assert_twins, random, trees, value_and_gradients
 
 from graftwork.batch.layout import Segment
 from graftwork.batch.noise import draw
 from graftwork.ops import logprobs
 from graftwork.ops.activation import ACTIVATIONS
-from graftwork.ops.attention import tree_attention
+from graftwork.ops.cpu.kernels import CpuKernels
 from graftwork.ops.grouped import Routes, grouped_linear
+from graftwork.ops.kernels import PLAIN
 from graftwork.ops.low_rank import Dropout
 from graftwork.ops.norm import plain_rms_norm, rms_norm
 from graftwork.ops.rotary import plain_rotate, rotate
 
-
-def random(*shape, dtype=torch.float32):
-    return torch.randn(*shape, generator=torch.Generator().manual_seed(sum(shape))).to(dtype)
-
-
-def value_and_gradients(function, *inputs):
-    inputs = [each.clone().requires_grad_() for each in inputs]
-    output = function(*inputs)
-    grads = torch.autograd.grad(output, inputs, random(*output.shape, dtype=output.dtype))
-    return {str(index): each.float() for index, each in enumerate((output.detach(), *grads))}
-
-
-def assert_twins(fast, plain, *inputs, tolerance=1e-5):
-    tiny.assert_close(value_and_gradients(fast, *inputs), value_and_gradients(plain, *inputs), tolerance)
+EACH_SET = pytest.mark.parametrize("kernels", [PLAIN, CpuKernels()], ids=["torch", "compiled"])
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 2e-2)])
@@ -59,13 +48,7 @@ def test_routes_are_summed_in_fp32():
     assert routes.combine(rows, torch.ones(1, 3)).item() == 1
 
 
-@st.composite
-def trees(draw):
-    lengths = draw(st.lists(st.sampled_from([1, 2, 9, 30]), min_size=1, max_size=5))
-    return [Segment(length, draw(st.sampled_from([None, *range(index)]))) for index, length in enumerate(lengths)]
-
-
-def assert_attention_equals_one_mask(segments, window):
+def assert_attention_equals_one_mask(kernels, segments, window):
     paths, size = [], 0
     for segment in segments:
         paths.append([*([] if segment.parent is None else paths[segment.parent]), *range(size, size + segment.length)])
@@ -81,22 +64,25 @@ def assert_attention_equals_one_mask(segments, window):
         return torch.einsum("hqk,khd->qhd", scores.softmax(-1), v)
 
     inputs = random(size, 4, 8), random(size, 2, 8), random(size, 2, 8).flip(0, 2)
-    actual = value_and_gradients(lambda *qkv: tree_attention(*qkv, segments, 0.4, window), *inputs)
+    actual = value_and_gradients(lambda *qkv: kernels.tree_attention(*qkv, segments, 0.4, window), *inputs)
     torch.testing.assert_close(actual, value_and_gradients(plain, *inputs), atol=2e-5, rtol=1e-4)
 
 
+@EACH_SET
 @given(trees(), st.sampled_from([None, 1, 4, 20]))
-def test_attention_over_a_tree(segments, window):
-    assert_attention_equals_one_mask(segments, window)
+def test_attention_over_a_tree(kernels, segments, window):
+    assert_attention_equals_one_mask(kernels, segments, window)
 
 
+@EACH_SET
 @pytest.mark.parametrize("window", [None, 100, 600])
-def test_attention_past_one_block_of_queries(window):
-    assert_attention_equals_one_mask([Segment(700, None), Segment(530, 0)], window)
+def test_attention_past_one_block_of_queries(kernels, window):
+    assert_attention_equals_one_mask(kernels, [Segment(700, None), Segment(530, 0)], window)
 
 
+@EACH_SET
 @pytest.mark.parametrize("chunk", [1, 200, 2**25])
-def test_chunked_logprobs(monkeypatch, chunk):
+def test_chunked_logprobs(monkeypatch, kernels, chunk):
     monkeypatch.setattr(logprobs, "CHUNK_ELEMENTS", chunk)
     hidden, weight, targets = random(11, 6), random(50, 6), torch.arange(11) * 4
 
@@ -106,7 +92,7 @@ def test_chunked_logprobs(monkeypatch, chunk):
     def recomputed(hidden, weight):
         return logprobs.recomputed_logprobs(lambda x, _: x @ weight.T, hidden, targets, 50)
 
-    assert_twins(lambda hidden: logprobs.frozen_head_logprobs(hidden, weight, targets, len(weight)), plain, hidden)
+    assert_twins(lambda x: logprobs.frozen_head_logprobs(x, weight, targets, 50, kernels=kernels), plain, hidden)
     assert_twins(recomputed, plain, hidden, weight)
 
 

@@ -36,7 +36,7 @@ Scheme = Annotated[Mxfp4Scheme | Fp8Scheme, Field(discriminator="quant_method")]
 
 def worth_keeping(stored: Holding | None, runtime: Runtime) -> Holding | None:
     """The CPU's compiled products read bf16 as fast as fp32. PyTorch's would widen a copy for each."""
-    return None if stored == "bfloat16" and not runtime.reads_narrow_weights else stored
+    return None if stored == "bfloat16" and not runtime.compiled_on_cpu else stored
 
 
 def held_as(quantize: Quantize, role: Role, stored: Holding | None) -> Holding | None:

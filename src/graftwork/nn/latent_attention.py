@@ -17,7 +17,7 @@ from graftwork.batch.layout import AdapterUse, CacheUse, Layout, Segment
 from graftwork.nn.linear import Linear, Split
 from graftwork.nn.norm import RMSNorm
 from graftwork.nn.recompute import call
-from graftwork.ops.attention import attend_to_path, tree_attention
+from graftwork.ops.attention import attend_to_path
 from graftwork.ops.cached_attention import decode_attention
 from graftwork.ops.runtime import Runtime
 from graftwork.parallel.degrees import Degrees
@@ -99,7 +99,8 @@ class LatentAttention(nn.Module):
 
     def _tree(self, queries: Tensor, latents: Tensor, segments: Sequence[Segment], use: AdapterUse) -> Tensor:
         k, v = self._keys_and_values(latents, use)
-        return tree_attention(self._queries(queries, use), k, v, segments, self.scale, None).flatten(1)
+        q = self._queries(queries, use)
+        return self.o_proj.kernels.tree_attention(q, k, v, segments, self.scale, None).flatten(1)
 
     def _cached(self, queries: Tensor, latents: Tensor, cache: CacheUse, use: AdapterUse) -> Tensor:
         (stored,) = cache.layers[self.layer]  # [1, slots, R + S]

@@ -41,6 +41,7 @@ class Projection(Weighted):
         """`region` is of [out, in] or [experts, out, in], before the split. `parts` names equal blocks of `out`."""
         super().__init__()
         self.adapters = nn.ModuleDict()  # slot -> part -> LowRank
+        self._attached: dict[str | None, dict[str, LowRank]] = {}  # the same, quicker to read for every token
         self.parts, self.split = tuple(parts), split
         place = split.ranks.rank // split.copies.size, split.ranks.size // split.copies.size
         region = region.cut(-2, *place, blocks=len(parts) or 1) if split.side == "outputs" else region.cut(-1, *place)
@@ -94,13 +95,12 @@ class Projection(Weighted):
 
     def attach(self, slot: str, site: Site, whole: Factors, dropout: float, device: torch.device) -> LowRank:
         low_rank = LowRank(site, whole, self.factor_shards(site.part, whole.rank, whole.is_shared), dropout, device)
-        self.adapters[slot] = nn.ModuleDict(self.attached(slot) | {site.part: low_rank})
+        self._attached[slot] = self.attached(slot) | {site.part: low_rank}
+        self.adapters[slot] = nn.ModuleDict(self._attached[slot])
         return low_rank
 
     def attached(self, slot: str | None) -> dict[str, LowRank]:
-        if slot is None or slot not in self.adapters:
-            return {}
-        return cast(dict[str, LowRank], dict(self.adapters[slot].named_children()))
+        return self._attached.get(slot, {})
 
     def terms(self, use: AdapterUse, dtype: torch.dtype) -> list[LowRankTerm]:
         attached = self.attached(use.slot)
@@ -121,14 +121,18 @@ class Linear(Projection):
     def forward(self, x: Tensor, use: AdapterUse) -> Tensor:
         return project(x, use, self)[0]
 
+    def adapted(self, use: AdapterUse, dtype: torch.dtype) -> Adapted:
+        return Adapted.of(self.matrices(dtype), self.terms(use, dtype))
+
     def finish(self, y: Tensor) -> Tensor:
+        """From this rank's product to the projection's output."""
         y = self._summed.leave(y)
         return y + cast(Tensor, self.bias).to(y.dtype) if "bias" in self.shards else y
 
 
 def project(x: Tensor, use: AdapterUse, *linears: Linear) -> list[Tensor]:
     """Projections of one input, which a kernel may run as one."""
-    adapted = [Adapted.of(each.matrices(x.dtype), each.terms(use, x.dtype)) for each in linears]
+    adapted = [each.adapted(use, x.dtype) for each in linears]
     return [each.finish(y) for each, y in zip(linears, linears[0].kernels.project(x, adapted), strict=True)]
 
 

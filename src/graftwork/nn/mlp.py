@@ -50,5 +50,5 @@ class Mlp(nn.Module):
         return call(self._transform, self.ranks.enter(x), use, recompute=recompute), None
 
     def _transform(self, x: Tensor, use: AdapterUse) -> Tensor:
-        gate, up = project(x, use, self.gate_proj, self.up_proj)
-        return self.down_proj(self.down_proj.kernels.activate(self.activation, gate, up), use)
+        (gate, up), down = project(x, use, self.gate_proj, self.up_proj), self.down_proj
+        return down.finish(down.kernels.project_activated(self.activation, gate, up, down.adapted(use, x.dtype)))

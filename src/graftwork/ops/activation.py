@@ -82,14 +82,14 @@ class _Situ(torch.autograd.Function):
 
 Activation = GatedActivation | Situ
 
-_SWIGLU = GatedActivation(F.silu, _aten.silu_backward.grad_input)
+SWIGLU = GatedActivation(F.silu, _aten.silu_backward.grad_input)
 _TANH_GEGLU = GatedActivation(
     partial(F.gelu, approximate="tanh"), partial(_aten.gelu_backward.grad_input, approximate="tanh")
 )
 # By the names that `hidden_act` takes.
 ACTIVATIONS = {
-    "silu": _SWIGLU,
-    "swish": _SWIGLU,
+    "silu": SWIGLU,
+    "swish": SWIGLU,
     "gelu": GatedActivation(F.gelu, _aten.gelu_backward.grad_input),
     "gelu_new": _TANH_GEGLU,
     "gelu_pytorch_tanh": _TANH_GEGLU,

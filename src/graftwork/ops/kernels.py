@@ -31,6 +31,9 @@ class Kernels:
                 y.addmm_(F.linear(term.drop(x), term.a) * term.scale, term.b.T)
         return outputs
 
+    def project_activated(self, activation: Activation, gate: Tensor, up: Tensor, down: Adapted) -> Tensor:
+        return self.project(activation(gate, up), [down])[0]
+
     def multiply(self, x: Tensor, weight: Tensor | Compact) -> Tensor:
         """`x @ weight.T`, outside autograd."""
         return project(x, weight)
@@ -55,9 +58,6 @@ class Kernels:
 
     def rotate(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         return rotate(x, cos, sin)
-
-    def activate(self, activation: Activation, gate: Tensor, up: Tensor) -> Tensor:
-        return activation(gate, up)
 
     def tree_attention(
         self, q: Tensor, k: Tensor, v: Tensor, segments: Sequence[Segment], scale: float, window: int | None

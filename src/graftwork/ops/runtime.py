@@ -30,7 +30,7 @@ class Runtime:
     compiled: bool = False  # the device's own kernels run, and not PyTorch's alone
 
     @property
-    def reads_narrow_weights(self) -> bool:
+    def compiled_on_cpu(self) -> bool:
         return self.compiled and self.device.type == "cpu"
 
     @property

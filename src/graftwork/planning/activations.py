@@ -10,7 +10,7 @@ from graftwork.nn.delta_attention import DeltaAttentionSpec
 from graftwork.nn.latent_attention import LatentAttentionSpec
 from graftwork.nn.mlp import MlpSpec
 from graftwork.nn.moe import MoeSpec
-from graftwork.ops.activation import Activation, Situ
+from graftwork.ops.activation import SWIGLU, Activation, Situ
 from graftwork.ops.delta_rule import SPAN
 from graftwork.ops.runtime import Runtime
 from graftwork.parallel.degrees import Degrees
@@ -61,12 +61,8 @@ class Kept:
         )
         normed = 0 if spec.qk_norm_eps is None else self.norm(queries + keys)
         inputs = self._input(self.decoder.hidden, spec.name, "q_proj", "k_proj", "v_proj")
-        return (
-            inputs
-            + normed
-            + (2 * queries + 2 * keys + spec.head_dim) * self._size
-            + self._input(queries, spec.name, "o_proj")
-        )
+        output = self._input(queries, spec.name, "o_proj", is_kept=self.runtime.compiled)
+        return inputs + normed + (2 * queries + 2 * keys) * self._size + output
 
     def _latent(self, spec: LatentAttentionSpec, selective: bool) -> float:
         heads, name, query = spec.heads // self.degrees.tp, spec.name, spec.query_rank or 0
@@ -95,6 +91,8 @@ class Kept:
             return self.decoder.hidden * self._size * (not input_is_kept)
         width = spec.width / self.degrees.tp
         inputs = self._input(self.decoder.hidden, name, "gate_proj", "up_proj", is_kept=input_is_kept)
+        if self.runtime.compiled_on_cpu and spec.activation == SWIGLU and not self.drops:
+            return inputs + 2 * width * self._size + self._input(width, name, "down_proj", is_kept=True)
         return inputs + self._activation(spec.activation, width) + self._input(width, name, "down_proj")
 
     def _activation(self, activation: Activation, width: float) -> float:

@@ -124,7 +124,7 @@ class Parts:
         if projection.storages.get("weight") in ("plain", runtime.dtype):
             return 0
         is_grouped = len(shape) == 3 and runtime.experts != "streamed"
-        if runtime.reads_narrow_weights and not is_grouped and not self._blueprint.settings.lora.dropout:
+        if runtime.compiled_on_cpu and not is_grouped and not self._blueprint.settings.lora.dropout:
             return 0
         whole = math.prod(shape if runtime.experts == "torch_mm" else shape[-2:])
         block = min(whole, BLOCK_ELEMENTS[runtime.device.type])

@@ -20,7 +20,10 @@ _TASKS_A_THREAD = 4
 def attend(q: Tensor, k: Tensor, v: Tensor, paths: Paths, scale: float, window: int | None) -> Tensor:
     """q [T, Q, D], k and v [rows, G, D] -> [T, Q, D]"""
     q, k, v = (each if each.stride(2) == 1 else each.contiguous() for each in (q, k, v))
-    return _Attention.apply(q, k, v, paths, scale, window)
+    if torch.is_grad_enabled():
+        return _Attention.apply(q, k, v, paths, scale, window)
+    _run([q, k, v, output := q.new_empty(q.shape)], None, paths, scale, window)
+    return output
 
 
 class _Attention(torch.autograd.Function):
@@ -41,7 +44,7 @@ class _Attention(torch.autograd.Function):
         return *gradients, None, None, None
 
 
-def _run(tensors: list[Tensor], log_totals: Tensor, paths: Paths, scale: float, window: int | None) -> None:
+def _run(tensors: list[Tensor], log_totals: Tensor | None, paths: Paths, scale: float, window: int | None) -> None:
     q, k, v, *_ = tensors
     assert k.shape == v.shape and q.shape[2] == k.shape[2] and q.shape[1] % k.shape[1] == 0
     # In the backward pass a family's runs add to the same keys, so one thread takes them all.
@@ -50,7 +53,8 @@ def _run(tensors: list[Tensor], log_totals: Tensor, paths: Paths, scale: float, 
     heads = [field for each in tensors for field in (each.data_ptr(), *each.stride()[:2])] + [0] * 12
     sizes = k.shape[1], q.shape[1] // k.shape[1], q.shape[2], window or longest
     work = runs.ctypes.data, paths.steps.data_ptr(), longest, bounds.ctypes.data, len(bounds) - 1
-    call("attention", _JOB.pack(*heads[:12], log_totals.data_ptr(), *sizes, scale, *work, *heads[12:24]))
+    totals = 0 if log_totals is None else log_totals.data_ptr()
+    call("attention", _JOB.pack(*heads[:12], totals, *sizes, scale, *work, *heads[12:24]))
 
 
 @lru_cache(maxsize=8)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from graftwork.batch.layout import CacheUse, Segment
-from graftwork.ops.activation import Activation
+from graftwork.ops.activation import SWIGLU, Activation
 from graftwork.ops.cached_attention import write_cache
 from graftwork.ops.compact import Compact
 from graftwork.ops.cpu import products, projection, rowwise
@@ -25,6 +25,11 @@ class CpuKernels(Kernels):
         if x.ndim != 2 or any(each.drops for each in projections):
             return super().project(x, projections)
         return projection.project(x, projections)
+
+    def project_activated(self, activation: Activation, gate: Tensor, up: Tensor, down: Adapted) -> Tensor:
+        if activation != SWIGLU or down.drops:
+            return super().project_activated(activation, gate, up, down)
+        return projection.project_swiglu(gate, up, down)
 
     def streamed_experts(
         self, x: Tensor, gates: Tensor, routes: Routes, gate_up: Adapted, down: Adapted, activation: Activation
@@ -49,15 +54,10 @@ class CpuKernels(Kernels):
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         if weight.requires_grad and torch.is_grad_enabled():
             return super().rms_norm(x, weight, eps)
-        return rowwise.Norm.apply(x.contiguous(), weight.contiguous(), eps)
+        return rowwise.rms_norm(x.contiguous(), weight.contiguous(), eps)
 
     def rotate(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-        return rowwise.Rotation.apply(x.contiguous(), cos.contiguous(), sin.contiguous(), 1.0)
-
-    def activate(self, activation: Activation, gate: Tensor, up: Tensor) -> Tensor:
-        if activation != rowwise.SWIGLU:
-            return super().activate(activation, gate, up)
-        return rowwise.Swiglu.apply(gate.contiguous(), up.contiguous())
+        return rowwise.rotate(x.contiguous(), cos.contiguous(), sin.contiguous(), 1.0)
 
     def tree_attention(
         self, q: Tensor, k: Tensor, v: Tensor, segments: Sequence[Segment], scale: float, window: int | None

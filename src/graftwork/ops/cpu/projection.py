@@ -5,7 +5,7 @@ Shapes: T tokens, N routed rows, H hidden, I intermediate.
 
 from collections.abc import Sequence
 from itertools import islice
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -30,6 +30,24 @@ def _project(x: Tensor, projections: Sequence[Adapted]) -> tuple[list[Tensor], l
     return outputs, products.forward(Rows(x), projections, [Rows(each) for each in outputs])
 
 
+def _project_back(
+    x: Tensor | None,
+    projections: Sequence[Adapted],
+    lows: Sequence[Tensor],
+    d_outputs: Sequence[Tensor],
+    needed: Sequence[bool],
+) -> list[Tensor | None]:
+    """The gradients of x and of each projection's tensors. Those of x and of the weights only where `needed`."""
+    d_rows, width = [Rows(each.contiguous()) for each in d_outputs], projections[0].matrices.shape[1]
+    dx = d_outputs[0].new_empty(len(d_rows[0]), width) if needed[0] else None
+    inputs, d_inputs = (None if each is None else Rows(each) for each in (x, dx))
+    d_factors, gradients = iter(products.backward(inputs, projections, lows, d_rows, d_inputs)), [dx]
+    for projection, dy in zip(projections, d_outputs, strict=True):
+        gradients.append(dy.T @ x if x is not None and needed[len(gradients)] else None)
+        gradients += islice(d_factors, 2 * len(projection.terms))
+    return gradients
+
+
 class _Projections(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, projections: Sequence[Adapted], x: Tensor, *parameters: Tensor | None) -> tuple[Tensor, ...]:
@@ -43,15 +61,33 @@ class _Projections(torch.autograd.Function):
     def backward(ctx: Any, *d_outputs: Tensor) -> tuple[Tensor | None, ...]:
         saved = iter(ctx.saved_tensors)
         x, projections = next(saved), [each.holding(saved) for each in ctx.projections]
-        d_rows, width = [Rows(each.contiguous()) for each in d_outputs], projections[0].matrices.shape[1]
-        dx = d_outputs[0].new_empty(len(d_rows[0]), width) if ctx.needs_input_grad[1] else None
-        inputs, d_inputs = (None if each is None else Rows(each) for each in (x, dx))
-        d_factors = iter(products.backward(inputs, projections, list(saved), d_rows, d_inputs))
-        gradients: list[Tensor | None] = [None, dx]
-        for projection, dy in zip(projections, d_outputs, strict=True):
-            gradients.append(dy.T @ x if ctx.needs_input_grad[len(gradients)] else None)
-            gradients += islice(d_factors, 2 * len(projection.terms))
-        return tuple(gradients)
+        return None, *_project_back(x, projections, list(saved), d_outputs, ctx.needs_input_grad[1:])
+
+
+def project_swiglu(gate: Tensor, up: Tensor, down: Adapted) -> Tensor:
+    """Keeps gate and up alone, and forms the projection's input again in the backward pass."""
+    gate, up = gate.contiguous(), up.contiguous()
+    if not torch.is_grad_enabled():
+        return _project(rowwise.swiglu(gate, up), [down])[0][0]
+    return _SwigluProjection.apply(down, gate, up, *down.tensors)
+
+
+class _SwigluProjection(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, down: Adapted, gate: Tensor, up: Tensor, *parameters: Tensor | None) -> Tensor:
+        (output,), lows = _project(rowwise.swiglu(gate, up), [down])
+        ctx.save_for_backward(gate, up, *parameters, *lows)
+        (ctx.down,) = emptied([down])
+        return output
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        saved = iter(ctx.saved_tensors)
+        gate, up, down = next(saved), next(saved), ctx.down.holding(saved)
+        needed = True, *ctx.needs_input_grad[3:]
+        d_hidden, *gradients = _project_back(rowwise.swiglu(gate, up), [down], list(saved), [dy], needed)
+        return None, *rowwise.swiglu_backward(gate, up, cast(Tensor, d_hidden)), *gradients
 
 
 def experts(

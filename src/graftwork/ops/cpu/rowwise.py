@@ -6,20 +6,26 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from graftwork.ops.activation import ACTIVATIONS, Activation
+from graftwork.ops.activation import SWIGLU, Activation
 from graftwork.ops.cpu.library import call
 
-SWIGLU = ACTIVATIONS["silu"]
 
-
-class Norm(torch.autograd.Function):
+def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     """With a frozen weight."""
+    return _Norm.apply(x, weight, eps) if x.requires_grad else _normalised(x, weight, eps)[0]
 
+
+def _normalised(x: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    assert weight.shape == x.shape[-1:]
+    y, inverses = torch.empty_like(x), x.new_empty(x.shape[:-1])
+    call("rms_norm", x, weight, y, inverses, inverses.numel(), x.shape[-1], eps)
+    return y, inverses
+
+
+class _Norm(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float) -> Tensor:
-        assert weight.shape == x.shape[-1:]
-        y, inverses = torch.empty_like(x), x.new_empty(x.shape[:-1])
-        call("rms_norm", x, weight, y, inverses, inverses.numel(), x.shape[-1], eps)
+        y, inverses = _normalised(x, weight, eps)
         ctx.save_for_backward(x, weight, inverses)
         return y
 
@@ -32,46 +38,46 @@ class Norm(torch.autograd.Function):
         return dx, None, None
 
 
-class Rotation(torch.autograd.Function):
+def rotate(x: Tensor, cos: Tensor, sin: Tensor, direction: float) -> Tensor:
+    if x.requires_grad and torch.is_grad_enabled():
+        return _Rotation.apply(x, cos, sin, direction)
+    tokens, heads, width = x.shape
+    assert cos.shape == sin.shape == (tokens, 1, width // 2)
+    call("rotate", x, cos, sin, y := torch.empty_like(x), tokens, heads, width // 2, direction)
+    return y
+
+
+class _Rotation(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, cos: Tensor, sin: Tensor, direction: float) -> Tensor:
-        tokens, heads, width = x.shape
-        assert cos.shape == sin.shape == (tokens, 1, width // 2)
-        call("rotate", x, cos, sin, y := torch.empty_like(x), tokens, heads, width // 2, direction)
         ctx.save_for_backward(cos, sin)
         ctx.direction = direction
-        return y
+        return rotate(x, cos, sin, direction)
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        return Rotation.apply(dy.contiguous(), *ctx.saved_tensors, -ctx.direction), None, None, None
+        cos, sin = ctx.saved_tensors
+        return rotate(dy.contiguous(), cos, sin, -ctx.direction), None, None, None
 
 
-class Swiglu(torch.autograd.Function):
-    """Keeps the two inputs alone."""
+def swiglu(gate: Tensor, up: Tensor, factors: Tensor | None = None) -> Tensor:
+    """Outside autograd. `gate` and `up` may be the halves of one tensor."""
+    assert gate.shape == up.shape and gate.stride() == up.stride()
+    call("swiglu", gate, up, gate.stride(0), factors, output := gate.new_empty(gate.shape), *gate.shape)
+    return output
 
-    @staticmethod
-    def forward(ctx: Any, gate: Tensor, up: Tensor) -> Tensor:
-        call("swiglu", gate, up, gate.shape[1], None, output := torch.empty_like(gate), *gate.shape)
-        ctx.save_for_backward(gate, up)
-        return output
 
-    @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, d_output: Tensor) -> tuple[Tensor, Tensor]:
-        gate, up = ctx.saved_tensors
-        d_gate, d_up = torch.empty_like(gate), torch.empty_like(up)
-        call("swiglu_backward", gate, up, gate.shape[1], None, d_output.contiguous(), d_gate, d_up, None, *gate.shape)
-        return d_gate, d_up
+def swiglu_backward(gate: Tensor, up: Tensor, d_output: Tensor) -> tuple[Tensor, Tensor]:
+    """Overwrites `d_output`."""
+    d_up = torch.empty_like(up)
+    call("swiglu_backward", gate, up, gate.shape[1], None, d_output, d_output, d_up, None, *gate.shape)
+    return d_output, d_up
 
 
 def gated(activation: Activation, pre: Tensor, factors: Tensor) -> Tensor:
     """For pre = [gate | up], outside autograd: the activation times each row's factor."""
     gate, up = pre.chunk(2, dim=1)
-    if activation != SWIGLU:
-        return activation(gate, up).mul_(factors[:, None])
-    call("swiglu", gate, up, pre.shape[1], factors, output := pre.new_empty(gate.shape), *gate.shape)
-    return output
+    return swiglu(gate, up, factors) if activation == SWIGLU else activation(gate, up).mul_(factors[:, None])
 
 
 def gated_backward(activation: Activation, pre: Tensor, factors: Tensor, d_output: Tensor) -> tuple[Tensor, Tensor]:

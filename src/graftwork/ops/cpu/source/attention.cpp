@@ -47,24 +47,37 @@ struct Block {
   Size head, first_token, first_position, rows, low, high;
 
   Block(const Attention& job, const Run& run, Size head, Size first, Size tokens)
-      : job(job), head(head), first_token(run.first_query + first), first_position(run.steps - run.queries + first),
-        rows(tokens * job.repeats), low(sees_from(0) / PANEL * PANEL), high(first_position + tokens) {}
+      : job(job),
+        head(head),
+        first_token(run.first_query + first),
+        first_position(run.steps - run.queries + first),
+        rows(tokens * job.repeats),
+        low(sees_from(0) / PANEL * PANEL),
+        high(first_position + tokens) {}
 
   Size sees_to(Size row) const { return first_position + row / job.repeats + 1; }
   Size sees_from(Size row) const { return std::max<Size>(0, sees_to(row) - job.window); }
   Size token(Size row) const { return first_token + row / job.repeats; }
   Size query_head(Size row) const { return head * job.repeats + row % job.repeats; }
   float* of(const Heads& heads, Size row) const { return heads.at(token(row), query_head(row)); }
-  float& log_total(Size row) const { return job.log_totals[token(row) * job.key_heads * job.repeats + query_head(row)]; }
+  float& log_total(Size row) const {
+    return job.log_totals[token(row) * job.key_heads * job.repeats + query_head(row)];
+  }
 
-  Integers visible(Size row, Size at) const { return first_lanes(sees_to(row) - at) & ~first_lanes(sees_from(row) - at); }
+  Integers visible(Size row, Size at) const {
+    return first_lanes(sees_to(row) - at) & ~first_lanes(sees_from(row) - at);
+  }
 };
 
 class Worker {
  public:
   Worker(const Attention& job, bool backward)
-      : job_(job), backward_(backward), width_(round_up(job.width, LANES)), path_(round_up(job.longest_path, PANEL)),
-        stride_(path_ + LANES), tokens_(std::max<Size>(1, BLOCK_ROWS / job.repeats)) {
+      : job_(job),
+        backward_(backward),
+        width_(round_up(job.width, LANES)),
+        path_(round_up(job.longest_path, PANEL)),
+        stride_(path_ + LANES),
+        tokens_(std::max<Size>(1, BLOCK_ROWS / job.repeats)) {
     static thread_local Scratch memory;
     const Size laid = path_ * width_, rows = tokens_ * job.repeats;
     float* next = memory.floats(6 * laid + rows * (3 * width_ + 2 * stride_));
@@ -138,7 +151,8 @@ class Worker {
   }
 
   void write(float* to, Size row, float scale) const {
-    for (Size k = 0; k < job_.width; k += LANES) store(to + k, load(result_ + row * width_ + k) * scale, job_.width - k);
+    for (Size k = 0; k < job_.width; k += LANES)
+      store(to + k, load(result_ + row * width_ + k) * scale, job_.width - k);
   }
 
   void forward(const Block& block) {
@@ -163,7 +177,8 @@ class Worker {
   }
 
   void backward(const Block& block) {
-    for (Size row = 0; row < block.rows; row++) write_padded(d_out_ + row * width_, block.of(job_.d_out, row), job_.width);
+    for (Size row = 0; row < block.rows; row++)
+      write_padded(d_out_ + row * width_, block.of(job_.d_out, row), job_.width);
     score(d_scores_, d_out_, values_, block);
     for (Size row = 0; row < block.rows; row++) {
       Vector along{};
@@ -180,13 +195,16 @@ class Worker {
     mix(d_scores_, keys_, block);
     for (Size row = 0; row < block.rows; row++) write(block.of(job_.d_q, row), row, job_.scale);
     const Size low = block.low, seen = block.high - low;
-    multiply(d_keys_ + low * width_, width_, true, {d_scores_ + low, 1, stride_}, {queries_, width_}, seen, job_.width, block.rows);
-    multiply(d_values_ + low * width_, width_, true, {weights_ + low, 1, stride_}, {d_out_, width_}, seen, job_.width, block.rows);
+    multiply(d_keys_ + low * width_, width_, true, {d_scores_ + low, 1, stride_}, {queries_, width_}, seen, job_.width,
+             block.rows);
+    multiply(d_values_ + low * width_, width_, true, {weights_ + low, 1, stride_}, {d_out_, width_}, seen, job_.width,
+             block.rows);
   }
 
   const Attention& job_;
   const bool backward_;
-  const Size width_, path_, stride_, tokens_;  // a row of scores is `stride_` long, so that rows fall in different cache sets
+  const Size width_, path_, stride_,
+      tokens_;  // a row of scores is `stride_` long, so that rows fall in different cache sets
   Laid keys_, values_;
   float *queries_, *result_, *weights_, *d_keys_, *d_values_, *d_out_, *d_scores_;
   std::vector<float> totals_;

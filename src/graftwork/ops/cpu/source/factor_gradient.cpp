@@ -20,7 +20,8 @@ extern "C" void factor_gradients(const FactorGradient* gradients, Size count, Si
     float *const copied = memory.floats((ROWS + rank) * width), *const sums = copied + ROWS * width;
 #pragma omp for schedule(dynamic) nowait
     for (Size task = 0; task < each->groups.count * blocks; task++) {
-      const Size group = task / blocks, column = task % blocks * width, columns = std::min(width, each->columns - column);
+      const Size group = task / blocks, column = task % blocks * width,
+                 columns = std::min(width, each->columns - column);
       const Size last = each->groups.last(group);
       std::fill(sums, sums + rank * width, 0.f);
       for (Size first = each->groups.first(group); first < last; first += ROWS) {
@@ -29,7 +30,8 @@ extern "C" void factor_gradients(const FactorGradient* gradients, Size count, Si
           prefetch(each->wide[std::min(first + row + ROWS, last - 1)] + column, 4 * columns);
           write_padded(copied + row * width, each->wide[first + row] + column, columns);
         }
-        multiply(sums, width, true, {each->narrow[first], 1, each->narrow.stride}, {copied, width}, rank, columns, rows);
+        multiply(sums, width, true, {each->narrow[first], 1, each->narrow.stride}, {copied, width}, rank, columns,
+                 rows);
       }
       float* const out = each->out + group * each->group_stride + column * each->column_stride;
       for (Size index = 0; index < rank; index++)

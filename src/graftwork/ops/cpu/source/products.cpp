@@ -97,7 +97,8 @@ void by_dots(const Product& product, Size group, Size first, Size last) {
     const char* ahead = base.right.address(group, column + DOT_COLUMNS, 0);
     for (Size row = first; row < last; row += DOT_ROWS, ahead += bytes_a_pass) {
       prefetch(ahead, bytes_a_pass);
-      with_constant<DOT_ROWS>(last - row, [&](auto rows) { dot_tile<decltype(rows)::value>(product, right, row, column); });
+      with_constant<DOT_ROWS>(last - row,
+                              [&](auto rows) { dot_tile<decltype(rows)::value>(product, right, row, column); });
     }
   }
 }

@@ -31,15 +31,16 @@ void rms_norm(const float* x, const float* weight, float* y, float* inverses, Si
   });
 }
 
-void rms_norm_backward(const float* x, const float* weight, const float* inverses, const float* dy, float* dx, Size rows,
-                       Size width, Size threads) {
+void rms_norm_backward(const float* x, const float* weight, const float* inverses, const float* dy, float* dx,
+                       Size rows, Size width, Size threads) {
   each_row(rows, width, threads, [=](Size row) {
     const auto input = [&](Size k) { return load(x + row * width + k, width - k); };
     const auto weighted = [&](Size k) { return load(dy + row * width + k, width - k) * load(weight + k, width - k); };
     Vector products{};
     for (Size k = 0; k < width; k += LANES) products += weighted(k) * input(k);
     const float inverse = inverses[row], along = sum(products) * inverse * inverse / width;
-    for (Size k = 0; k < width; k += LANES) store(dx + row * width + k, (weighted(k) - input(k) * along) * inverse, width - k);
+    for (Size k = 0; k < width; k += LANES)
+      store(dx + row * width + k, (weighted(k) - input(k) * along) * inverse, width - k);
   });
 }
 
@@ -50,7 +51,8 @@ void rotate(const float* x, const float* cos, const float* sin, float* y, Size t
     for (Size start = token * heads * 2 * half; start < (token + 1) * heads * 2 * half; start += 2 * half)
       for (Size k = 0; k < half; k += LANES) {
         const Size count = half - k;
-        const Vector c = load(cos + token * half + k, count), s = load(sin + token * half + k, count) * float(direction);
+        const Vector c = load(cos + token * half + k, count),
+                     s = load(sin + token * half + k, count) * float(direction);
         const Vector first = load(x + start + k, count), second = load(x + start + half + k, count);
         store(y + start + k, first * c - second * s, count);
         store(y + start + half + k, second * c + first * s, count);
@@ -109,7 +111,8 @@ void score_rows(float* logits, const Size* targets, float* logprobs, Size rows, 
     }
     logprobs[row] = target - std::log(total);
     if (!leaves_errors) return;
-    for (Size k = 0; k < width; k += LANES) store(values + k, load(values + k, width - k) * float(1 / total), width - k);
+    for (Size k = 0; k < width; k += LANES)
+      store(values + k, load(values + k, width - k) * float(1 / total), width - k);
     values[targets[row]] = std::expm1(logprobs[row]);
   });
 }

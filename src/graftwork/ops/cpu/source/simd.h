@@ -130,16 +130,16 @@ INLINE void sum_each(const Vector (&vectors)[Count], float* sums) {
 }
 
 INLINE float sum(Vector values) {
-  UNROLLED for (int spread = 1; spread < LANES; spread *= 2)
-    values = shuffle<evens>(values, values) + shuffle<odds>(values, values);
+  UNROLLED for (int spread = 1; spread < LANES; spread *= 2) values =
+      shuffle<evens>(values, values) + shuffle<odds>(values, values);
   return values[0];
 }
 
 INLINE Vector larger(Vector a, Vector b) { return a > b ? a : b; }
 
 INLINE float largest(Vector values) {
-  UNROLLED for (int spread = 1; spread < LANES; spread *= 2)
-    values = larger(shuffle<evens>(values, values), shuffle<odds>(values, values));
+  UNROLLED for (int spread = 1; spread < LANES; spread *= 2) values =
+      larger(shuffle<evens>(values, values), shuffle<odds>(values, values));
   return values[0];
 }
 

@@ -13,7 +13,8 @@ INLINE void accumulate(Vector (&sums)[Rows][Vectors], const float* const (&left)
                        const float* right, Size right_step, Size first, Size last) {
   _Pragma("GCC unroll 2") for (Size k = first; k < last; k++) {
     Vector columns[Vectors];
-    UNROLLED for (int vector = 0; vector < Vectors; vector++) columns[vector] = load(right + k * right_step + vector * LANES);
+    UNROLLED for (int vector = 0; vector < Vectors; vector++) columns[vector] =
+        load(right + k * right_step + vector * LANES);
     UNROLLED for (int row = 0; row < Rows; row++) {
       const Vector factor = splat(left[row][k * left_step]);
       UNROLLED for (int vector = 0; vector < Vectors; vector++) sums[row][vector] += factor * columns[vector];
@@ -53,8 +54,7 @@ INLINE void write_transposed(float* to, Size stride, const float* const (&rows)[
     Vector block[LANES];
     UNROLLED for (int row = 0; row < LANES; row++) block[row] = rows[row] ? load(rows[row] + k, length - k) : Vector{};
     transpose(block);
-    UNROLLED for (int row = 0; row < LANES; row++)
-      if (k + row < length) store(to + (k + row) * stride, block[row]);
+    UNROLLED for (int row = 0; row < LANES; row++) if (k + row < length) store(to + (k + row) * stride, block[row]);
   }
 }
 
