@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint benchmark
+.PHONY: demo test lint benchmark gpu-check
 
 demo: $(VENV)/.installed
 	$(BIN)/graftwork train recipes/demo.yaml resume=true
@@ -14,11 +14,16 @@ test: $(VENV)/.installed-dev
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/clang-format --dry-run --Werror src/graftwork/ops/cpu/source/*
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
 benchmark: $(VENV)/.installed-dev
 	$(BIN)/python benchmarks/compare.py
+
+# Installs nothing, so that it needs no network: PYTHON must have CUDA's PyTorch, this package's needs, PEFT and the test tools.
+gpu-check:
+	PYTHONPATH=src:$$PYTHONPATH $(PYTHON) benchmarks/gpu_check.py
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

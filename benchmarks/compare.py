@@ -12,8 +12,11 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import NamedTuple
 
+import flops
 import rows
-from workloads import ALPHA, GROUP, LEARNING_RATE, RANK, WORKLOADS
+from workloads import ALPHA, GROUP, LEARNING_RATE, RANK, WORKLOADS, Workload
+
+from graftwork.models.source import ModelSource
 
 # graftwork's command sets these for itself. The peer gets them too, so that no gain is the allocator's.
 ALLOCATOR = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**36), "MALLOC_TOP_PAD_": str(2**28)}
@@ -71,7 +74,38 @@ def measure(arguments: list[str], output: Path) -> Measurement:
     return Measurement(seconds, peak, steps[0]["loss"], steps[-1]["loss"], tokens)
 
 
-def compare(name: str, steps: int, repeats: int, source: str | None) -> str:
+class Comparison(NamedTuple):
+    name: str
+    theirs: Measurement
+    mine: Measurement
+    shares: list[float]  # of the GEMM ceiling, theirs and ours
+
+    def row(self) -> str:
+        name, theirs, mine, shares = self
+        sides = (
+            f"{side.seconds:.1f} s, {side.peak_gib:.1f} GiB, {share:.0%}"
+            for side, share in zip((theirs, mine), shares, strict=True)
+        )
+        losses = "" if WORKLOADS[name].new_tokens else f"{theirs.last_loss:.3f} / {mine.last_loss:.3f}"
+        ratios = f"{theirs.seconds / mine.seconds:.2f}x | {mine.peak_gib / theirs.peak_gib:.0%}"
+        return f"| `{name}` | {theirs.tokens:,.0f} / {mine.tokens:,.0f} | {' | '.join(sides)} | {ratios} | {losses} |"
+
+
+def step_flops(workload: Workload, made: list[rows.TokenRow], tokens: float) -> float:
+    """What a step of `tokens` needs, whichever side runs it. `made` are the rows of the timed steps."""
+    spec, steps = ModelSource.open(workload.model).family.decoder(), len(made) / workload.batch_rows
+    lengths = [len(row["input_ids"]) for row in made]
+    if not workload.new_tokens:
+        scored = [sum(label != -100 for label in row["labels"][1:]) for row in made]
+        return sum(flops.training(spec, *each) for each in zip(lengths, scored, strict=True)) / steps
+    prompt = statistics.mean(lengths)
+    completion = tokens / (workload.batch_rows * GROUP) - prompt
+    parts = (1, prompt, 0, 0), (GROUP, completion, completion, prompt)
+    passes = (flops.forward, flops.training)
+    return workload.batch_rows * sum(count * each(spec, *sizes) for count, *sizes in parts for each in passes)
+
+
+def compare(name: str, steps: int, repeats: int, source: str | None, ceiling: float) -> Comparison:
     workload = WORKLOADS[name]
     made = list(rows.from_file(workload, steps, source) if source else rows.generated(workload, steps))
     if len(made) < (needed := steps * workload.batch_rows):
@@ -88,12 +122,28 @@ def compare(name: str, steps: int, repeats: int, source: str | None) -> str:
     theirs, mine = (Measurement(*map(statistics.median, zip(*runs[side], strict=True))) for side in (peer, ours))
     if not workload.new_tokens and abs(theirs.first_loss - mine.first_loss) > 1e-3:
         sys.exit(f"The two sides do not compute the same loss: {theirs.first_loss} and {mine.first_loss}.")
-    losses = "" if workload.new_tokens else f"{theirs.last_loss:.3f} / {mine.last_loss:.3f}"
-    return (
-        f"| `{name}` | {theirs.tokens:,.0f} / {mine.tokens:,.0f} | {theirs.seconds:.1f} s, {theirs.peak_gib:.1f} GiB "
-        f"| {mine.seconds:.1f} s, {mine.peak_gib:.1f} GiB | {theirs.seconds / mine.seconds:.2f}x "
-        f"| {mine.peak_gib / theirs.peak_gib:.0%} | {losses} |"
-    )
+    timed = made[workload.batch_rows :]
+    shares = [step_flops(workload, timed, side.tokens) / side.seconds / ceiling for side in (theirs, mine)]
+    return Comparison(name, theirs, mine, shares)
+
+
+def draw(comparisons: list[Comparison], path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(7, 0.55 * len(comparisons) + 1), layout="constrained")
+    axes, places = figure.subplots(), range(len(comparisons))
+    for side, (label, colour) in enumerate([("TRL + PEFT", "#a8a8a8"), ("graftwork", "#2a7f62")]):
+        seconds = [each[1 + side].seconds for each in comparisons]
+        bars = axes.barh([place + 0.4 * side - 0.2 for place in places], seconds, 0.38, label=label, color=colour)
+        gains = [f", {each.theirs.seconds / each.mine.seconds:.1f}x as fast" * side for each in comparisons]
+        axes.bar_label(bars, [f"{time:.1f} s{gain}" for time, gain in zip(seconds, gains, strict=True)], padding=4)
+    axes.set_yticks(places, [each.name for each in comparisons])
+    axes.set_xlabel("Seconds for one training step")
+    axes.invert_yaxis()
+    axes.margins(x=0.12)
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.legend(frameon=False, loc="upper right")
+    figure.savefig(path, dpi=120)
 
 
 def main() -> None:
@@ -102,6 +152,7 @@ def main() -> None:
     parser.add_argument("--data", help="a data file to take the rows from; they are generated without it")
     parser.add_argument("--steps", type=int, default=3, help="timed steps, after one that is dropped (default: 3)")
     parser.add_argument("--repeats", type=int, default=3, help="runs of each side, for the median (default: 3)")
+    parser.add_argument("--chart", type=Path, help="an image file to draw the result in")
     arguments = parser.parse_args()
     if unknown := set(arguments.workloads) - set(WORKLOADS):
         parser.error(f"unknown workload {min(unknown)}")
@@ -109,11 +160,17 @@ def main() -> None:
         parser.error("--steps and --repeats must be at least 1")
 
     versions = ", ".join(f"{package} {version(package)}" for package in ("torch", "transformers", "trl", "peft"))
-    print(f"{platform.machine()}, {os.cpu_count()} cores; {versions}\n")
+    ceiling = flops.ceiling("cpu")
+    print(f"{platform.machine()}, {os.cpu_count()} cores, GEMM ceiling {ceiling / 1e9:.0f} GFLOP/s; {versions}\n")
+    print("Each side has its time, its peak memory and its share of the ceiling.\n")
     print("| Workload | Tokens, theirs / ours | TRL + PEFT | graftwork | Speed | Memory | Last loss, theirs / ours |")
     print("|---|---|---|---|---|---|---|", flush=True)
+    comparisons = []
     for name in arguments.workloads or WORKLOADS:
-        print(compare(name, arguments.steps + 1, arguments.repeats, arguments.data), flush=True)
+        comparisons.append(compare(name, arguments.steps + 1, arguments.repeats, arguments.data, ceiling))
+        print(comparisons[-1].row(), flush=True)
+    if arguments.chart:
+        draw(comparisons, arguments.chart)
 
 
 if __name__ == "__main__":

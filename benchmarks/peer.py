@@ -7,14 +7,11 @@ from itertools import pairwise
 from pathlib import Path
 
 import torch
+from adapters import lora_config
 from datasets import Dataset
-from peft import LoraConfig
 from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer, TrainerCallback
 from trl import GRPOConfig, GRPOTrainer, SFTConfig, SFTTrainer
 from workloads import ALPHA, GROUP, LEARNING_RATE, RANK, WORKLOADS, Workload, reward
-
-PROJECTIONS = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")
-EXPERTS = ("experts.gate_up_proj", "experts.down_proj")
 
 
 class StepTimer(TrainerCallback):
@@ -28,22 +25,10 @@ class StepTimer(TrainerCallback):
         self.seconds.append(time.perf_counter() - self.start)
 
 
-def lora_config(model: torch.nn.Module) -> LoraConfig:
-    modules = {name.rpartition(".")[2] for name, module in model.named_modules() if isinstance(module, torch.nn.Linear)}
-    experts = [name for name in EXPERTS if any(key.endswith(name) for key in model.state_dict())]
-    return LoraConfig(
-        r=RANK,
-        lora_alpha=ALPHA,
-        target_modules=[name for name in PROJECTIONS if name in modules],
-        target_parameters=experts or None,
-        task_type="CAUSAL_LM",
-    )
-
-
 def make_trainer(workload: Workload, rows: list[dict], output: Path, micro_batch_rows: int) -> Trainer:
     model = AutoModelForCausalLM.from_pretrained(workload.model, dtype=torch.float32)
     tokenizer, dataset = AutoTokenizer.from_pretrained(workload.model), Dataset.from_list(rows)
-    parts = {"model": model, "processing_class": tokenizer, "peft_config": lora_config(model)}
+    parts = {"model": model, "processing_class": tokenizer, "peft_config": lora_config(model, RANK, ALPHA)}
     sequences = workload.batch_rows * (GROUP if workload.new_tokens else 1)
     common = {
         "output_dir": str(output),

@@ -16,7 +16,7 @@ from compare import ours
 from workloads import WORKLOADS
 
 CASES = [
-    *((name, "") for name in WORKLOADS),
+    *((name, "") for name in ("sft-dense", "sft-moe", "rl-dense", "rl-moe")),
     ("sft-dense", "train.micro_batch_tokens=512"),
     ("sft-dense", "train.recompute=selective"),
     ("sft-dense", "train.recompute=full"),

@@ -8,7 +8,7 @@ from pathlib import Path
 from compare import measure
 from workloads import MOE
 
-CASES = ("auto", "bfloat16", "nf4", "mxfp4")
+CASES = ("none", "auto", "nf4", "mxfp4")
 
 
 def main() -> None:

@@ -25,6 +25,9 @@ WORKLOADS = {
     "rl-moe": Workload(
         MOE, batch_rows=1, step_tokens=100, peer_micro_batch_rows=2, micro_batch_tokens=2048, new_tokens=16
     ),
+    "rl-long": Workload(
+        DENSE, batch_rows=1, step_tokens=20, peer_micro_batch_rows=4, micro_batch_tokens=1024, new_tokens=256
+    ),
 }
 
 

@@ -24,7 +24,8 @@ def _fold(bits: Tensor, shift: int) -> Tensor:
 
 def draw(keys: Tensor, counters: Tensor | int) -> Tensor:
     """Draw number `counters` of each key's stream: 64 random bits, broadcast over both."""
-    bits = keys + torch.as_tensor(counters, device=keys.device) * _GAMMA
+    steps = counters * _GAMMA  # a number stays one, since copying it to a GPU would wait for the device
+    bits = keys + (steps.to(keys.device) if isinstance(steps, Tensor) else (steps + 2**63) % 2**64 - 2**63)
     bits = _fold(bits, 30).mul_(_MULTIPLIERS[0])
     return _fold(_fold(bits, 27).mul_(_MULTIPLIERS[1]), 31)
 

@@ -89,7 +89,7 @@ def accumulate(
         if batch.units:
             loads.append({layer: routing.counts for layer, routing in routings.items()})
         if aux_coef and routings and batch.units:
-            balance = load_balance(routings, batch_counts or loads[-1], decoder.spec.moe_layers)
+            balance = load_balance(routings, batch_counts or loads[-1], len(decoder.spec.routed_layers))
             totals[1] += balance.detach()
             objective = objective + aux_coef * balance
         if not mesh.is_last_stage:

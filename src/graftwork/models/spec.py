@@ -37,8 +37,8 @@ class DecoderSpec:
         return next((layer.feed_forward for layer in self.layers if isinstance(layer.feed_forward, MoeSpec)), None)
 
     @property
-    def moe_layers(self) -> int:
-        return sum(isinstance(layer.feed_forward, MoeSpec) for layer in self.layers)
+    def routed_layers(self) -> list[int]:
+        return [index for index, layer in enumerate(self.layers) if isinstance(layer.feed_forward, MoeSpec)]
 
     @property
     def is_recurrent(self) -> bool:

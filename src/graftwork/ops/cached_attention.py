@@ -8,6 +8,7 @@ from torch import Tensor
 
 from graftwork.batch.layout import CacheUse, DecodeBlock
 from graftwork.ops.attention import attend_to_path
+from graftwork.ops.paths import Paths
 
 
 def write_cache(k: Tensor, v: Tensor, cache: CacheUse, layer: int) -> tuple[Tensor, Tensor]:
@@ -19,17 +20,14 @@ def write_cache(k: Tensor, v: Tensor, cache: CacheUse, layer: int) -> tuple[Tens
     return keys.index_copy_(1, cache.slots, k.transpose(0, 1)), values.index_copy_(1, cache.slots, v.transpose(0, 1))
 
 
-def cached_attention(
-    q: Tensor, k: Tensor, v: Tensor, cache: CacheUse, layer: int, scale: float, window: int | None
+def prefill_attention(
+    q: Tensor, keys: Tensor, values: Tensor, paths: Paths, scale: float, window: int | None
 ) -> Tensor:
-    keys, values = write_cache(k, v, cache, layer)
-    queries = iter(q.split([*(each.length for each in cache.prefills), *(len(each.cells) for each in cache.decodes)]))
     outputs = []
-    for _, path in cache.prefills:
-        seen = (each.index_select(1, path).transpose(0, 1) for each in (keys, values))
-        outputs += attend_to_path(next(queries), next(seen), next(seen), scale, window or len(path))
-    outputs += [decode_attention(next(queries), keys, values, block, scale, window) for block in cache.decodes]
-    return outputs[0] if len(outputs) == 1 else torch.cat(outputs)
+    for queries, path in zip(q.split(paths.queries.tolist()), paths.steps.split(paths.lengths.tolist()), strict=True):
+        k, v = (each.index_select(1, path).transpose(0, 1) for each in (keys, values))
+        outputs += attend_to_path(queries, k, v, scale, window or len(path))
+    return torch.cat(outputs)
 
 
 def decode_attention(

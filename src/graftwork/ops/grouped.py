@@ -15,6 +15,7 @@ from torch.autograd.function import once_differentiable
 from graftwork.ops.compact import Compact
 from graftwork.ops.runtime import GroupedKernel
 
+TILE_ROWS = 64
 _ALIGNMENT_BYTES = 16  # of a row, for torch's grouped GEMM
 
 
@@ -36,6 +37,27 @@ class Routes:
     def tokens(self) -> Tensor:
         return self.order // self.top_k
 
+    @cached_property
+    def places(self) -> Tensor:
+        """[N] the sorted row of each flat (token, choice) pair."""
+        return torch.empty_like(self.order).scatter_(
+            0, self.order, torch.arange(len(self.order), device=self.ends.device)
+        )
+
+    @cached_property
+    def tiles(self) -> Tensor:
+        """[tiles, 3] an expert, the first of up to TILE_ROWS of its rows, and where all its rows end.
+
+        There are as many as any routing could need, so that the host need not know this one. Spare ones are empty.
+        """
+        rows, counts = len(self.order), self.counts
+        own = (counts + TILE_ROWS - 1) // TILE_ROWS
+        tile_ends = own.cumsum(0)
+        numbers = torch.arange(min(rows, rows // TILE_ROWS + len(counts)), device=counts.device)
+        experts = torch.searchsorted(tile_ends, numbers, right=True).clamp(max=len(counts) - 1)
+        firsts = (self.ends - counts - (tile_ends - own) * TILE_ROWS)[experts] + numbers * TILE_ROWS
+        return torch.stack([experts, firsts, self.ends[experts]], dim=1)
+
     @property
     def counts(self) -> Tensor:
         return self.ends.diff(prepend=self.ends.new_zeros(1))
@@ -51,7 +73,7 @@ class Routes:
 
     def combine(self, rows: Tensor, gates: Tensor) -> Tensor:
         """[N, out] and fp32 gates [T, K] -> [T, out], summed in fp32."""
-        by_token = rows.index_select(0, self.order.argsort()).unflatten(0, gates.shape)
+        by_token = rows.index_select(0, self.places).unflatten(0, gates.shape)
         return (by_token * gates[..., None]).sum(1).to(rows.dtype)
 
 

@@ -6,14 +6,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from graftwork.batch.layout import CacheUse, Segment
+from graftwork.batch.layout import CacheUse, DecodeBlock, Segment
 from graftwork.ops.activation import Activation
 from graftwork.ops.attention import tree_attention
-from graftwork.ops.cached_attention import cached_attention
+from graftwork.ops.cached_attention import decode_attention, prefill_attention, write_cache
 from graftwork.ops.compact import Compact, compact_linear, project, project_back
 from graftwork.ops.grouped import Routes, grouped_linear
 from graftwork.ops.low_rank import Adapted, LowRankTerm
 from graftwork.ops.norm import rms_norm
+from graftwork.ops.paths import Paths, cached_paths
 from graftwork.ops.rotary import rotate
 from graftwork.ops.runtime import GroupedKernel
 from graftwork.ops.streamed_experts import streamed_experts
@@ -67,7 +68,25 @@ class Kernels:
     def cached_attention(
         self, q: Tensor, k: Tensor, v: Tensor, cache: CacheUse, layer: int, scale: float, window: int | None
     ) -> Tensor:
-        return cached_attention(q, k, v, cache, layer, scale, window)
+        cached, outputs = write_cache(k, v, cache, layer), []
+        lengths = sum(each.length for each in cache.prefills), *(len(each.cells) for each in cache.decodes)
+        prefilled, *decoded = q.split(lengths)
+        if cache.prefills:
+            paths = cache.shared("prefills", lambda: cached_paths(cache.prefills, ()))
+            outputs.append(self.prefill_attention(prefilled, *cached, paths, scale, window))
+        for queries, block in zip(decoded, cache.decodes, strict=True):
+            outputs.append(self.decode_attention(queries, *cached, block, scale, window))
+        return outputs[0] if len(outputs) == 1 else torch.cat(outputs)
+
+    def prefill_attention(
+        self, q: Tensor, keys: Tensor, values: Tensor, paths: Paths, scale: float, window: int | None
+    ) -> Tensor:
+        return prefill_attention(q, keys, values, paths, scale, window)
+
+    def decode_attention(
+        self, q: Tensor, keys: Tensor, values: Tensor, block: DecodeBlock, scale: float, window: int | None
+    ) -> Tensor:
+        return decode_attention(q, keys, values, block, scale, window)
 
     def streamed_experts(
         self, x: Tensor, gates: Tensor, routes: Routes, gate_up: Adapted, down: Adapted, activation: Activation

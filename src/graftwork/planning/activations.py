@@ -42,6 +42,8 @@ class Kept:
         return total + 2 * (self.norm(hidden) + hidden * self._size * bool(self.decoder.residual_block))
 
     def norm(self, width: float) -> float:
+        if self.runtime.compiled:
+            return width * self._size
         return width * (4 + self._size * (self.tunes_base and self._size < 4))
 
     @property

@@ -59,6 +59,11 @@ class PagedCache:
         self._free: list[int] = []
 
     @property
+    def pages(self) -> int:
+        """That have memory."""
+        return len(self._holders)
+
+    @property
     def used(self) -> int:
         return len(self._holders) - len(self._free)
 
@@ -66,11 +71,14 @@ class PagedCache:
     def room(self) -> int:
         return self.capacity.pages - self.used - self.states * self.capacity.state_pages
 
+    def reserve(self, pages: int) -> None:
+        """Gives so many free pages their memory now."""
+        if pages > len(self._free):
+            self._grow(min(self.used + self.room, max(self.used + pages, self.pages * 3 // 2)))
+
     def take(self, tokens: int) -> Slots:
         """Slots on new pages, held once."""
-        count = pages_for(tokens)
-        if count > len(self._free):
-            self._grow(min(self.used + self.room, max(self.used + count, len(self._holders) * 3 // 2)))
+        self.reserve(count := pages_for(tokens))
         pages = np.array([self._free.pop() for _ in range(count)], np.int64)
         self._holders[pages] = 1
         return (pages[:, None] * PAGE + np.arange(PAGE)).flatten()[:tokens]

@@ -10,8 +10,9 @@ from torch import Tensor
 
 from graftwork.batch.layout import AdapterUse, CacheUse, DecodeBlock, Layout, Prefill, Segment
 from graftwork.models.decoder import Decoder
-from graftwork.rollout.cache import PagedCache
+from graftwork.rollout.cache import PagedCache, Slots
 from graftwork.rollout.draw import Drawn, draw_tokens
+from graftwork.rollout.graphs import DecodeGraphs, can_replay
 from graftwork.rollout.requests import Generation, Request
 
 _BLOCK_SLOTS = 2**15  # padded slots that one decode block reads: it bounds a layer's temporary copies
@@ -20,6 +21,11 @@ _BLOCK_SLOTS = 2**15  # padded slots that one decode block reads: it bounds a la
 class Runner:
     def __init__(self, decoder: Decoder, slot: str | None, cache: PagedCache) -> None:
         self._decoder, self._use, self._cache = decoder, AdapterUse(slot), cache
+        self._graphs = DecodeGraphs(decoder, self._use, cache) if can_replay(decoder) else None
+
+    @property
+    def replays(self) -> bool:
+        return self._graphs is not None and not self._graphs.has_failed
 
     def forward(self, chunks: Sequence[tuple[Request, int]], decoding: Sequence[Generation]) -> Tensor:
         """Hidden states of each chunk's last token, then of each sample's. A group's samples must be neighbours.
@@ -43,21 +49,16 @@ class Runner:
             positions.append(len(each.request.prompt) + len(each.tokens) - 1)
             slots.append(each.slots[len(each.tokens) - 1])
 
-        blocks = tuple(self._block(groups) for groups in _blocks(decoding))
-        carried = [request.carried for request, _ in chunks] + [each.carried for each in decoding]
-        layout = Layout(
-            self._tensor(positions),
-            CacheUse(self._cache.layers, self._tensor(slots), tuple(prefills), blocks, carried),
-            self._use,
-        )
-        hidden, routings = self._decoder(self._tensor(tokens), layout, self._tensor(outputs))
-        if (routes := self._cache.routes) is not None:
-            written = np.array(slots)
-            routes[written] = -1
-            for layer, routing in routings.items():
-                # The last layer routes the outputs alone.
-                routed = written if len(routing.choices) == len(written) else written[outputs]
-                routes[routed, layer] = routing.choices.cpu().numpy()
+        if self._graphs and self.replays and not chunks:
+            hidden, *choices = self._graphs.decode(decoding)
+        else:
+            blocks = tuple(self._block(groups) for groups in _blocks(decoding))
+            carried = [request.carried for request, _ in chunks] + [each.carried for each in decoding]
+            cache = CacheUse(self._cache.layers, self._tensor(slots), tuple(prefills), blocks, carried)
+            layout = Layout(self._tensor(positions), cache, self._use)
+            hidden, routings = self._decoder(self._tensor(tokens), layout, self._tensor(outputs))
+            choices = [each.choices for each in routings.values()]
+        self._note_routes(np.array(slots), outputs, choices)
         return hidden
 
     def idle(self) -> None:
@@ -72,6 +73,15 @@ class Runner:
             keys, counters = torch.tensor([(each.key, len(each.tokens)) for each in run]).T
             drawn += draw_tokens(logits[len(drawn) : len(drawn) + len(keys)], sampling, keys, counters)
         return drawn
+
+    def _note_routes(self, slots: Slots, outputs: list[int], choices: list[Tensor]) -> None:
+        if (routes := self._cache.routes) is None:
+            return
+        routes[slots] = -1
+        on_host = torch.cat(choices).cpu().split([len(each) for each in choices])
+        for layer, chosen in zip(self._decoder.spec.routed_layers, on_host, strict=True):
+            # The last layer routes the outputs alone.
+            routes[slots if len(chosen) == len(slots) else slots[outputs], layer] = chosen.numpy()
 
     def _block(self, groups: list[list[Generation]]) -> DecodeBlock:
         samples = [each for group in groups for each in group]

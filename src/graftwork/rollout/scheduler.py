@@ -65,6 +65,8 @@ class Scheduler:
     def step(self) -> None:
         """One forward pass, and one more token for every sample whose prompt is done."""
         self._admit()
+        if self._runner.replays:  # a cache that grew later would need every graph recorded again
+            self.cache.reserve(self._promised)
         chunks = self._next_chunks()
         decoding = [each for each in self._running if each.tokens]
         for each in decoding:

@@ -71,5 +71,5 @@ class CpuKernels(Kernels):
         self, q: Tensor, k: Tensor, v: Tensor, cache: CacheUse, layer: int, scale: float, window: int | None
     ) -> Tensor:
         keys, values = write_cache(k, v, cache, layer)
-        paths = cache.shared("paths", lambda: cached_paths(cache))
+        paths = cache.shared("paths", lambda: cached_paths(cache.prefills, cache.decodes))
         return attend(q, keys.transpose(0, 1), values.transpose(0, 1), paths, scale, window)

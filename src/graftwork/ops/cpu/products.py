@@ -22,19 +22,19 @@ _PRODUCT, _TERM, _GRADIENT = struct.Struct("7qd3q"), struct.Struct("15q"), struc
 
 
 class Rows(NamedTuple):
-    """[N, width], or with an `index` [N] into [T, width]: gathered where they are read, summed where written."""
+    """[N, width], or with `picks` [N] into [T, width]: gathered where they are read, summed where written."""
 
     tensor: Tensor
-    index: Tensor | None = None
+    picks: Tensor | None = None
 
     def __len__(self) -> int:
-        return (self.tensor if self.index is None else self.index).shape[0]
+        return (self.tensor if self.picks is None else self.picks).shape[0]
 
     def fields(self, first_column: int = 0) -> tuple[int, int, int]:
-        tensor, index = self
+        tensor, picks = self
         row_stride, column_stride = tensor.stride()
         assert tensor.dtype == torch.float32 and (column_stride == 1 or tensor.shape[1] == 1)
-        return tensor.data_ptr() + 4 * first_column, row_stride, 0 if index is None else index.data_ptr()
+        return tensor.data_ptr() + 4 * first_column, row_stride, 0 if picks is None else picks.data_ptr()
 
 
 def forward(

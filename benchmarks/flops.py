@@ -1,0 +1,54 @@
+"""The arithmetic that a pass needs, without adapters, norms or recomputation, and the most that a device does."""
+
+import time
+
+import torch
+
+from graftwork.models.spec import DecoderSpec
+from graftwork.nn.attention import AttentionSpec
+from graftwork.nn.latent_attention import LatentAttentionSpec
+from graftwork.ops.cpu.kernels import CpuKernels
+from graftwork.ops.cpu.library import build_problem
+
+
+def forward(spec: DecoderSpec, tokens: float, scored: float, after: float = 0) -> float:
+    """For a run of `tokens` that follows `after` others. The head runs at the `scored` ones."""
+    return sum(_parts(spec, tokens, scored, after))
+
+
+def training(spec: DecoderSpec, tokens: float, scored: float, after: float = 0) -> float:
+    """With a frozen base: a product costs as much again for its input's gradient, and attention twice as much."""
+    products, attention = _parts(spec, tokens, scored, after)
+    return 2 * products + 3 * attention
+
+
+def _parts(spec: DecoderSpec, tokens: float, scored: float, after: float) -> tuple[float, float]:
+    weights = widths = 0
+    for layer in spec.layers:
+        weights += sum(each.active_parameters(spec.hidden) for each in (layer.mixer, layer.feed_forward))
+        if isinstance(mixer := layer.mixer, AttentionSpec):
+            widths += 2 * mixer.heads * mixer.head_dim
+        elif isinstance(mixer, LatentAttentionSpec):
+            widths += mixer.heads * (mixer.key_dim + mixer.value_dim)
+    products = tokens * weights + scored * spec.vocabulary * spec.hidden
+    return 2 * products, 2 * widths * tokens * (after + tokens / 2)
+
+
+@torch.no_grad()
+def ceiling(device: str, size: int = 0) -> float:
+    """FLOP/s of the best of 20 large products: bf16 on CUDA, and on a CPU fp32 by the faster of two libraries."""
+    size, on_cuda = size or (8192 if device == "cuda" else 2304), device == "cuda"
+    x = torch.randn(size, size, device=device, dtype=torch.bfloat16 if on_cuda else torch.float32)
+    best = float("inf")
+    for multiply in [torch.mm] if on_cuda or build_problem() else [torch.mm, CpuKernels().multiply_back]:
+        for _ in range(20):
+            start = now(device)
+            multiply(x, x)
+            best = min(best, now(device) - start)
+    return 2 * size**3 / best
+
+
+def now(device: str) -> float:
+    if device == "cuda":
+        torch.cuda.synchronize()
+    return time.perf_counter()

@@ -1,0 +1,167 @@
+"""Runs the CUDA tests, then LoRA on random weights of real shapes beside transformers + PEFT. Needs no network."""
+
+import argparse
+import json
+import logging
+import os
+import resource
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import flops
+import shapes
+import torch
+
+from graftwork import Example
+from graftwork.models.families import FAMILIES
+
+SECONDS = 570  # for everything. What would run past it is stopped, and reported so
+TIMED_STEPS = 3
+# Dense bf16 FLOP/s by the makers' data sheets. Any other device is held to its measured ceiling.
+PEAKS = {"H100 80GB HBM3": 989e12, "NVIDIA H200": 989e12, "A100": 312e12}
+
+
+class Case(NamedTuple):
+    config: dict[str, Any]
+    tokens: int  # of a step's one row
+    rank: int = 16
+    recomputes: bool = False  # each layer, on both sides
+    has_peer: bool = True
+
+
+CASES = {
+    "Qwen2.5-7B": Case(shapes.QWEN25_7B, 4096),
+    "Qwen3-30B-A3B": Case(shapes.QWEN3_30B, 4096, rank=8, recomputes=True),
+    "Qwen3-8B": Case(shapes.QWEN3_8B, 4096),
+    "K3, 4 layers": Case(shapes.K3_LAYERS, 1024, rank=2, has_peer=False),
+}
+
+
+def timed(step: Callable[[], object], device: str) -> dict[str, float]:
+    for _ in range(2):  # kernels compile, and the optimizer gets its state
+        step()
+    start = flops.now(device)
+    for _ in range(TIMED_STEPS):
+        step()
+    seconds = (flops.now(device) - start) / TIMED_STEPS
+    resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+    return {"seconds": seconds, "bytes": torch.cuda.max_memory_reserved() if device == "cuda" else resident}
+
+
+def ours(case: Case, row: list[int], device: str) -> dict[str, float]:
+    settings = {
+        "device": device,
+        "dtype": "bfloat16" if device == "cuda" else "float32",
+        "lora": {"rank": case.rank, "alpha": 2 * case.rank},
+        "train": {"micro_batch_tokens": case.tokens, "recompute": "full" if case.recomputes else "none"},
+    }
+    with tempfile.TemporaryDirectory() as folder:
+        engine = shapes.random_engine(case.config, Path(folder), **settings)
+        result = timed(lambda: (engine.forward_backward([Example(row)]), engine.optim_step()), device)
+        (samples,) = engine.sample([row[:32]], n=8, max_new_tokens=16)
+    scores = torch.cat(engine.score([each.example() for each in samples], weighted_only=True))
+    gaps = (scores - torch.tensor([logprob for each in samples for logprob in each.logprobs])).abs()
+    return result | {"gap": float(gaps.max()), "mean_gap": float(gaps.mean())}
+
+
+def peer(case: Case, row: list[int], device: str) -> dict[str, float]:
+    from adapters import lora_config
+    from peft import get_peft_model
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    dtype = torch.bfloat16 if device == "cuda" else torch.float32
+    with torch.device(device):
+        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**case.config), dtype=dtype)
+        torch.nn.init.normal_(model.get_input_embeddings().weight)
+        if case.recomputes:
+            model.gradient_checkpointing_enable()
+        model = get_peft_model(model, lora_config(model, case.rank, 2 * case.rank)).train()
+    trained, tokens = [each for each in model.parameters() if each.requires_grad], torch.tensor([row], device=device)
+    optimizer = torch.optim.AdamW(trained, lr=2e-4, fused=True)
+
+    def step() -> None:
+        with torch.autocast(device, enabled=device == "cuda", dtype=torch.bfloat16):
+            loss = model(input_ids=tokens, labels=tokens, use_cache=False).loss
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(trained, 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+
+    return timed(step, device)
+
+
+def sized(name: str, is_toy: bool) -> Case:
+    return CASES[name]._replace(config=shapes.toy(CASES[name].config), tokens=48) if is_toy else CASES[name]
+
+
+def measure(name: str, side: str, is_toy: bool, deadline: float) -> dict[str, float] | str:
+    """In a process of its own. A text says what went wrong."""
+    command = [sys.executable, __file__, "--one", name, side, *["--toy"] * is_toy]
+    try:
+        done = subprocess.run(command, capture_output=True, text=True, timeout=max(0, deadline - time.monotonic()))
+    except subprocess.TimeoutExpired:
+        return "out of time"
+    print(done.stderr, end="", file=sys.stderr)
+    if done.returncode:
+        return "out of memory" if "OutOfMemoryError" in done.stderr else "failed"
+    return json.loads(done.stdout.splitlines()[-1])
+
+
+def report(names: list[str], device: str, is_toy: bool, deadline: float) -> bool:
+    """Whether all of graftwork's runs finished."""
+    card, ceiling = torch.cuda.get_device_name() if device == "cuda" else "CPU", flops.ceiling(device, 256 * is_toy)
+    peak = next((each for part, each in PEAKS.items() if part in card), ceiling)
+    print(f"\n{card}, torch {torch.__version__}: peak {peak / 1e12:.3g} TFLOP/s, measured {ceiling / 1e12:.3g}\n")
+    print("| Model | Side | Tokens/s | Share of peak | Memory | Speed | `logprob_gap`, largest / mean |", flush=True)
+    print("|---" * 7 + "|")
+    finished = True
+    for name in names:
+        case = sized(name, is_toy)
+        spec = FAMILIES[case.config["model_type"]].model_validate(case.config).decoder()
+        mine = measure(name, "ours", is_toy, deadline)
+        theirs = measure(name, "peer", is_toy, deadline) if case.has_peer else "not in transformers"
+        finished &= isinstance(mine, dict)
+        for side, run in (("graftwork", mine), ("transformers + PEFT", theirs)):
+            cells = [run, "", "", "", ""]
+            if isinstance(run, dict):
+                share = flops.training(spec, case.tokens, case.tokens) / run["seconds"] / peak
+                cells = [f"{case.tokens / run['seconds']:,.0f}", f"{share:.0%}", f"{run['bytes'] / 2**30:.1f} GiB"]
+                cells.append(f"{theirs['seconds'] / run['seconds']:.2f}x" if isinstance(theirs, dict) else "")
+                cells.append(f"{run['gap']:.1e} / {run['mean_gap']:.1e}" if "gap" in run else "")
+            print(f"| {name} | {side} | {' | '.join(cells)} |", flush=True)
+    return finished
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("models", nargs="*", metavar="MODEL", help=f"of {'; '.join(CASES)}. All by default")
+    parser.add_argument("--toy", action="store_true", help="tiny sizes, on the CPU if there is no card")
+    parser.add_argument("--no-tests", action="store_true", help="the benchmark alone")
+    parser.add_argument("--one", nargs=2, help=argparse.SUPPRESS)
+    arguments, device = parser.parse_args(), "cuda" if torch.cuda.is_available() else "cpu"
+    if unknown := set(arguments.models) - set(CASES):
+        parser.error(f"unknown model {min(unknown)}")
+    if device == "cpu" and not arguments.toy:
+        parser.error("PyTorch sees no CUDA device. --toy runs the same script on the CPU.")
+    if arguments.one:
+        logging.basicConfig(format="%(message)s")  # a kernel that fell back says so
+        case = sized(arguments.one[0], arguments.toy)
+        vocabulary = case.config.get("text_config", case.config)["vocab_size"]
+        row = torch.randint(vocabulary, (case.tokens + 1,), generator=torch.Generator().manual_seed(0)).tolist()
+        print(json.dumps({"ours": ours, "peer": peer}[arguments.one[1]](case, row, device)))
+        return
+
+    os.environ |= {"HF_HUB_OFFLINE": "1"}
+    deadline, tests = time.monotonic() + SECONDS, Path(__file__).parent.parent / "tests/cuda"
+    command = [sys.executable, "-m", "pytest", "-q", "-n", "8", "--tb=short", tests]
+    passed = arguments.no_tests or not subprocess.run(command).returncode
+    sys.exit(not (report(arguments.models or list(CASES), device, arguments.toy, deadline) and passed))
+
+
+if __name__ == "__main__":
+    main()

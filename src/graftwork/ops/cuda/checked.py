@@ -1,0 +1,91 @@
+"""Lets a kernel run only after it has agreed with its twin, on this card and at these sizes."""
+
+import logging
+from collections.abc import Callable, Hashable, Sequence
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import saved_tensors_hooks
+
+from graftwork.batch.layout import DecodeBlock, Segment
+from graftwork.ops.cuda import probes
+from graftwork.ops.grouped import Routes
+from graftwork.ops.kernels import PLAIN, Kernels
+from graftwork.ops.low_rank import LowRankTerm
+from graftwork.ops.paths import Paths
+from graftwork.ops.runtime import GroupedKernel
+
+log = logging.getLogger(__name__)
+
+TOLERANCE = 0.02  # of a result's norm: a few times what bf16 rounds away
+_PROBE_WINDOW = 20  # stands for any, which a probe's paths are too short for
+
+Probe = Callable[..., Sequence[Tensor]]
+
+
+def disagreement(kernels: Kernels, probe: Probe, like: Tensor, sizes: Sequence[int | None]) -> float:
+    """The largest relative error among the probe's results, against the twin in fp32. NaN counts as infinite."""
+    # Its own hooks keep the probe out of a recomputed region's record.
+    with torch.enable_grad(), saved_tensors_hooks(Tensor.detach, Tensor.detach):
+        found = probe(kernels, probes.Inputs(like.device, like.dtype, widened=False), *sizes)
+        expected = probe(PLAIN, probes.Inputs(like.device, like.dtype, widened=True), *sizes)
+    pairs = ((ours.detach(), twin.detach()) for ours, twin in zip(found, expected, strict=True))
+    errors = torch.stack([(ours.float() - twin).norm() / twin.norm().clamp(min=1e-30) for ours, twin in pairs])
+    return float(errors.nan_to_num(torch.inf).max())
+
+
+class Checked(Kernels):
+    def __init__(self, fast: Kernels) -> None:
+        self._fast, self._chosen = fast, dict[Hashable, Kernels]()
+
+    def score_rows(self, logits: Tensor, targets: Tensor, with_errors: bool) -> tuple[Tensor, Tensor]:
+        return self._choose(probes.scores, logits, logits.shape[1]).score_rows(logits, targets, with_errors)
+
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        return self._fast.rms_norm(x, weight, eps)  # PyTorch's own
+
+    def tree_attention(
+        self, q: Tensor, k: Tensor, v: Tensor, segments: Sequence[Segment], scale: float, window: int | None
+    ) -> Tensor:
+        kernels = self._choose(probes.tree_attention, q, q.shape[1], *k.shape[1:], v.shape[2], window and _PROBE_WINDOW)
+        return kernels.tree_attention(q, k, v, segments, scale, window)
+
+    def prefill_attention(
+        self, q: Tensor, keys: Tensor, values: Tensor, paths: Paths, scale: float, window: int | None
+    ) -> Tensor:
+        kernels = self._choose(probes.prefill_attention, q, q.shape[1], len(keys), q.shape[2], window and _PROBE_WINDOW)
+        return kernels.prefill_attention(q, keys, values, paths, scale, window)
+
+    def decode_attention(
+        self, q: Tensor, keys: Tensor, values: Tensor, block: DecodeBlock, scale: float, window: int | None
+    ) -> Tensor:
+        kernels = self._choose(probes.decode_attention, q, q.shape[1], len(keys), q.shape[2], window and _PROBE_WINDOW)
+        return kernels.decode_attention(q, keys, values, block, scale, window)
+
+    def gather(self, x: Tensor, routes: Routes) -> Tensor:
+        return self._choose(probes.gather, x, routes.top_k, x.shape[1]).gather(x, routes)
+
+    def combine(self, rows: Tensor, gates: Tensor, routes: Routes) -> Tensor:
+        return self._choose(probes.combine, rows, routes.top_k, rows.shape[1]).combine(rows, gates, routes)
+
+    def add_grouped_update(
+        self, y: Tensor, x: Tensor, term: LowRankTerm, routes: Routes, kernel: GroupedKernel
+    ) -> Tensor:
+        sizes = *term.a.shape[1:], y.shape[1], term.columns.start, term.columns.stop
+        return self._choose(probes.grouped_update, x, *sizes).add_grouped_update(y, x, term, routes, kernel)
+
+    def _choose(self, probe: Probe, like: Tensor, *sizes: int | None) -> Kernels:
+        key = probe, like.device, like.dtype, sizes
+        if key not in self._chosen:
+            try:
+                error = disagreement(self._fast, probe, like, sizes)
+                problem = None if error <= TOLERANCE else f"differs from its PyTorch twin by {error:.1%}"
+            except torch.OutOfMemoryError:
+                raise
+            except Exception as failure:  # whatever a compiler or a driver may raise
+                problem = f"failed ({type(failure).__name__}: {str(failure).strip()[-300:]})"
+            if problem:
+                name = probe.__name__.replace("_", " ")
+                log.warning("The %s kernel %s on %s. The slower twin runs instead.", name, problem, like.device)
+            self._chosen[key] = PLAIN if problem else self._fast
+        return self._chosen[key]

@@ -1,0 +1,89 @@
+"""Decoding as the replay of a recorded pass, one for each size of batch and length of path, in powers of two.
+
+Shapes: B samples, L slots of a path.
+"""
+
+import logging
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from graftwork.batch.layout import AdapterUse, CacheUse, DecodeBlock, Layout
+from graftwork.models.decoder import Decoder
+from graftwork.ops.cuda.graphs import Pass, Recorder
+from graftwork.rollout.cache import PagedCache
+from graftwork.rollout.requests import Generation
+
+log = logging.getLogger(__name__)
+
+_FEWEST_SAMPLES, _SHORTEST_PATH = 8, 256
+_TOLERANCE = 0.02
+
+
+def can_replay(decoder: Decoder) -> bool:
+    """Recurrent states are Python objects, other ranks are met on the host, and so are the other kernels' experts."""
+    runtime, spec = decoder.runtime, decoder.spec
+    is_static = (
+        not spec.is_recurrent and decoder.mesh.world.size == 1 and (not spec.moe or runtime.experts == "torch_mm")
+    )
+    return is_static and runtime.compiled and runtime.device.type == "cuda"
+
+
+class DecodeGraphs:
+    def __init__(self, decoder: Decoder, use: AdapterUse, cache: PagedCache) -> None:
+        self._decoder, self._use, self._cache = decoder, use, cache
+        self._record: Callable[[Pass], Pass] | None = None
+        self._passes: dict[tuple[int, int], tuple[Tensor, Pass]] = {}
+        self._pages, self.has_failed = 0, False
+
+    def decode(self, decoding: Sequence[Generation]) -> Sequence[Tensor]:
+        """The samples' hidden states, and then each MoE layer's choices."""
+        if self._pages != self._cache.pages:  # its tensors have moved
+            self._passes, self._record, self._pages = {}, None, self._cache.pages
+        paths = [np.concatenate([each.request.slots, each.slots[: len(each.tokens)]]) for each in decoding]
+        shape = _rounded(len(paths), _FEWEST_SAMPLES), _rounded(max(map(len, paths)), _SHORTEST_PATH)
+        table = np.zeros((shape[0], 2 + shape[1]), np.int64)  # a sample's token, its position and its path
+        for row, each, path in zip(table, decoding, paths, strict=False):
+            row[:2], row[2 : 2 + len(path)] = (each.tokens[-1], len(path) - 1), path
+        table[len(paths) :] = table[0]  # repeats, which write what the first sample writes
+        if shape not in self._passes:
+            inputs = torch.tensor(table, device=self._decoder.runtime.device)
+            self._passes[shape] = inputs, self._recorded(lambda: self._run(inputs))
+        inputs, replay = self._passes[shape]
+        if self.has_failed:
+            self._passes.clear()
+        inputs.copy_(torch.from_numpy(table))
+        hidden, *choices = (each[: len(paths)] for each in replay())
+        return hidden.clone(), *choices
+
+    def _run(self, table: Tensor) -> Sequence[Tensor]:
+        tokens, positions, paths = table[:, 0], table[:, 1], table[:, 2:]
+        samples, steps = (torch.arange(size, device=table.device) for size in paths.shape)
+        # Each path is whole, after one empty prompt that all share.
+        distances = torch.nn.functional.pad(positions[:, None] - steps, (1, 0), value=-1)
+        block = DecodeBlock(table.new_zeros(1, 1), paths.contiguous(), distances, samples, samples)
+        cache = CacheUse(self._cache.layers, paths.gather(1, positions[:, None])[:, 0], (), (block,), ())
+        hidden, routings = self._decoder(tokens, Layout(positions, cache, self._use))
+        return hidden, *(each.choices for each in routings.values())
+
+    def _recorded(self, run: Pass) -> Pass:
+        """`run` itself, if its recording fails or gives another result."""
+        expected = run()[0].float()
+        try:
+            self._record = self._record or Recorder()
+            replay = self._record(run)
+            error = float((replay()[0] - expected).norm() / expected.norm())
+            if error <= _TOLERANCE:
+                return replay
+            problem = f"differs from the plain pass by {error:.1%}"
+        except RuntimeError as failure:
+            problem = f"could not be recorded ({str(failure).strip().splitlines()[0]})"
+        log.warning("Decoding goes on without CUDA graphs: one %s.", problem)
+        self.has_failed = True
+        return run
+
+
+def _rounded(size: int, least: int) -> int:
+    return max(least, 1 << (size - 1).bit_length())
