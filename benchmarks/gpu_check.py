@@ -3,13 +3,16 @@
 import argparse
 import json
 import logging
+import math
 import os
 import resource
+import signal
 import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Callable
+from logging.handlers import BufferingHandler
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -21,7 +24,9 @@ from graftwork import Example
 from graftwork.models.families import FAMILIES
 
 SECONDS = 570  # for everything. What would run past it is stopped, and reported so
-TIMED_STEPS = 3
+PEER = "transformers + PEFT"
+TEST_SECONDS, TIMED_STEPS = 180, 3
+MEAN_GAP = 0.1  # several times bf16's usual
 # Dense bf16 FLOP/s by the makers' data sheets. Any other device is held to its measured ceiling.
 PEAKS = {"H100 80GB HBM3": 989e12, "NVIDIA H200": 989e12, "A100": 312e12}
 
@@ -32,6 +37,7 @@ class Case(NamedTuple):
     rank: int = 16
     recomputes: bool = False  # each layer, on both sides
     has_peer: bool = True
+    quantize: str = "auto"
 
 
 CASES = {
@@ -39,7 +45,15 @@ CASES = {
     "Qwen3-30B-A3B": Case(shapes.QWEN3_30B, 4096, rank=8, recomputes=True),
     "Qwen3-8B": Case(shapes.QWEN3_8B, 4096),
     "K3, 4 layers": Case(shapes.K3_LAYERS, 1024, rank=2, has_peer=False),
+    "Qwen3-30B-A3B, MXFP4": Case(shapes.QWEN3_30B, 4096, rank=8, recomputes=True, has_peer=False, quantize="mxfp4"),
 }
+# On an H100: a model, its figure, and the bounds that the figure should lie within.
+TARGETS = [
+    ("Qwen2.5-7B", "tokens/s", 14_110, math.inf),
+    ("Qwen3-30B-A3B", "times as fast", 2, math.inf),
+    ("Qwen3-30B-A3B", "GB", 0, 63),
+    ("Qwen3-30B-A3B, MXFP4", "GB", 0, 63),
+]
 
 
 def timed(step: Callable[[], object], device: str) -> dict[str, float]:
@@ -56,17 +70,19 @@ def timed(step: Callable[[], object], device: str) -> dict[str, float]:
 def ours(case: Case, row: list[int], device: str) -> dict[str, float]:
     settings = {
         "device": device,
+        "quantize": case.quantize,
         "dtype": "bfloat16" if device == "cuda" else "float32",
         "lora": {"rank": case.rank, "alpha": 2 * case.rank},
         "train": {"micro_batch_tokens": case.tokens, "recompute": "full" if case.recomputes else "none"},
     }
+    logging.getLogger("graftwork").addHandler(warnings := BufferingHandler(capacity=10**6))
     with tempfile.TemporaryDirectory() as folder:
         engine = shapes.random_engine(case.config, Path(folder), **settings)
         result = timed(lambda: (engine.forward_backward([Example(row)]), engine.optim_step()), device)
         (samples,) = engine.sample([row[:32]], n=8, max_new_tokens=16)
     scores = torch.cat(engine.score([each.example() for each in samples], weighted_only=True))
     gaps = (scores - torch.tensor([logprob for each in samples for logprob in each.logprobs])).abs()
-    return result | {"gap": float(gaps.max()), "mean_gap": float(gaps.mean())}
+    return result | {"gap": float(gaps.max()), "mean_gap": float(gaps.mean()), "warnings": len(warnings.buffer)}
 
 
 def peer(case: Case, row: list[int], device: str) -> dict[str, float]:
@@ -112,29 +128,66 @@ def measure(name: str, side: str, is_toy: bool, deadline: float) -> dict[str, fl
     return json.loads(done.stdout.splitlines()[-1])
 
 
+def figures(case: Case, run: dict[str, float], theirs: dict[str, float] | str, peak: float) -> dict[str, float]:
+    spec = FAMILIES[case.config["model_type"]].model_validate(case.config).decoder()
+    return {
+        "tokens/s": case.tokens / run["seconds"],
+        "share": flops.training(spec, case.tokens, case.tokens) / run["seconds"] / peak,
+        "GB": run["bytes"] / 1e9,
+        **({"times as fast": theirs["seconds"] / run["seconds"]} if isinstance(theirs, dict) else {}),
+    }
+
+
+def cells(run: dict[str, float], found: dict[str, float]) -> list[str]:
+    return [
+        f"{found['tokens/s']:,.0f}" + " (a kernel fell back)" * bool(run.get("warnings")),
+        f"{found['share']:.0%}",
+        f"{found['GB']:.1f} GB",
+        f"{found['times as fast']:.2f}x" if "times as fast" in found else "",
+        f"{run['gap']:.1e} / {run['mean_gap']:.1e}" if "gap" in run else "",
+    ]
+
+
 def report(names: list[str], device: str, is_toy: bool, deadline: float) -> bool:
-    """Whether all of graftwork's runs finished."""
+    """Whether each of graftwork's runs finished, on its own kernels, with sampler and trainer in agreement."""
     card, ceiling = torch.cuda.get_device_name() if device == "cuda" else "CPU", flops.ceiling(device, 256 * is_toy)
     peak = next((each for part, each in PEAKS.items() if part in card), ceiling)
     print(f"\n{card}, torch {torch.__version__}: peak {peak / 1e12:.3g} TFLOP/s, measured {ceiling / 1e12:.3g}\n")
-    print("| Model | Side | Tokens/s | Share of peak | Memory | Speed | `logprob_gap`, largest / mean |", flush=True)
-    print("|---" * 7 + "|")
-    finished = True
+    print("| Model | Side | Tokens/s | Share of peak | Memory | Speed | `logprob_gap`, largest / mean |")
+    print("|---" * 7 + "|", flush=True)
+    is_sound, measured = True, {}
     for name in names:
         case = sized(name, is_toy)
-        spec = FAMILIES[case.config["model_type"]].model_validate(case.config).decoder()
-        mine = measure(name, "ours", is_toy, deadline)
-        theirs = measure(name, "peer", is_toy, deadline) if case.has_peer else "not in transformers"
-        finished &= isinstance(mine, dict)
-        for side, run in (("graftwork", mine), ("transformers + PEFT", theirs)):
-            cells = [run, "", "", "", ""]
+        runs = {"graftwork": (mine := measure(name, "ours", is_toy, deadline))}
+        runs |= {PEER: measure(name, "peer", is_toy, deadline)} if case.has_peer else {}
+        is_sound &= isinstance(mine, dict) and not mine["warnings"] and mine["mean_gap"] < MEAN_GAP
+        for side, run in runs.items():
+            shown = [run, "", "", "", ""]
             if isinstance(run, dict):
-                share = flops.training(spec, case.tokens, case.tokens) / run["seconds"] / peak
-                cells = [f"{case.tokens / run['seconds']:,.0f}", f"{share:.0%}", f"{run['bytes'] / 2**30:.1f} GiB"]
-                cells.append(f"{theirs['seconds'] / run['seconds']:.2f}x" if isinstance(theirs, dict) else "")
-                cells.append(f"{run['gap']:.1e} / {run['mean_gap']:.1e}" if "gap" in run else "")
-            print(f"| {name} | {side} | {' | '.join(cells)} |", flush=True)
-    return finished
+                measured[name, side] = figures(case, run, runs.get(PEER, ""), peak)
+                shown = cells(run, measured[name, side])
+            print(f"| {name} | {side} | {' | '.join(shown)} |", flush=True)
+    print()
+    for name, figure, least, most in TARGETS:
+        value = None if is_toy else measured.get((name, "graftwork"), {}).get(figure)
+        verdict = "not measured" if value is None else "met" if least <= value <= most else "missed"
+        print(f"The H100 target for {name}, {f'over {least:,}' if least else f'under {most}'} {figure}: {verdict}")
+    return is_sound
+
+
+def tests_pass() -> bool:
+    folder, workers = Path(__file__).parent.parent / "tests/cuda", str(min(8, os.cpu_count() or 1))
+    tests = subprocess.Popen(
+        [sys.executable, "-m", "pytest", "-q", "-n", workers, "--tb=short", folder], process_group=0
+    )
+    try:
+        return not tests.wait(TEST_SECONDS)
+    except subprocess.TimeoutExpired:
+        print(f"\nThe tests were stopped after {TEST_SECONDS} seconds.")
+        return False
+    finally:
+        if tests.poll() is None:
+            os.killpg(tests.pid, signal.SIGKILL)
 
 
 def main() -> None:
@@ -157,9 +210,8 @@ def main() -> None:
         return
 
     os.environ |= {"HF_HUB_OFFLINE": "1"}
-    deadline, tests = time.monotonic() + SECONDS, Path(__file__).parent.parent / "tests/cuda"
-    command = [sys.executable, "-m", "pytest", "-q", "-n", "8", "--tb=short", tests]
-    passed = arguments.no_tests or not subprocess.run(command).returncode
+    deadline = time.monotonic() + SECONDS
+    passed = arguments.no_tests or tests_pass()
     sys.exit(not (report(arguments.models or list(CASES), device, arguments.toy, deadline) and passed))
 
 

@@ -23,12 +23,12 @@ CASES = [
 
 
 def compile_instead(kernel, *arguments, grid, warmup, num_warps=4, **named):
-    """Specialised as a launch is: 1 and None are constants, and what 16 divides is known to be."""
+    """Specialised as a launch is: None is a constant, and what 16 divides is known to be."""
     values = dict(zip(kernel.arg_names, arguments, strict=False)) | named
     signature, constants, hints = {}, {}, {}
     for index, parameter in enumerate(kernel.params):
         value, is_known = values[parameter.name], not parameter.do_not_specialize
-        if parameter.is_constexpr or value is None or (type(value) is int and value == 1 and is_known):
+        if parameter.is_constexpr or value is None:
             signature[parameter.name], constants[parameter.name] = "constexpr", value
             continue
         is_tensor = isinstance(value, torch.Tensor)

@@ -38,7 +38,7 @@ CASES = [
 
 @pytest.mark.parametrize(("probe", "sizes"), CASES, ids=lambda each: getattr(each, "__name__", str(each)))
 def test_a_kernel_agrees_with_its_twin(like, probe, sizes):
-    assert disagreement(FAST, probe, like, sizes) < TOLERANCES[like.dtype]
+    assert disagreement(FAST, probe, like, sizes) < 1
 
 
 @given(st.lists(st.sampled_from([0, 1, TILE_ROWS - 1, TILE_ROWS, TILE_ROWS + 1, 200]), min_size=1, max_size=6))
@@ -98,6 +98,17 @@ def test_a_faulty_kernel_gives_way_to_its_twin_with_one_warning(like, caplog, ki
         x = random(2, 5, dtype=like.dtype, device=like.device)
         assert_twins(recomputed, lambda x: routes.gather(x).square(), x, tolerance=TOLERANCES[like.dtype])
     assert [words in message and "gather" in message for message in caplog.messages] == [True] * bool(words)
+
+
+@pytest.mark.parametrize("fault", ["shifted", "cut"])
+def test_the_check_sees_a_small_fault_in_the_scores(like, fault):
+    class Faulty(CudaKernels):
+        def score_rows(self, logits, targets, with_errors):
+            logits[:, -1] -= 1000 * (fault == "cut")
+            logprobs, errors = super().score_rows(logits, targets, with_errors)
+            return logprobs + 0.01 * (fault == "shifted"), errors
+
+    assert disagreement(Faulty(), probes.scores, like, [20_001]) > 1
 
 
 def test_every_kernel_compiles_for_hopper(tmp_path):

@@ -99,6 +99,25 @@ def test_a_base_quantised_on_load_acts_as_its_rounded_weights(
     assert_acts_as(folder, plain, tmp_path, command, quantize=quantize, moe={"experts": kernel})
 
 
+@pytest.mark.parametrize("quantize", ["nf4", "mxfp4"])
+def test_a_quantised_base_trains_and_samples_in_bf16(model, tmp_path, quantize):
+    folder = model("llama", initializer_range=0.05)
+    live = tiny.randomized(tiny.engine(folder, quantize=quantize, dtype="bfloat16"))
+    reference = tiny.randomized(tiny.engine(rounded_copy(folder, tmp_path / "plain", quantize)))
+    tiny.assert_close(tiny.gradients(live, BATCH), tiny.gradients(reference, BATCH), tolerance=0.1)
+    assert tiny.gap(reference, tiny.flat(live.sample(tiny.prompts(), max_new_tokens=6))) < 0.05
+
+
+def test_an_adapter_remembers_its_quantised_base(command, model, tmp_path):
+    tiny.randomized(tiny.engine(model("llama"), quantize="nf4")).export(tmp_path / "trained")
+    command("adapter convert", {"model": model("llama"), "adapter": tmp_path / "trained", "output": tmp_path / "again"})
+    keys = {"model": model("llama"), "adapter": tmp_path / "again"}
+    assert "quantize=nf4" in command("adapter merge", keys, {"output": tmp_path / "plain"}).err
+    assert "quantize" not in command("adapter merge", keys, {"output": tmp_path / "rounded", "quantize": "nf4"}).err
+    rows = tiny.write_rows(tmp_path / "rows.jsonl", BATCH)
+    assert "quantize=nf4" in command("score", keys, {"data.eval": rows}).err
+
+
 def test_a_bf16_checkpoint_held_in_bf16_gives_the_same_bits(model, tmp_path):
     folder = edited(model("granitemoe"), tmp_path / "bf16", lambda name, tensor: [(name, tensor.bfloat16())])
     found, expected = (

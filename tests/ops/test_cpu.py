@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import tiny
@@ -17,6 +18,7 @@ from graftwork.ops.activation import ACTIVATIONS, SWIGLU, Situ
 from graftwork.ops.codecs import MXFP4, NF4, fp8
 from graftwork.ops.compact import Compact
 from graftwork.ops.cpu.kernels import CpuKernels
+from graftwork.ops.cpu.library import library
 from graftwork.ops.grouped import Routes
 from graftwork.ops.kernels import PLAIN
 from graftwork.ops.low_rank import Adapted, LowRankTerm
@@ -96,7 +98,7 @@ def test_experts(tokens, rank, activation):
     assert_same(*through_experts(tokens, rank, activation))
 
 
-def test_the_number_of_threads_changes_no_bit():
+def test_the_number_of_threads_changes_no_bit_of_the_experts():
     experts, *inputs = through_experts(150, 5, SWIGLU)
     found = value_and_gradients(lambda *each: experts(FAST, *each), *inputs)
     torch.set_num_threads(1)
@@ -158,7 +160,11 @@ def test_asking_for_compiled_kernels_in_bf16_is_refused(model):
 
 @pytest.mark.parametrize(
     ("compiler", "kernels", "code", "words"),
-    [("no-such-compiler", "auto", 0, "no C++ compiler"), ("false", "compiled", 2, "false failed")],
+    [
+        ("no-such-compiler", "auto", 0, "no C++ compiler"),
+        ("false", "compiled", 2, "false failed"),
+        ("c++ '", "compiled", 2, "CXX cannot be read"),
+    ],
 )
 def test_without_a_compiler(model, tmp_path, compiler, kernels, code, words):
     rows = tiny.write_rows(tmp_path / "rows.jsonl", tiny.examples())
@@ -170,6 +176,16 @@ def test_without_a_compiler(model, tmp_path, compiler, kernels, code, words):
         text=True,
     )
     assert (done.returncode, words in done.stderr, (tmp_path / "out/adapter").exists()) == (code, True, not code)
+
+
+def test_a_library_that_was_cut_short_is_built_again(tmp_path):
+    built = Path(library()._name)
+    damaged = tmp_path / "graftwork" / built.name
+    damaged.parent.mkdir()
+    damaged.write_bytes(built.read_bytes()[:20_000])
+    load = "from graftwork.ops.cpu.library import library; library()"
+    subprocess.run([sys.executable, "-c", load], env=os.environ | {"XDG_CACHE_HOME": str(tmp_path)}, check=True)
+    assert damaged.stat().st_size == built.stat().st_size
 
 
 @pytest.mark.skipif(torch.backends.cpu.get_cpu_capability() != "AVX512", reason="the other tests run this build")

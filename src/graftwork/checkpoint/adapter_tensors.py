@@ -11,6 +11,7 @@ from graftwork.checkpoint.peft_config import CONFIG_FILE, KEY_PREFIX
 from graftwork.errors import UserError
 from graftwork.targets.inventory import unwrapped
 
+QUANTIZE_NOTE = "graftwork_quantize"  # in the file's metadata, where other readers pass over it
 _ADAPTER_NAME = re.compile(r"(?<=\.lora_[AB])\.default(?=\.weight$)")
 _UNSUPPORTED = {
     ".lora_embedding_": "adapts the embedding",
@@ -28,6 +29,7 @@ class AdapterTensors:
         self.unread: dict[str, tuple[str, Tensor]] = {}  # the key as stored, and the tensor
         with open_tensors(path) as file:
             self.keys: list[str] = file.offset_keys()
+            self.quantize: str | None = (file.metadata() or {}).get(QUANTIZE_NOTE)
             for key in self.keys:
                 name = re.sub(r"^unembed_tokens\.", "lm_head.", _ADAPTER_NAME.sub("", unwrapped(key)))
                 if name in self.unread:

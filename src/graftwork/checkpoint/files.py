@@ -25,7 +25,7 @@ def open_tensors(path: Path) -> Any:
         raise UserError(f"{path} is cut short or damaged ({error}). Copy or download it again.") from None
 
 
-def write_tensors(path: Path, tensors: Mapping[str, Tensor]) -> None:
+def write_tensors(path: Path, tensors: Mapping[str, Tensor], notes: Mapping[str, str] | None = None) -> None:
     """Tensors that are views of one another are copied, which the format requires."""
     seen, own = set(), {}
     for name, tensor in tensors.items():
@@ -33,7 +33,7 @@ def write_tensors(path: Path, tensors: Mapping[str, Tensor]) -> None:
         storage = tensor.untyped_storage()
         own[name] = tensor.clone() if storage.data_ptr() in seen or storage.nbytes() != tensor.nbytes else tensor
         seen.add(storage.data_ptr())
-    save_file(own, path, metadata={"format": "pt"})
+    save_file(own, path, metadata={"format": "pt", **(notes or {})})
     path.chmod(path.parent.stat().st_mode & 0o666)  # safetensors leaves a file readable by its owner alone
 
 

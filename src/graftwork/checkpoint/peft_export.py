@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from graftwork.checkpoint import inkling
+from graftwork.checkpoint.adapter_tensors import QUANTIZE_NOTE
 from graftwork.checkpoint.expert_import import has_interleaved_module
 from graftwork.checkpoint.factors import (
     Parts,
@@ -48,6 +49,7 @@ class Export:
     uniform_rank: bool
     base_model: str
     dropout: float
+    quantize: str | None = None  # that changed the base's values in training
 
     def check(self, inventory: Inventory) -> None:
         if self.layout == "inkling" and not inventory.naming.has_inkling_layout:
@@ -92,7 +94,7 @@ def write_adapter(folder: Path, inventory: Inventory, adapter: Adapter, export: 
         "base_model_name_or_path": export.base_model,
         "bias": "none",
     }
-    write_tensors(folder / WEIGHTS_FILE, tensors)
+    write_tensors(folder / WEIGHTS_FILE, tensors, {QUANTIZE_NOTE: export.quantize} if export.quantize else None)
     (folder / CONFIG_FILE).write_text(json.dumps(common | config, indent=2) + "\n")
 
 

@@ -37,6 +37,15 @@ class AdapterFile:
     layouts: set[Layout]  # of its experts; empty if it has none
     is_swapped: bool  # in the orientation of PEFT before 0.19.1
     is_by_expert: bool
+    quantize: str | None  # of the base that it was trained on
+
+    def warn_unless_quantised_alike(self, settings: Settings) -> None:
+        if self.quantize and self.quantize != settings.quantize:
+            log.warning(
+                "adapter=%s was trained with quantize=%s. Give that too for the very model that was trained.",
+                settings.adapter,
+                self.quantize,
+            )
 
 
 def read_adapter(settings: Settings, inventory: Inventory) -> AdapterFile:
@@ -70,7 +79,7 @@ def read_adapter(settings: Settings, inventory: Inventory) -> AdapterFile:
         log.warning("%s: alpha_pattern has %s, which matches none of its modules.", folder / CONFIG_FILE, pattern)
     _warn_of_another_base(config, settings)
     layouts: set[Layout] = {"inkling"} if is_native else experts.layouts
-    return AdapterFile(adapter, stored, config, tensors.keys, layouts, experts.is_swapped, by_expert)
+    return AdapterFile(adapter, stored, config, tensors.keys, layouts, experts.is_swapped, by_expert, tensors.quantize)
 
 
 def _locate(source: str) -> Path:

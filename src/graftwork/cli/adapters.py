@@ -36,7 +36,7 @@ def convert(settings: Settings) -> None:
     if "inkling" in file.layouts and "export" not in lora.model_fields_set:
         layout = "inkling"
     layout = layout if lora.export == "auto" else lora.export
-    export = Export(layout, lora.uniform_rank, recorded_name(settings.model), file.config.lora_dropout)
+    export = Export(layout, lora.uniform_rank, recorded_name(settings.model), file.config.lora_dropout, file.quantize)
     with atomic_folder(output) as scratch:
         write_adapter(scratch, inventory, file.adapter, export)
     print(output)
@@ -45,6 +45,7 @@ def convert(settings: Settings) -> None:
 def merge(settings: Settings) -> None:
     output = _output(settings)
     inventory, file = _open(settings)
+    file.warn_unless_quantised_alike(settings)
     dtype = None if settings.dtype == "auto" else getattr(torch, settings.dtype)
     with atomic_folder(output) as scratch, counting("Merging"):
         merging.merge(

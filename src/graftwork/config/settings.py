@@ -226,7 +226,7 @@ class Settings(Section):
     tuning: Literal["lora", "full"] = _setting("lora", "Train adapters, or every weight")
     dtype: Literal["auto", "float32", "bfloat16"] = _setting("auto", "Compute type; trained state is always fp32")
     quantize: Quantize = _setting(
-        "auto", "How a frozen base is held; auto keeps quantised weights as stored, and the rest in dtype"
+        "auto", "How a frozen base is held; auto keeps it as stored, where the kernels read that, and changes no value"
     )
     device: Literal["auto", "cpu", "cuda"] = _setting("auto", "Where to compute")
     kernels: Literal["auto", "compiled", "torch"] = _setting(

@@ -58,7 +58,8 @@ class Blueprint:
         self.warm_start: Adapter = {}
         self.plan: dict[Site, Size] = {}
         if settings.adapter:
-            self.warm_start = read_adapter(settings, self.inventory).adapter
+            (file := read_adapter(settings, self.inventory)).warn_unless_quantised_alike(settings)
+            self.warm_start = file.adapter
             self.plan = sizes_of(self.warm_start)
             if trainable:
                 check_warm_start(self.inventory, settings.lora, self.warm_start)
@@ -79,7 +80,8 @@ class Blueprint:
     def export(self) -> Export:
         lora = self.settings.lora
         layout = self.inventory.naming.auto_layout if lora.export == "auto" else lora.export
-        return Export(layout, lora.uniform_rank, recorded_name(self.source.name), lora.dropout)
+        quantize = self.quantize if self.quantize in ("nf4", "mxfp4") else None
+        return Export(layout, lora.uniform_rank, recorded_name(self.source.name), lora.dropout, quantize)
 
     @property
     def micro_batch_tokens(self) -> int:

@@ -85,11 +85,11 @@ def _levels(codec: Codec) -> Tensor:
     if codec.name == "fp8":
         return torch.arange(256, dtype=torch.uint8).view(torch.float8_e4m3fn).float()
     if codec.name == "mxfp4":
-        return torch.tensor([*_E2M1, *(-each for each in _E2M1)])
+        return torch.tensor([*_E2M1, *(-each for each in _E2M1)], dtype=torch.float32)
     # QLoRA's: evenly spaced quantiles of the normal distribution, seven below zero and eight above.
     top, quantile = 1 - (1 / 30 + 1 / 32) / 2, NormalDist().inv_cdf
     steps = [*(index / 7 for index in range(-7, 0)), *(index / 8 for index in range(9))]
-    return torch.tensor([quantile(0.5 + step * (top - 0.5)) / quantile(top) for step in steps])
+    return torch.tensor([quantile(0.5 + step * (top - 0.5)) / quantile(top) for step in steps], dtype=torch.float32)
 
 
 @cache

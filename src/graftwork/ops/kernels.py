@@ -21,6 +21,8 @@ from graftwork.ops.streamed_experts import streamed_experts
 
 
 class Kernels:
+    decodes_in_place = False  # `decode_attention` is known to copy no keys
+
     def project(self, x: Tensor, projections: Sequence[Adapted]) -> Sequence[Tensor]:
         """Several projections of one input."""
         outputs = []

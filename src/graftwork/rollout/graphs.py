@@ -5,6 +5,7 @@ Shapes: B samples, L slots of a path.
 
 import logging
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import numpy as np
 import torch
@@ -36,7 +37,12 @@ class DecodeGraphs:
         self._decoder, self._use, self._cache = decoder, use, cache
         self._record: Callable[[Pass], Pass] | None = None
         self._passes: dict[tuple[int, int], tuple[Tensor, Pass]] = {}
-        self._pages, self.has_failed = 0, False
+        self._pages, self._has_failed = 0, False
+
+    @property
+    def is_usable(self) -> bool:
+        """The plain attention would copy every sample's padded path."""
+        return not self._has_failed and self._decoder.lm_head.kernels.decodes_in_place
 
     def decode(self, decoding: Sequence[Generation]) -> Sequence[Tensor]:
         """The samples' hidden states, and then each MoE layer's choices."""
@@ -50,9 +56,9 @@ class DecodeGraphs:
         table[len(paths) :] = table[0]  # repeats, which write what the first sample writes
         if shape not in self._passes:
             inputs = torch.tensor(table, device=self._decoder.runtime.device)
-            self._passes[shape] = inputs, self._recorded(lambda: self._run(inputs))
+            self._passes[shape] = inputs, self._recorded(inputs)
         inputs, replay = self._passes[shape]
-        if self.has_failed:
+        if self._has_failed:
             self._passes.clear()
         inputs.copy_(torch.from_numpy(table))
         hidden, *choices = (each[: len(paths)] for each in replay())
@@ -68,20 +74,25 @@ class DecodeGraphs:
         hidden, routings = self._decoder(tokens, Layout(positions, cache, self._use))
         return hidden, *(each.choices for each in routings.values())
 
-    def _recorded(self, run: Pass) -> Pass:
-        """`run` itself, if its recording fails or gives another result."""
-        expected = run()[0].float()
+    def _recorded(self, table: Tensor) -> Pass:
+        """The plain pass, if its recording fails or gives another result."""
+        run, tokens = partial(self._run, table), table[:, 0].clone()
         try:
+            # On other tokens, so that a graph which ignores its input is caught. Their keys are then overwritten.
+            table[:, 0] = (tokens + 1) % self._decoder.spec.vocabulary
+            run()
             self._record = self._record or Recorder()
             replay = self._record(run)
-            error = float((replay()[0] - expected).norm() / expected.norm())
+            table[:, 0] = tokens
+            found, expected = replay()[0].float().clone(), run()[0].float()
+            error = float((found - expected).norm() / expected.norm())
             if error <= _TOLERANCE:
                 return replay
             problem = f"differs from the plain pass by {error:.1%}"
         except RuntimeError as failure:
             problem = f"could not be recorded ({str(failure).strip().splitlines()[0]})"
         log.warning("Decoding goes on without CUDA graphs: one %s.", problem)
-        self.has_failed = True
+        self._has_failed = True
         return run
 
 

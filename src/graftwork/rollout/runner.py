@@ -25,7 +25,7 @@ class Runner:
 
     @property
     def replays(self) -> bool:
-        return self._graphs is not None and not self._graphs.has_failed
+        return self._graphs is not None and self._graphs.is_usable
 
     def forward(self, chunks: Sequence[tuple[Request, int]], decoding: Sequence[Generation]) -> Tensor:
         """Hidden states of each chunk's last token, then of each sample's. A group's samples must be neighbours.

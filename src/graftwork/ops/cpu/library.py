@@ -48,8 +48,8 @@ def call(name: str, *arguments: Any) -> None:
 def build_problem() -> str | None:
     try:
         library()
-    except (BuildError, OSError) as error:
-        return str(error)
+    except (BuildError, OSError, ValueError) as error:
+        return f"CXX cannot be read ({error})" if isinstance(error, ValueError) else str(error)
     return None
 
 
@@ -64,22 +64,28 @@ def library() -> ctypes.CDLL:
     folder = Path(os.environ.get("XDG_CACHE_HOME") or Path("~/.cache").expanduser(), "graftwork")
     try:
         return _open(folder / name, command)
-    except OSError:  # a home that cannot be written, or a file that cannot be loaded
+    except OSError:  # a home that cannot be written, or from which no code may run
         with tempfile.TemporaryDirectory() as scratch:
             return _open(Path(scratch, name), command)
 
 
 def _open(path: Path, command: list[str]) -> ctypes.CDLL:
-    if not path.exists():
+    if not _is_whole(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(path.with_suffix(".lock")):  # ranks start together
-            if not path.exists():
+            if not _is_whole(path):
                 _compile(path, command)
     opened = ctypes.CDLL(str(path))
     for name, signature in _SIGNATURES.items():
         function = getattr(opened, name)
         function.argtypes, function.restype = [_TYPES[letter] for letter in f"{signature}n"], None
     return opened
+
+
+def _is_whole(path: Path) -> bool:
+    """A library ends in the hash of what comes before, since loading one that was cut short kills the process."""
+    content = path.read_bytes() if path.exists() else b""
+    return content[-32:] == hashlib.sha256(content[:-32]).digest()
 
 
 def _compile(path: Path, command: list[str]) -> None:
@@ -93,4 +99,6 @@ def _compile(path: Path, command: list[str]) -> None:
     if done.returncode:
         reason = next((line for line in done.stderr.splitlines() if "error" in line), f"exit code {done.returncode}")
         raise BuildError(f"{command[0]} failed: {reason.strip()}")
+    content = partial.read_bytes()
+    partial.write_bytes(content + hashlib.sha256(content).digest())
     partial.replace(path)

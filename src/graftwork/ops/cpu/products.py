@@ -18,6 +18,7 @@ from graftwork.ops.cpu.library import call
 from graftwork.ops.low_rank import Adapted
 
 MOST_TERMS = 32
+_READABLE = (torch.float32, torch.bfloat16, torch.uint8)
 _PRODUCT, _TERM, _GRADIENT = struct.Struct("7qd3q"), struct.Struct("15q"), struct.Struct("15q")
 
 
@@ -122,7 +123,7 @@ def _term(left: tuple[int, ...], depth: int, right: Tensor | Compact, first_row:
 def _stack(matrices: Tensor, first_row: int) -> tuple[int, int, int]:
     """The address of a row, and the bytes to the next matrix and to the next row."""
     *outer, row_stride, column_stride = matrices.stride()
-    assert column_stride == 1 or matrices.shape[-1] == 1
+    assert matrices.dtype in _READABLE and (column_stride == 1 or matrices.shape[-1] == 1)
     size = matrices.itemsize
     return matrices.data_ptr() + first_row * row_stride * size, outer[0] * size if outer else 0, row_stride * size
 

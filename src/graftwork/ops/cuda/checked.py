@@ -17,21 +17,24 @@ from graftwork.ops.runtime import GroupedKernel
 
 log = logging.getLogger(__name__)
 
-TOLERANCE = 0.02  # of a result's norm: a few times what bf16 rounds away
+# Of a result's norm, by its type: a few times what that rounds away.
+_TOLERANCES = {torch.float32: 5e-5, torch.float16: 2.5e-3, torch.bfloat16: 2e-2}
 _PROBE_WINDOW = 20  # stands for any, which a probe's paths are too short for
 
 Probe = Callable[..., Sequence[Tensor]]
 
 
 def disagreement(kernels: Kernels, probe: Probe, like: Tensor, sizes: Sequence[int | None]) -> float:
-    """The largest relative error among the probe's results, against the twin in fp32. NaN counts as infinite."""
+    """The worst of the probe's results against the twin's in fp32, as a multiple of its tolerance."""
     # Its own hooks keep the probe out of a recomputed region's record.
     with torch.enable_grad(), saved_tensors_hooks(Tensor.detach, Tensor.detach):
         found = probe(kernels, probes.Inputs(like.device, like.dtype, widened=False), *sizes)
         expected = probe(PLAIN, probes.Inputs(like.device, like.dtype, widened=True), *sizes)
-    pairs = ((ours.detach(), twin.detach()) for ours, twin in zip(found, expected, strict=True))
-    errors = torch.stack([(ours.float() - twin).norm() / twin.norm().clamp(min=1e-30) for ours, twin in pairs])
-    return float(errors.nan_to_num(torch.inf).max())
+    errors = [
+        (ours.detach() - twin.detach()).norm() / twin.detach().norm().clamp(min=1e-30) / _TOLERANCES[ours.dtype]
+        for ours, twin in zip(found, expected, strict=True)
+    ]
+    return float(torch.stack(errors).nan_to_num(torch.inf).max())
 
 
 class Checked(Kernels):
@@ -60,6 +63,7 @@ class Checked(Kernels):
         self, q: Tensor, keys: Tensor, values: Tensor, block: DecodeBlock, scale: float, window: int | None
     ) -> Tensor:
         kernels = self._choose(probes.decode_attention, q, q.shape[1], len(keys), q.shape[2], window and _PROBE_WINDOW)
+        self.decodes_in_place = kernels.decodes_in_place
         return kernels.decode_attention(q, keys, values, block, scale, window)
 
     def gather(self, x: Tensor, routes: Routes) -> Tensor:
@@ -79,7 +83,7 @@ class Checked(Kernels):
         if key not in self._chosen:
             try:
                 error = disagreement(self._fast, probe, like, sizes)
-                problem = None if error <= TOLERANCE else f"differs from its PyTorch twin by {error:.1%}"
+                problem = None if error <= 1 else f"differs from its PyTorch twin by {error:.3g} times the tolerance"
             except torch.OutOfMemoryError:
                 raise
             except Exception as failure:  # whatever a compiler or a driver may raise

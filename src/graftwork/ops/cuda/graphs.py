@@ -1,6 +1,7 @@
 """Records a function's kernels as a CUDA graph, which then runs without Python."""
 
 from collections.abc import Callable, Sequence
+from functools import cache
 
 import torch
 from torch import Tensor
@@ -8,12 +9,18 @@ from torch import Tensor
 Pass = Callable[[], Sequence[Tensor]]
 
 
+@cache
+def _side_stream(device: int) -> torch.cuda.Stream:
+    """One for good, since cuBLAS keeps a workspace for each stream that it has seen."""
+    return torch.cuda.Stream(device)
+
+
 class Recorder:
     """Its graphs share their memory, so a replay's results hold only until the next replay of any."""
 
     def __init__(self) -> None:
         self._pool = torch.cuda.graph_pool_handle()
-        self._stream = torch.cuda.Stream()
+        self._stream = _side_stream(torch.cuda.current_device())
 
     def __call__(self, run: Pass) -> Pass:
         """`run` has run once already, so its kernels are compiled and checked."""

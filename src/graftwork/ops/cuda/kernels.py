@@ -15,6 +15,8 @@ from graftwork.ops.runtime import GroupedKernel
 
 
 class CudaKernels(Kernels):
+    decodes_in_place = True
+
     def score_rows(self, logits: Tensor, targets: Tensor, with_errors: bool) -> tuple[Tensor, Tensor]:
         return logprobs.score_rows(logits, targets, with_errors)
 

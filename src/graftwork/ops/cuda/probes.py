@@ -39,6 +39,7 @@ class Inputs:
 
 def scores(kernels: Kernels, made: Inputs, vocabulary: int) -> Sequence[Tensor]:
     logits, targets = 4 * made.normal(5, vocabulary).detach(), made.integers(vocabulary, 5)
+    logits[0, 0] = logits[1, -1] = logits[2, targets[2]] = 24  # the edges count, and one prediction is confident
     alone = kernels.score_rows(logits.clone(), targets, with_errors=False)[0]
     return alone, *kernels.score_rows(logits, targets, with_errors=True)
 
