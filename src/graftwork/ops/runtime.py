@@ -44,9 +44,8 @@ def choose_runtime(settings: Settings, supposed_gpu: bool = False) -> Runtime:
     if settings.device == "cuda" and not has_cuda:
         raise UserError("device=cuda, but PyTorch sees no CUDA device. Install a CUDA build, or set device=cpu.")
     on_cuda = settings.device != "cpu" and has_cuda
-    bfloat16 = settings.dtype == "bfloat16" or (
-        settings.dtype == "auto" and (supposed_gpu or _has_fast_bfloat16(on_cuda))
-    )
+    is_open = settings.dtype == "auto" and (on_cuda or settings.kernels != "compiled")
+    bfloat16 = settings.dtype == "bfloat16" or (is_open and (supposed_gpu or _has_fast_bfloat16(on_cuda)))
     experts = settings.moe.experts
     if experts == "auto":
         experts = "torch_mm" if on_cuda else "streamed"
@@ -92,7 +91,7 @@ def _dispatcher(settings: Settings, on_cuda: bool, bfloat16: bool, supposed: boo
 
 
 def _has_fast_bfloat16(on_cuda: bool) -> bool:
-    """Emulated bf16 GEMM is several times slower than fp32, and far worse in the backward layout."""
+    """On a CPU that takes AMX. AVX-512's bf16 is no faster than the compiled fp32, and emulation is far slower."""
     if on_cuda:
         return torch.cuda.is_bf16_supported(including_emulation=False)
-    return torch.cpu._is_avx512_bf16_supported()  # every CPU with AMX has it too
+    return torch.cpu._is_amx_tile_supported()
