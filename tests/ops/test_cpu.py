@@ -24,7 +24,7 @@ from graftwork.ops.kernels import PLAIN
 from graftwork.ops.low_rank import Adapted, LowRankTerm
 
 FAST = CpuKernels()
-ROWS, WIDTHS = st.sampled_from([1, 3, 7, 40, 41, 70]), st.sampled_from([1, 5, 16, 33, 64, 130, 1200])
+ROWS, WIDTHS = st.sampled_from([1, 3, 7, 40, 41, 70]), st.sampled_from([1, 5, 16, 33, 64, 130, 1024, 1200, 2048])
 RANKS = st.sampled_from([1, 2, 7, 16, 70])
 
 

@@ -105,7 +105,8 @@ void by_dots(const Product& product, Size group, Size first, Size last) {
 
 // ---- Otherwise: a block of columns is laid out in the second-level cache, and every row passes by it.
 
-constexpr Size BLOCK_COLUMNS = 64, BLOCK_DEPTH = 1152;
+constexpr Size BLOCK_COLUMNS = 64, BLOCK_DEPTH = 1152, ROW_STRIDE = BLOCK_DEPTH + 16;
+constexpr int AHEAD = ceil_div(TILE_ROWS, BLOCK_COLUMNS / TILE_WIDTH);
 
 struct Piece {
   const Term* term;
@@ -152,22 +153,42 @@ void pack(float* packed, const Product& product, const Stretch& stretch, Size gr
   }
 }
 
+// Where one tile's rows of the left operand are, for each piece.
+struct TileRows {
+  const float* starts[MOST_TERMS][TILE_ROWS];
+
+  TileRows(const Stretch& stretch, Size first, Size last, float* spare) {
+    auto* rows = starts;
+    for (const auto& [term, start, depth] : stretch) {
+      for (Size row = 0; row < last - first; row++) {
+        const float* from = term->left[first + row] + start;
+        // Rows that lie whole pages apart fight for one set of the first-level cache, so those are copied.
+        if (term->left.stride % 1024 == 0)
+          write_padded(spare + row * ROW_STRIDE, from, depth), from = spare + row * ROW_STRIDE;
+        (*rows)[row] = from;
+      }
+      spare += depth, rows++;
+    }
+  }
+};
+
+// Meanwhile it fetches AHEAD rows from `next` on, for a later tile.
 template <int Rows, int Vectors>
-void packed_tile(const Product& product, const Stretch& stretch, const float* packed, Size first, Size last,
-                 Size column, bool adds) {
+__attribute__((noinline)) void packed_tile(const Product& product, const Stretch& stretch, const TileRows& tile,
+                                           const float* packed, Size first, Size next, Size last, Size column,
+                                           bool adds) {
   Vector sums[Rows][Vectors] = {};
   UNROLLED for (int row = 0; row < Rows; row++) prefetch(product.out[first + row] + column, Vectors * sizeof(Vector));
+  const auto* starts = tile.starts;
   for (const auto& [term, start, depth] : stretch) {
-    const float *left[Rows], *next[Rows];
-    UNROLLED for (int row = 0; row < Rows; row++) {
-      left[row] = term->left[first + row] + start;
-      next[row] = term->left[std::min(first + Rows + row, last - 1)] + start;
-    }
+    const float *left[Rows], *ahead[AHEAD];
+    UNROLLED for (int row = 0; row < Rows; row++) left[row] = (*starts)[row];
+    UNROLLED for (int row = 0; row < AHEAD; row++) ahead[row] = term->left[std::min(next + row, last - 1)] + start;
     for (Size k = 0; k < depth; k += 32) {
-      UNROLLED for (int row = 0; row < Rows; row++) prefetch(next[row] + k, 128);
+      UNROLLED for (int row = 0; row < AHEAD; row++) prefetch(ahead[row] + k, 128);
       accumulate(sums, left, 1, packed, TILE_WIDTH, k, std::min(k + 32, depth));
     }
-    packed += depth * TILE_WIDTH;
+    packed += depth * TILE_WIDTH, starts++;
   }
   const float scale = product.scale;
   UNROLLED for (int row = 0; row < Rows; row++) UNROLLED for (int vector = 0; vector < Vectors; vector++) {
@@ -181,18 +202,20 @@ void by_blocks(const Product& product, Size group, Size first, Size last) {
   const Size total = product.depth(), step = round_up(ceil_div(total, ceil_div(total, BLOCK_DEPTH)), 64);
   const Size tiles = ceil_div(last - first, TILE_ROWS);
   const Share share(ceil_div(product.columns, BLOCK_COLUMNS) * tiles);
-  float* const packed = packed_memory.floats(BLOCK_COLUMNS * step);
+  float* const packed = packed_memory.floats(BLOCK_COLUMNS * step + TILE_ROWS * ROW_STRIDE);
   for (Size done = 0; done < total; done += step) {
     const Stretch stretch(product, done, done + step);
     for (Size task = share.first; task < share.last; task++) {
       const Size column = task / tiles * BLOCK_COLUMNS, row = first + task % tiles * TILE_ROWS;
       const Size width = std::min(BLOCK_COLUMNS, product.columns - column);
       if (task == share.first || row == first) pack(packed, product, stretch, group, column, width);
-      for (Size at = 0; at < width; at += TILE_WIDTH)
+      const TileRows tile(stretch, row, std::min(row + TILE_ROWS, last), packed + BLOCK_COLUMNS * step);
+      for (Size at = 0, next = row + TILE_ROWS; at < width; at += TILE_WIDTH, next += AHEAD)
         with_constant<TILE_ROWS>(last - row, [&](auto rows) {
           with_constant<TILE_VECTORS>(ceil_div(width - at, LANES), [&](auto vectors) {
-            packed_tile<decltype(rows)::value, decltype(vectors)::value>(
-                product, stretch, packed + at * stretch.depth, row, last, column + at, done || product.out.index);
+            packed_tile<decltype(rows)::value, decltype(vectors)::value>(product, stretch, tile,
+                                                                         packed + at * stretch.depth, row, next, last,
+                                                                         column + at, done || product.out.index);
           });
         });
     }

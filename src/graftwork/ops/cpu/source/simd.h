@@ -39,6 +39,16 @@ INLINE Vector load(const float* from) {
 
 INLINE void store(float* to, Vector values) { memcpy(to, &values, sizeof values); }
 
+// Left to itself, GCC moves sums from register to register, and with 16 registers it spills them.
+INLINE Vector add_product(Vector sum, Vector a, Vector b) {
+#if defined(__x86_64__)
+  asm("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+  return sum;
+#else
+  return sum + a * b;
+#endif
+}
+
 template <int... Lane>
 INLINE Integers lane_numbers(std::integer_sequence<int, Lane...>) {
   return Integers{Lane...};

@@ -17,7 +17,8 @@ INLINE void accumulate(Vector (&sums)[Rows][Vectors], const float* const (&left)
         load(right + k * right_step + vector * LANES);
     UNROLLED for (int row = 0; row < Rows; row++) {
       const Vector factor = splat(left[row][k * left_step]);
-      UNROLLED for (int vector = 0; vector < Vectors; vector++) sums[row][vector] += factor * columns[vector];
+      UNROLLED for (int vector = 0; vector < Vectors; vector++) sums[row][vector] =
+          add_product(sums[row][vector], factor, columns[vector]);
     }
   }
 }
