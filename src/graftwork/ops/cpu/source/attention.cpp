@@ -9,6 +9,7 @@
 namespace {
 
 constexpr Size PANEL = 64, BLOCK_ROWS = 48;
+constexpr Size SPAN = 512;  // keys that the backward pass takes at a time, so that they and their sums stay in cache
 
 // [tokens, heads, width]
 struct Heads {
@@ -33,6 +34,7 @@ struct Attention {
   Size longest_path;
   const Size* bounds;  // of the families: runs that one thread takes together, since they share keys
   Size families;
+  Size shares, share_stride;   // threads that take a family's blocks in turn, each with a copy of `d_k` and `d_v`
   Heads d_out, d_q, d_k, d_v;  // for the backward pass
 };
 
@@ -90,7 +92,8 @@ class Worker {
     d_out_ = take(rows * width_), d_scores_ = take(rows * stride_);
   }
 
-  void take_family(Size family, Size head) {
+  void take_family(Size family, Size head, Size share) {
+    share_ = share;
     const Size* before = nullptr;
     Size known = 0;
     for (const Run* run = job_.runs + job_.bounds[family]; run < job_.runs + job_.bounds[family + 1]; run++) {
@@ -102,18 +105,26 @@ class Worker {
       if (backward_)
         for (float* sums : {d_keys_, d_values_}) std::fill(sums + shared * width_, sums + run->steps * width_, 0.f);
       before = path, known = run->steps;
-      for (Size first = 0; first < run->queries; first += tokens_) {
-        const Block block(job_, *run, head, first, std::min(tokens_, run->queries - first));
-        for (Size row = 0; row < block.rows; row++)
-          write_padded(queries_ + row * width_, block.of(job_.q, row), job_.width, job_.scale);
-        score(weights_, queries_, keys_, block);
-        backward_ ? backward(block) : forward(block);
-      }
+      const Size span = backward_ ? SPAN : run->steps;
+      for (Size from = 0; from < run->steps; from += span) take_span(*run, head, from, from + span);
     }
     leave(before, 0, known, head);
   }
 
  private:
+  void take_span(const Run& run, Size head, Size from, Size to) {
+    for (Size first = share_ * tokens_; first < run.queries; first += job_.shares * tokens_) {
+      Block block(job_, run, head, first, std::min(tokens_, run.queries - first));
+      const bool adds = block.low < from;
+      block.low = std::max(block.low, from), block.high = std::min(block.high, to);
+      if (block.low >= block.high) continue;
+      for (Size row = 0; row < block.rows; row++)
+        write_padded(queries_ + row * width_, block.of(job_.q, row), job_.width, job_.scale);
+      score(weights_, queries_, keys_, block);
+      backward_ ? backward(block, adds) : forward(block);
+    }
+  }
+
   void lay_out(const Laid& laid, const Heads& from, const Size* path, Size first, Size last, Size head) const {
     for (Size step = first; laid.rows && step < last; step++) {
       prefetch(from.at(path[std::min(step + 8, last - 1)], head), 4 * job_.width);
@@ -132,7 +143,8 @@ class Worker {
   // Hands over the gradients of the steps that the next path does not share.
   void leave(const Size* path, Size first, Size last, Size head) const {
     for (Size step = first; backward_ && step < last; step++) {
-      float *d_key = job_.d_k.at(path[step], head), *d_value = job_.d_v.at(path[step], head);
+      const Size copy = share_ * job_.share_stride;
+      float *d_key = job_.d_k.at(path[step], head) + copy, *d_value = job_.d_v.at(path[step], head) + copy;
       for (Size k = 0; k < job_.width; k++) d_key[k] += d_keys_[step * width_ + k];
       for (Size k = 0; k < job_.width; k++) d_value[k] += d_values_[step * width_ + k];
     }
@@ -150,9 +162,11 @@ class Worker {
                job_.width, std::min(2 * PANEL, block.high - at));
   }
 
-  void write(float* to, Size row, float scale) const {
-    for (Size k = 0; k < job_.width; k += LANES)
-      store(to + k, load(result_ + row * width_ + k) * scale, job_.width - k);
+  void write(float* to, Size row, float scale, bool adds = false) const {
+    for (Size k = 0; k < job_.width; k += LANES) {
+      const Vector before = adds ? load(to + k, job_.width - k) : Vector{};
+      store(to + k, before + load(result_ + row * width_ + k) * scale, job_.width - k);
+    }
   }
 
   void forward(const Block& block) {
@@ -176,7 +190,7 @@ class Worker {
     for (Size row = 0; row < block.rows; row++) write(block.of(job_.out, row), row, 1 / totals_[row]);
   }
 
-  void backward(const Block& block) {
+  void backward(const Block& block, bool adds) {
     for (Size row = 0; row < block.rows; row++)
       write_padded(d_out_ + row * width_, block.of(job_.d_out, row), job_.width);
     score(d_scores_, d_out_, values_, block);
@@ -193,7 +207,7 @@ class Worker {
       }
     }
     mix(d_scores_, keys_, block);
-    for (Size row = 0; row < block.rows; row++) write(block.of(job_.d_q, row), row, job_.scale);
+    for (Size row = 0; row < block.rows; row++) write(block.of(job_.d_q, row), row, job_.scale, adds);
     const Size low = block.low, seen = block.high - low;
     multiply(d_keys_ + low * width_, width_, true, {d_scores_ + low, 1, stride_}, {queries_, width_}, seen, job_.width,
              block.rows);
@@ -205,6 +219,7 @@ class Worker {
   const bool backward_;
   const Size width_, path_, stride_,
       tokens_;  // a row of scores is `stride_` long, so that rows fall in different cache sets
+  Size share_ = 0;
   Laid keys_, values_;
   float *queries_, *result_, *weights_, *d_keys_, *d_values_, *d_out_, *d_scores_;
   std::vector<float> totals_;
@@ -218,7 +233,7 @@ extern "C" void attention(const Attention* job, Size threads) {
   {
     Worker worker(*job, job->d_out.data != nullptr);
 #pragma omp for schedule(dynamic) nowait
-    for (Size task = 0; task < job->families * job->key_heads; task++)
-      worker.take_family(task / job->key_heads, task % job->key_heads);
+    for (Size task = 0; task < job->families * job->key_heads * job->shares; task++)
+      worker.take_family(task / job->shares / job->key_heads, task / job->shares % job->key_heads, task % job->shares);
   }
 }
