@@ -132,8 +132,9 @@ def test_bfloat16_computes_near_fp32_and_trains_fp32_state(model, kernel, tuning
 
 
 def test_recomputation_keeps_less_for_the_backward_pass(model):
-    def kept_bytes(recompute):
-        live, storages = tiny.engine(model("granitemoe"), train={"recompute": recompute}), {}
+    def kept_bytes(recompute, budget=600):
+        train = {"recompute": recompute, "micro_batch_tokens": budget}
+        live, storages = tiny.engine(model("granitemoe"), train=train), {}
 
         def note(tensor):
             storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
@@ -150,3 +151,4 @@ def test_recomputation_keeps_less_for_the_backward_pass(model):
 
     none, selective, full = map(kept_bytes, ("none", "selective", "full"))
     assert full < 0.3 * none and full < selective < 0.85 * none
+    assert [kept_bytes("auto", budget) for budget in (150, 149)] == [none, selective]

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from twins import assert_twins, random, value_and_gradients
 
 from graftwork import UserError
-from graftwork.batch.layout import Segment
+from graftwork.batch.layout import Mix, Segment
 from graftwork.ops.activation import ACTIVATIONS, SWIGLU, Situ
 from graftwork.ops.codecs import MXFP4, NF4, fp8
 from graftwork.ops.compact import Compact
@@ -22,6 +22,7 @@ from graftwork.ops.cpu.library import library
 from graftwork.ops.grouped import Routes
 from graftwork.ops.kernels import PLAIN
 from graftwork.ops.low_rank import Adapted, LowRankTerm
+from graftwork.ops.mixed import Updates
 
 FAST = CpuKernels()
 ROWS, WIDTHS = st.sampled_from([1, 3, 7, 40, 41, 70]), st.sampled_from([1, 5, 16, 33, 64, 130, 1024, 1200, 2048])
@@ -98,6 +99,27 @@ def test_experts(tokens, rank, activation):
     assert_same(*through_experts(tokens, rank, activation))
 
 
+@given(ROWS, WIDTHS, RANKS, st.booleans())
+def test_rows_of_several_adapters(rows, width, rank, are_experts):
+    """The first owner has no update, and the last has two, which all experts share B of."""
+    stack = (3,) * are_experts
+    routes = Routes.sort(random(rows, 3).topk(1).indices, experts=3) if are_experts else None
+    halves = random(*stack, 2, width), random(*(1,) * are_experts, 11, 2).expand(*stack, -1, -1)
+    terms = [
+        adapted(random(1, 1), *each).terms
+        for each in ((random(*stack, rank, width), random(*stack, 22, rank)), halves * 2)
+    ]
+    mix, x = Mix((None, "a", "b"), random(rows).mul(2).long().abs() % 3), random(rows, width).cos()
+    with torch.no_grad():
+        found, expected = (
+            each.add_mixed_updates(random(rows, 22), x, Updates([[], *terms]), mix, routes, "loop")
+            for each in (FAST, PLAIN)
+        )
+    tiny.assert_close({"y": found}, {"y": expected}, 2e-5)
+    if routes:
+        assert_same(lambda kernels, x: kernels.grouped_frozen(x, random(3, 22, width), routes, "loop"), x)
+
+
 def test_the_number_of_threads_changes_no_bit_of_the_experts():
     experts, *inputs = through_experts(150, 5, SWIGLU)
     found = value_and_gradients(lambda *each: experts(FAST, *each), *inputs)
@@ -113,6 +135,18 @@ def test_attention_in_two_trees(heads, key_heads, width, window):
     segments = [Segment(90, None), Segment(3, None), Segment(60, 0), Segment(1, 1), Segment(17, 2), Segment(20, 0)]
     inputs = 3 * random(191, heads, width).flip(0), random(191, key_heads, width), random(191, key_heads, width).cos()
     assert_same(lambda kernels, *qkv: kernels.tree_attention(*qkv, segments, 0.2, window), *inputs)
+
+
+@pytest.mark.parametrize("window", [None, 70, 600])
+def test_attention_on_long_paths_that_threads_share(window):
+    segments = [Segment(1100, None), Segment(530, 0), Segment(9, 0)]
+    inputs = 3 * random(1639, 6, 24).flip(0), random(1639, 3, 24), random(1639, 3, 24).cos()
+    threads = torch.get_num_threads()
+    torch.set_num_threads(2)
+    try:
+        assert_same(lambda kernels, *qkv: kernels.tree_attention(*qkv, segments, 0.2, window), *inputs)
+    finally:
+        torch.set_num_threads(threads)
 
 
 @pytest.mark.parametrize("shape", [(1, 3, 2), (70, 5, 38)])

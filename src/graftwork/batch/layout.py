@@ -10,9 +10,9 @@ from torch import Tensor
 Result = TypeVar("Result")
 
 
-class _OnePass:
+class Deriving:
     def shared(self, key: Hashable, make: Callable[[], Result]) -> Result:
-        """What every layer would derive alike from this, made once."""
+        """What every user would derive alike from this, made once."""
         if key not in self._derived:
             self._derived[key] = make()
         return self._derived[key]
@@ -30,14 +30,53 @@ class Segment(NamedTuple):
 
 
 @dataclass(frozen=True)
+class Mix:
+    """Rows of several adapters. Ranks that meet inside a pass list the same slots, whether or not they have rows."""
+
+    slots: tuple[str | None, ...]
+    owners: Tensor  # [rows] indices into the slots
+
+    @cached_property
+    def order(self) -> Tensor:
+        """The rows, slot after slot."""
+        return self.owners.argsort(stable=True)
+
+    @cached_property
+    def sizes(self) -> list[int]:
+        return self.owners.bincount(minlength=len(self.slots)).tolist()
+
+
+@dataclass(frozen=True)
 class AdapterUse:
     """The part of a layout that projections read. It follows the rows when they are picked or sorted."""
 
     slot: str | None = None  # None runs the base alone
     noise: Tensor | None = None  # [rows] dropout keys; None turns dropout off
+    mix: Mix | None = None  # in place of both
+
+    @classmethod
+    def of(cls, slots: Sequence[str | None], owners: Callable[[], Tensor]) -> Self:
+        return cls(slots[0]) if len(slots) == 1 else cls(mix=Mix(tuple(slots), owners()))
+
+    @property
+    def slots(self) -> tuple[str | None, ...]:
+        return self.mix.slots if self.mix else (self.slot,)
+
+    @property
+    def tags(self) -> Tensor | None:
+        """[rows] what must travel with the rows."""
+        return self.mix.owners if self.mix else self.noise
+
+    def tagged(self, tags: Tensor | None) -> Self:
+        if tags is None:
+            return self
+        return replace(self, mix=Mix(self.mix.slots, tags)) if self.mix else replace(self, noise=tags)
 
     def at(self, rows: Tensor | slice) -> Self:
-        return self if self.noise is None else replace(self, noise=self.noise[rows])
+        return self if self.tags is None else self.tagged(self.tags[rows])
+
+    def of_row(self, row: int) -> "AdapterUse":
+        return AdapterUse(self.mix.slots[int(self.mix.owners[row])]) if self.mix else self
 
 
 class Prefill(NamedTuple):
@@ -62,7 +101,7 @@ Recurrence = dict[int, tuple[Tensor, ...]]
 
 
 @dataclass(frozen=True)
-class CacheUse(_OnePass):
+class CacheUse(Deriving):
     """Where the tokens' keys and values go, and what each attends to. Prefills come first among the tokens."""
 
     layers: Mapping[int, Sequence[Tensor]]  # layer -> what its mixer caches, each [heads, slots, width]
@@ -73,7 +112,7 @@ class CacheUse(_OnePass):
 
 
 @dataclass(frozen=True)
-class Layout(_OnePass):
+class Layout(Deriving):
     positions: Tensor  # [tokens]
     context: tuple[Segment, ...] | CacheUse  # a tree in the tokens' order for training, a cache for sampling
     adapter: AdapterUse

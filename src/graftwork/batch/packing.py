@@ -11,9 +11,10 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from graftwork.batch.balance import Cost, deal
-from graftwork.batch.example import Example
+from graftwork.batch.example import Example, Replay
 from graftwork.batch.layout import AdapterUse, Layout
 from graftwork.batch.noise import prefix_keys
+from graftwork.batch.query import Query
 from graftwork.batch.targets import KeptTokens, Targets
 from graftwork.batch.tree import MIN_SAVED_TOKENS, prefix_tree
 
@@ -37,25 +38,30 @@ class MicroBatch:
     weights: Tensor  # [scored]
     units: tuple[int, ...]  # indices into the batch, in the order of `outputs`
     counts: tuple[int, ...]  # scored tokens of each
+    copies: Tensor | None = None  # where equal questions are asked once: the row of `outputs` that answers each
 
 
 @dataclass(frozen=True, eq=False)
 class _Sequence:
-    example: Example
-    scored: NDArray[np.int64]  # positions whose next token is scored
+    tokens: NDArray[np.int64]
+    scored: NDArray[np.int64]  # positions after which a target is scored, ascending
+    targets: NDArray[np.int64]
+    weights: NDArray[np.float32]
+    replay: Replay
     routes: NDArray[np.int16] | None
+    owner: int = 0  # among the packer's slots
 
     @cached_property
     def inputs(self) -> NDArray[np.int64]:
-        return self.example.tokens[: self.scored[-1] + 1]
+        return self.tokens[: self.scored[-1] + 1]
 
     @cached_property
-    def order(self) -> bytes:
+    def order(self) -> tuple[int, bytes]:
         """Sorted by this, the sequences with a common prefix are neighbours."""
-        return self.inputs.tobytes()
+        return self.owner, self.inputs.tobytes()
 
     def kept(self) -> tuple[NDArray[np.int64], NDArray[np.int32]]:
-        counts, ids = self.example.replay.kept_counts, self.example.replay.kept_ids
+        counts, ids = self.replay.kept_counts, self.replay.kept_ids
         if counts is None or ids is None:
             return np.zeros(len(self.scored), np.int64), np.zeros(0, np.int32)
         return counts[self.scored], ids[np.isin(np.arange(len(counts)), self.scored).repeat(counts)]
@@ -65,14 +71,14 @@ class _Sequence:
 class Packer:
     budget: int  # tokens in one micro-batch; a longer unit goes alone
     device: torch.device
-    slot: str | None = None
+    slots: tuple[str | None, ...] = (None,)  # examples use the first, and a query its own
     dropout_key: int | None = None
     score_all: bool = False  # score tokens of weight 0 too
     share_prefixes: bool = True
     replay_routes: bool = True
 
     def pack(
-        self, units: Sequence[Unit], replica: int = 0, replicas: int = 1, at_least: int = 1
+        self, units: Sequence[Unit | Query], replica: int = 0, replicas: int = 1, at_least: int = 1
     ) -> Iterator[MicroBatch]:
         """One replica's share, if it can be in `at_least` micro-batches. Units with nothing to score are in none."""
         found = {index: sequences for index, unit in enumerate(units) if (sequences := self._sequences(unit))}
@@ -87,14 +93,19 @@ class Packer:
             )
         taken: dict[int, list[_Sequence]] = {}
         used, previous = 0, None
+        assemble = self._asked_once if all(isinstance(unit, Query) for unit in units) else self._assemble
         for index, sequences in ordered:
             cost = self._cost(previous, sequences)
             if taken and used + cost > budget:
-                yield self._assemble(taken)
+                yield assemble(taken)
                 taken, used, cost = {}, 0, self._cost(None, sequences)
             taken[index], used, previous = sequences, used + cost, sequences[-1]
         if taken:
-            yield self._assemble(taken)
+            yield assemble(taken)
+
+    def costs(self, units: Sequence[Unit | Query]) -> list[Cost]:
+        """In this order. Each must have something to score."""
+        return self._costs([self._sequences(unit) for unit in units])
 
     def filler(self) -> MicroBatch:
         """One token, of no unit."""
@@ -107,12 +118,18 @@ class Packer:
             for previous, each in zip(before, ordered, strict=False)
         ]
 
-    def _sequences(self, unit: Unit) -> list[_Sequence]:
+    def _sequences(self, unit: Unit | Query) -> list[_Sequence]:
+        if isinstance(unit, Query):
+            scored, targets = np.arange(len(unit.tokens)).repeat(unit.targets[0].size), unit.targets.ravel()
+            weights = np.ones(len(scored), np.float32)
+            return [_Sequence(unit.tokens, scored, targets, weights, Replay(), None, self.slots.index(unit.slot))]
         sequences = []
         for example in members(unit):
+            tokens, replay = example.tokens, example.replay
             scored = np.arange(len(example.weights)) if self.score_all else np.flatnonzero(example.weights)
             if scored.size:
-                sequences.append(_Sequence(example, scored, example.replay.routes if self.replay_routes else None))
+                routes = replay.routes if self.replay_routes else None
+                sequences.append(_Sequence(tokens, scored, tokens[scored + 1], example.weights[scored], replay, routes))
         return sequences
 
     def _cost(self, previous: _Sequence | None, sequences: list[_Sequence]) -> int:
@@ -121,12 +138,15 @@ class Packer:
         for before, sequence in zip([previous, *sequences], sequences, strict=False):
             shared = max(0, self._common_prefix(before, sequence) - MIN_SAVED_TOKENS + 1)
             copies = shared + int(np.count_nonzero(sequence.scored < shared))
-            cost += len(sequence.inputs) - shared + copies // _COPIES_A_TOKEN
+            further = max(0, len(sequence.scored) - len(sequence.inputs))  # targets, beyond one a token
+            cost += len(sequence.inputs) - shared + (copies + further) // _COPIES_A_TOKEN
         return cost
 
     def _common_prefix(self, first: _Sequence | None, second: _Sequence) -> int:
-        """Tokens are the same only if they also go to the same experts."""
-        if first is None or not self.share_prefixes or (first.routes is None) != (second.routes is None):
+        """Tokens are the same only if they also meet the same adapter and the same experts."""
+        if first is None or not self.share_prefixes:
+            return 0
+        if first.owner != second.owner or (first.routes is None) != (second.routes is None):
             return 0
         length = min(len(first.inputs), len(second.inputs))
         differs = first.inputs[:length] != second.inputs[:length]
@@ -142,34 +162,44 @@ class Packer:
         places = dict(zip(ordered, found, strict=True))
 
         size = sum(segment.length for segment in segments)
-        tokens, positions, noise = (np.zeros(size, np.int64) for _ in range(3))
+        tokens, positions, noise, owners = (np.zeros(size, np.int64) for _ in range(4))
         routes = next(
             (np.full((size, *s.routes.shape[1:]), -1, np.int16) for s in ordered if s.routes is not None), None
         )
         for sequence, place in places.items():
-            tokens[place], positions[place] = sequence.inputs, np.arange(len(place))
+            tokens[place], positions[place], owners[place] = sequence.inputs, np.arange(len(place)), sequence.owner
             if self.dropout_key is not None:
                 noise[place] = prefix_keys(torch.tensor(sequence.inputs), self.dropout_key).numpy()
             if routes is not None and sequence.routes is not None:
                 routes[place] = sequence.routes[: len(place)]
 
-        adapter = AdapterUse(self.slot, None if self.dropout_key is None else self._join([noise]))
+        adapter = AdapterUse.of(self.slots, lambda: self._join([owners]))
+        if self.dropout_key is not None:
+            assert not adapter.mix, "a mix has no dropout"
+            adapter = adapter.tagged(self._join([noise]))
         return MicroBatch(
             tokens=self._join([tokens]),
             layout=Layout(self._join([positions]), segments, adapter, None if routes is None else self._join([routes])),
             outputs=self._join(places[sequence][sequence.scored] for sequence in sequences),
             targets=self._targets(sequences),
-            weights=self._join(sequence.example.weights[sequence.scored] for sequence in sequences),
+            weights=self._join(sequence.weights for sequence in sequences),
             units=tuple(units),
             counts=tuple(sum(len(sequence.scored) for sequence in unit) for unit in units.values()),
         )
+
+    def _asked_once(self, units: dict[int, list[_Sequence]]) -> MicroBatch:
+        """A query scores its prompt too, which the samples of a group have in common."""
+        batch = self._assemble(units)
+        pairs, copies = (batch.outputs << 32 | batch.targets.tokens).unique(return_inverse=True)
+        targets = Targets(pairs & (2**32 - 1), batch.targets.temperatures[: len(pairs)], None)
+        return replace(batch, outputs=pairs >> 32, targets=targets, copies=copies)
 
     def _targets(self, sequences: list[_Sequence]) -> Targets:
         counts, ids = zip(*(sequence.kept() for sequence in sequences), strict=True)
         starts = np.concatenate([[0], *counts]).cumsum()
         return Targets(
-            self._join(sequence.example.tokens[sequence.scored + 1] for sequence in sequences),
-            self._join(np.full(len(s.scored), s.example.replay.temperature, np.float32) for s in sequences),
+            self._join(sequence.targets for sequence in sequences),
+            self._join(np.full(len(s.scored), s.replay.temperature, np.float32) for s in sequences),
             KeptTokens(self._join(ids), starts) if starts[-1] else None,
         )
 

@@ -6,6 +6,7 @@ import sys
 from collections.abc import Callable, Iterable
 from contextlib import closing
 from functools import partial
+from importlib.util import find_spec
 from typing import Any
 
 import torch
@@ -112,6 +113,14 @@ def data(settings: Settings, rows: int) -> None:
                 preview.show_prompts(inputs.prompts(source), inputs.encoder, rows, Console())
             else:
                 preview.show(inputs.examples(source), inputs.encoder, rows, Console())
+
+
+def serve(settings: Settings) -> None:
+    if missing := [name for name in ("fastapi", "uvicorn", "tinker", "prometheus_client") if not find_spec(name)]:
+        raise UserError(f"serve needs {missing[0]}. Install it with pip install 'graftwork[serve]'.")
+    from graftwork.server.main import run_server
+
+    run_server(settings)
 
 
 def verify(settings: Settings) -> None:

@@ -60,6 +60,12 @@ def evaluate(arguments: Arguments = None, as_json: AsJson = False) -> None:
 
 
 @app.command(epilog=settings_help())
+def serve(arguments: Arguments = None) -> None:
+    """Serve the model and its adapters through the OpenAI and Tinker APIs."""
+    _run("serve", arguments)
+
+
+@app.command(epilog=settings_help())
 def data(arguments: Arguments = None, rows: Annotated[int, typer.Option(min=0, help="Rows to show.")] = 3) -> None:
     """Show rows as the model will see them, with length statistics."""
     _run("data", arguments, rows=rows)

@@ -59,7 +59,7 @@ def _text(plan: Plan) -> str:
     facts["A step"] = (
         f"{settings.train.batch_size:,} {'prompts' if settings.is_rl else 'rows'}, taken as {plan.row_tokens:,} tokens "
         f"each (--row-tokens)\n{work.micro_batches:,} x {work.micro_batch_tokens:,} tokens a replica, "
-        f"train.recompute={settings.train.recompute}"
+        f"train.recompute={blueprint.recompute(work.micro_batch_tokens)}"
     )
     if rollout := plan.rollout:
         limits = " (sampling.cache_gib, sampling.max_batch)" * (rollout.at_once < rollout.samples)

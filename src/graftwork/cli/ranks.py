@@ -27,7 +27,7 @@ def run_command(name: str, settings: Settings, options: dict[str, Any]) -> int:
     degrees, started = Degrees.of(settings.parallel), job.started_ranks()
     if name in _ON_ONE_PROCESS or degrees.world == (started or 1) == 1:
         return _execute(name, options, settings)
-    check_before_launch(settings, samples=settings.is_rl or name == "generate")
+    check_before_launch(settings, samples=settings.is_rl or name in ("generate", "serve"))
     if started is None:
         return run_on_ranks(partial(_on_rank, name, options), settings)
     job.join(settings)

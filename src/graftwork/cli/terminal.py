@@ -1,6 +1,7 @@
 """Logs and status lines on stderr."""
 
 import logging
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
@@ -16,6 +17,8 @@ class _Handler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         is_warning = record.levelno >= logging.WARNING
         console.print(f"{'warning: ' * is_warning}{record.getMessage()}", style="yellow" if is_warning else None)
+        if record.exc_info:
+            console.print("".join(traceback.format_exception(*record.exc_info)))
 
 
 def show_logs() -> None:

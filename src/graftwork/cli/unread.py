@@ -26,6 +26,12 @@ _UNREAD = {
         "data.holdout",
         "data.shuffle",
     ),
+    "serve": (
+        *("resume", "prompt", "algorithm", "optim.", "rl.", "dpo.", "report."),
+        *(f"train.{key}" for key in _LOOP if key != "recompute"),
+        *(f"sampling.{key}" for key in ("n", "max_new_tokens", "temperature", "top_", "stop")),
+        *(f"data.{key}" for key in ("train", "eval", "holdout", "max_length", "shuffle", "prompt", "completion")),
+    ),
     "evaluate": (*_TRAINING, "prompt"),
     "data": (
         *_TRAINING,
@@ -53,6 +59,7 @@ _READ = {
 def warn_of_unread(command: str, arguments: Sequence[str]) -> None:
     keys = [argument.partition("=")[0] for argument in arguments if "=" in argument]
     prefixes = _UNREAD.get(command, ()) + (("data.eval",) if command == "generate" and "prompt" in keys else ())
+    prefixes += ("serve.",) * (command != "serve")
     unread = [key for key in keys if key.startswith(prefixes) or key not in _READ.get(command, keys)]
     if unread := [key for key in unread if key != "lora.fused_columns"]:  # it goes with adapter=
         log.warning("This command does not read %s.", ", ".join(unread))

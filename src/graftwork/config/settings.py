@@ -74,7 +74,9 @@ class TrainSettings(Section):
     micro_batch_tokens: PositiveCount | None = _setting(
         None, "Tokens in one forward pass. Changes memory, never results. Unset: 2048; 1024 for a dense model on CPU"
     )
-    recompute: Recompute = _setting("none", "What the backward pass recomputes to save memory")
+    recompute: Literal["auto", Recompute] = _setting(
+        "auto", "What the backward pass recomputes to save memory; auto: selective on very long rows"
+    )
     save_every: Count = _setting(100, "Steps between checkpoints; 0 saves the last step alone")
     eval_every: Count = _setting(100, "Steps between validations; 0 validates at the start and the end alone")
     keep_checkpoints: PositiveCount = _setting(2, "Newest checkpoints to keep")
@@ -215,6 +217,26 @@ class ReportSettings(Section):
     wandb: Text | None = _setting(None, "The Weights & Biases project to log to")
 
 
+class ServeSettings(Section):
+    host: Text = _setting("127.0.0.1", "The address to listen on. Any but a loopback one needs an API key")
+    port: Annotated[Count, Field(le=65_535)] = _setting(8000, "The port; 0 takes a free one")
+    api_key: Text | None = _setting(None, "The key that clients must send. Unset: GRAFTWORK_API_KEY, if that is set")
+    adapter_roots: Texts = _setting((), "A folder, or a list of folders, from within which clients may load adapters")
+    max_body_mib: PositiveCount = _setting(16, "Size of a request's body")
+    max_length: Annotated[PositiveCount, Field(ge=2)] = _setting(
+        32_768, "Tokens in a datum, or in a prompt and its answer; never more than the model's context"
+    )
+    max_new_tokens: PositiveCount = _setting(4096, "Tokens in an answer, and the default where a request gives none")
+    max_n: PositiveCount = _setting(128, "Samples in one request")
+    max_rank: Rank = _setting(128, "Rank of a client's adapter")
+    max_adapters: Annotated[PositiveCount, Field(ge=2)] = _setting(
+        32, "Adapters in memory. Samplers beyond these wait on disk"
+    )
+    max_snapshots: PositiveCount = _setting(64, "Newest unnamed samplers that a training client keeps")
+    max_queue: PositiveCount = _setting(1024, "Calls that are waiting or running")
+    session_timeout: PositiveAmount = _setting(300.0, "Seconds of silence after which a Tinker session is ended")
+
+
 class Settings(Section):
     """A whole recipe. Build one with `load_settings`."""
 
@@ -233,7 +255,9 @@ class Settings(Section):
         "auto", "graftwork's own kernels (C++ for fp32 on a CPU, Triton for bf16 on CUDA), or PyTorch's alone"
     )
     seed: Count = _setting(0, "Fixes initialisation, data order, dropout and sampling")
-    output: Text | None = _setting(None, "The run's folder. Unset: runs/MODEL-DATA")
+    output: Text | None = _setting(
+        None, "The run's folder, or the server's. Unset: runs/MODEL-DATA or runs/MODEL-serve"
+    )
     resume: bool = _setting(False, "Continue the run in output from its last whole checkpoint")
     prompt: Text | None = _setting(None, "The text that generate answers, instead of the rows of data.eval")
     data: DataSettings = DataSettings()
@@ -246,6 +270,7 @@ class Settings(Section):
     rl: RlSettings = RlSettings()
     dpo: DpoSettings = DpoSettings()
     report: ReportSettings = ReportSettings()
+    serve: ServeSettings = ServeSettings()
 
     @field_validator("algorithm", mode="before")
     @classmethod

@@ -18,6 +18,7 @@ def unused_prefixes(settings: Settings) -> tuple[str, ...]:
     """The keys that have no say in this training run."""
     return (
         "prompt",
+        "serve.",
         *(() if settings.is_rl else ("rl.", "sampling.")),
         *(() if settings.algorithm == "dpo" else ("dpo.",)),
         *(("data.completion",) if settings.algorithm == "dpo" else ()),

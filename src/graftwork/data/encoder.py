@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from copy import copy
 from dataclasses import dataclass
 from datetime import datetime
 from functools import cached_property
@@ -83,6 +84,14 @@ class RowEncoder:
             return frozenset(configured_eos_ids(self.folder))
         return frozenset(self.tokenizer.eos_ids).union(*(chat.stop_ids for chat in self._chat_formats))
 
+    def varied(self, template_args: dict[str, Any], now: datetime) -> "RowEncoder":
+        """With further variables for the chat template, and another time. The tokenizer is not loaded again."""
+        other = copy(self)
+        other.settings = self.settings.model_copy(update={"template_args": self.settings.template_args | template_args})
+        other.now, other.tokenizer = now, self.tokenizer
+        vars(other).pop("_chat_formats", None)
+        return other
+
     def chat_format(self, conversation: Conversation) -> ChatFormat | K3Format:
         if not self._chat_formats:
             raise UserError(f"messages, history and tools need a chat template, and {self._no_template}.")
@@ -126,11 +135,15 @@ class RowEncoder:
                 case Question(_, value, conversation) if templated:
                     ids = self.chat_format(conversation).prompt(conversation)
                 case Question(system, value):
-                    ids = self._opened(self.tokenizer.encode(_after_system(system, value)))
+                    ids = self.encode_document(_after_system(system, value))
                 case Document(value):
-                    ids = self._opened(self.tokenizer.encode(value))
+                    ids = self.encode_document(value)
             self._check_ids(ids, given=False)
         return Prompt(ids, value, row.fields, templated)
+
+    def encode_document(self, text: str) -> list[int]:
+        """A text to go on from, with no template."""
+        return self._opened(self.tokenizer.encode(text))
 
     def encode_observation(
         self, prompt: Prompt, last_token: int, role: str, text: str, *, before: Sequence[int] = ()

@@ -9,7 +9,7 @@ from functools import cached_property
 from graftwork.checkpoint.base import BaseWeights
 from graftwork.checkpoint.peft_export import Export
 from graftwork.checkpoint.peft_import import read_adapter
-from graftwork.config.settings import Quantize, Settings
+from graftwork.config.settings import Quantize, Recompute, Settings
 from graftwork.data.encoder import RowEncoder
 from graftwork.errors import UserError
 from graftwork.hub import recorded_name
@@ -33,6 +33,7 @@ log = logging.getLogger(__name__)
 SLOT = "default"
 DEFAULT_MAX_LENGTH = 4096
 DEFAULT_MICRO_BATCH_TOKENS = 2048
+LONG_ROW = 4  # times the tokens of a micro-batch
 
 
 class Blueprint:
@@ -88,6 +89,12 @@ class Blueprint:
         """On a CPU, half the rows save much memory for little speed, unless the rows are split among experts."""
         dense_on_cpu = self.runtime.device.type == "cpu" and self.decoder.spec.moe is None
         return self.settings.train.micro_batch_tokens or DEFAULT_MICRO_BATCH_TOKENS // (2 if dense_on_cpu else 1)
+
+    def recompute(self, tokens: int) -> Recompute:
+        """For a micro-batch of so many tokens."""
+        if (asked := self.settings.train.recompute) != "auto":
+            return asked
+        return "selective" if tokens > LONG_ROW * self.micro_batch_tokens else "none"
 
     @cached_property
     def cache_capacity(self) -> Capacity:

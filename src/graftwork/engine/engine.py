@@ -20,21 +20,18 @@ from graftwork.batch.example import Example
 from graftwork.batch.noise import key_of
 from graftwork.batch.packing import Packer, Unit, members
 from graftwork.checkpoint.files import atomic_folder
-from graftwork.checkpoint.peft_export import write_adapter
 from graftwork.checkpoint.state import SavedState, write_state
 from graftwork.config.settings import Settings
 from graftwork.data.readers import Row
 from graftwork.engine import passes
 from graftwork.engine.blueprint import SLOT, Blueprint, row_encoder
+from graftwork.engine.launch import joined_mesh
 from graftwork.engine.local_model import LocalModel
 from graftwork.engine.passes import BatchResult
 from graftwork.engine.policies import Policies, PolicyName
 from graftwork.engine.sampler import PromptLike, Sampler
 from graftwork.errors import NotFiniteError, UserError
-from graftwork.nn.adapter import Factors
-from graftwork.parallel import job
 from graftwork.parallel.holdings import Holdings
-from graftwork.parallel.mesh import Mesh, build_mesh
 from graftwork.paths import user_path
 from graftwork.rollout.sample import Sample
 from graftwork.train.gradients import reduce_gradients
@@ -50,14 +47,8 @@ class Engine:
     def __init__(self, settings: Settings | Blueprint) -> None:
         self._blueprint = blueprint = settings if isinstance(settings, Blueprint) else Blueprint(settings)
         self._settings = settings = blueprint.settings
-        self._world = world = job.join(settings)
-        if world.size != blueprint.degrees.world:
-            raise UserError(f"{blueprint.degrees} needs its ranks started: by graftwork.launch, or by torchrun.")
-        mesh = (
-            Mesh()
-            if world.size == 1
-            else build_mesh(blueprint.degrees, world, job.backend(settings), settings.parallel.timeout)
-        )
+        mesh = joined_mesh(settings)
+        self._world = world = mesh.world
         self._model = model = LocalModel.loaded(blueprint, mesh, blueprint.tunes_base)
         adapter = model.attach(
             SLOT, blueprint.plan, blueprint.start_factors, trained=True, dropout=settings.lora.dropout
@@ -122,7 +113,7 @@ class Engine:
             with reduce_gradients(self._trained):
                 try:
                     return passes.accumulate(
-                        decoder, batches, loss, normalizer or trained_tokens, settings.train.recompute, aux_coef
+                        decoder, batches, loss, normalizer or trained_tokens, self._blueprint.recompute, aux_coef
                     )
                 finally:
                     self._model.settle()
@@ -152,6 +143,8 @@ class Engine:
             scores = passes.score(model.decoder, passes.micro_batches(model.decoder, packer, examples))
         finally:
             model.settle()
+        if not all(each.isfinite().all() for each in scores.values()):
+            raise NotFiniteError("The model's log-probabilities are not finite.")
         return [scores.get(index, torch.empty(0)) for index in range(len(examples))]
 
     def sample(
@@ -195,7 +188,7 @@ class Engine:
 
     def save(self, folder: Folder, notes: Mapping[str, Any] | None = None, *, overwrite: bool = False) -> None:
         """Writes what `load` needs to go on bit for bit, with any JSON `notes`. Pending gradients are not saved."""
-        self._world.each(self._check_finite)
+        self._trained.require_finite()
         counters = {"steps": self._steps, "unseeded_calls": self._unseeded_calls}
         with atomic_folder(user_path(folder), overwrite, self._world) as scratch:
             write_state(scratch, self._optimizer.state(), self._identity | counters, dict(notes or {}))
@@ -216,21 +209,15 @@ class Engine:
 
     def export(self, folder: Folder, *, overwrite: bool = False) -> None:
         """Writes one PEFT adapter, or under full tuning a Hugging Face checkpoint."""
-        self._world.each(self._check_finite)
+        self._trained.require_finite()
         blueprint, settings = self._blueprint, self._settings
         with atomic_folder(user_path(folder), overwrite, self._world) as scratch:
             if blueprint.tunes_base:
                 blueprint.base.export(scratch, self._model.base)
                 if settings.data.template not in ("auto", "none") and self.rank == 0:
                     shutil.copyfile(user_path(settings.data.template), scratch / "chat_template.jinja")
-                return
-            adapter = {}
-            for site, size in blueprint.plan.items():
-                a, b = map(self._trained.gather, site.parameter_names)
-                if a is not None and b is not None:
-                    adapter[site] = Factors(a, b, size.alpha)
-            if self.rank == 0:
-                write_adapter(scratch, blueprint.inventory, adapter, blueprint.export)
+            else:
+                self._model.export_adapter(scratch, blueprint.plan, self._trained)
 
     @cached_property
     def _optimizer(self) -> Optimizer:
@@ -257,7 +244,7 @@ class Engine:
             self._optimizer.place_moments(on_host)
 
     def _packer(self, slot: str | None, **options: Any) -> Packer:
-        return Packer(self._blueprint.micro_batch_tokens, self._blueprint.runtime.device, slot, **options)
+        return Packer(self._blueprint.micro_batch_tokens, self._blueprint.runtime.device, (slot,), **options)
 
     def _seeds(self, seed: int | Sequence[int] | None, prompts: int) -> Sequence[int]:
         if seed is None:
@@ -282,8 +269,3 @@ class Engine:
     def _require_gradient(self) -> None:
         if not self._world.max(any(each.tensor.grad is not None for each in self._trained.held.values())):
             raise UserError("There is no gradient. Call forward_backward first.")
-
-    def _check_finite(self) -> None:
-        for name, each in self._trained.held.items():
-            if not each.tensor.isfinite().all():
-                raise NotFiniteError(f"{name} is not finite, so nothing was written.")

@@ -4,12 +4,14 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from graftwork.config.settings import Settings
+from graftwork.errors import UserError
 from graftwork.models.layouts import check_layout
 from graftwork.models.source import ModelSource
 from graftwork.ops.runtime import choose_runtime
 from graftwork.parallel import job
 from graftwork.parallel.degrees import Degrees
 from graftwork.parallel.launch import run_on_ranks
+from graftwork.parallel.mesh import Mesh, build_mesh
 
 Result = TypeVar("Result")
 
@@ -27,3 +29,10 @@ def check_before_launch(settings: Settings, samples: bool) -> None:
     spec = ModelSource.open(settings.model).family.decoder()
     check_layout(spec, Degrees.of(settings.parallel), job.started_ranks(), samples)
     choose_runtime(settings)
+
+
+def joined_mesh(settings: Settings) -> Mesh:
+    world, degrees = job.join(settings), Degrees.of(settings.parallel)
+    if world.size != degrees.world:
+        raise UserError(f"{degrees} needs its ranks started: by graftwork.launch, or by torchrun.")
+    return Mesh() if world.size == 1 else build_mesh(degrees, world, job.backend(settings), settings.parallel.timeout)

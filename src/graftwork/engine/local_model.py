@@ -1,14 +1,17 @@
 """This rank's share of a model, in memory."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
+from pathlib import Path
 from typing import Self
 
 import torch
 from torch import nn
 
 from graftwork.checkpoint.base import Quantised
+from graftwork.checkpoint.files import writing
+from graftwork.checkpoint.peft_export import write_adapter
 from graftwork.engine.blueprint import Blueprint
 from graftwork.models.decoder import Decoder
 from graftwork.nn.adapter import Factors, Site
@@ -16,6 +19,7 @@ from graftwork.nn.weighted import Holding, declared, stored_type
 from graftwork.parallel.holdings import Holdings
 from graftwork.parallel.mesh import Mesh
 from graftwork.parallel.shard import Held
+from graftwork.targets.plan import Size
 from graftwork.train.fsdp import Fsdp
 
 
@@ -83,6 +87,33 @@ class LocalModel:
                 low_rank.requires_grad_(trained)
                 held |= dict(zip(site.parameter_names, low_rank.held, strict=True))
         return held
+
+    def snapshot(self, slot: str, to: str) -> dict[str, Held]:
+        """As `attach`, for a frozen copy of another slot."""
+        held: dict[str, Held] = {}
+        for name, projection in self.decoder.projections().items():
+            for part, low_rank in projection.attached(slot).items():
+                copied = projection.adopt(to, part, low_rank.snapshot())
+                held |= dict(zip(Site(name, part).parameter_names, copied.held, strict=True))
+        return held
+
+    def detach(self, slot: str) -> None:
+        for projection in self.decoder.projections().values():
+            projection.detach(slot)
+
+    def export_adapter(self, folder: Path, plan: Mapping[Site, Size], parameters: Holdings) -> None:
+        """For PEFT. The first rank gathers and writes it."""
+        adapter = {}
+        for site, size in plan.items():
+            a, b = map(parameters.gather, site.parameter_names)
+            if a is not None and b is not None:
+                adapter[site] = Factors(a, b, size.alpha)
+
+        def write() -> None:
+            with writing(folder):
+                write_adapter(folder, self._blueprint.inventory, adapter, self._blueprint.export)
+
+        parameters.world.lead(write)
 
     def gathered(self) -> AbstractContextManager[None]:
         return self._fsdp.gathered() if self._fsdp else nullcontext()

@@ -1,7 +1,7 @@
 """A batch's forward and backward passes, a micro-batch at a time. Every rank gets the whole batch's result."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import reduce
 
@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from graftwork.batch.packing import MicroBatch, Packer, Unit
+from graftwork.batch.query import Query
 from graftwork.config.settings import Recompute
 from graftwork.errors import NotFiniteError
 from graftwork.models.decoder import Decoder
@@ -28,7 +29,9 @@ class BatchResult:
     notes: dict[int, Tensor]  # by example: what `loss` returned beside its value
 
 
-def micro_batches(decoder: Decoder, packer: Packer, units: Sequence[Unit], at_least: int = 1) -> list[MicroBatch]:
+def micro_batches(
+    decoder: Decoder, packer: Packer, units: Sequence[Unit | Query], at_least: int = 1
+) -> list[MicroBatch]:
     """This replica's share. Replicas that meet inside a pass need as many each, and fill up with empty ones."""
     mesh = decoder.mesh
     batches = list(packer.pack(units, mesh.data.rank, mesh.data.size, at_least))
@@ -47,10 +50,7 @@ def score(decoder: Decoder, batches: Sequence[MicroBatch]) -> dict[int, Tensor]:
         return output
 
     run_forward(decoder, [len(batch.tokens) for batch in batches], step)
-    merged = decoder.mesh.merged(scores)
-    if not all(each.isfinite().all() for each in merged.values()):
-        raise NotFiniteError("The model's log-probabilities are not finite.")
-    return merged
+    return decoder.mesh.merged(scores)
 
 
 @torch.enable_grad()
@@ -59,10 +59,10 @@ def accumulate(
     batches: Sequence[MicroBatch],
     loss: Loss,
     normalizer: float,
-    recompute: Recompute,
+    recompute: Callable[[int], Recompute],
     aux_coef: float,
 ) -> BatchResult:
-    """Leaves this rank's gradients, not yet summed over ranks."""
+    """Leaves this rank's gradients, not yet summed over ranks. `recompute` chooses by a micro-batch's tokens."""
     mesh, device = decoder.mesh, decoder.runtime.device
     batch_counts = _count_routes(decoder, batches) if aux_coef and (len(batches) > 1 or mesh.data.size > 1) else None
     totals = torch.zeros(2, dtype=torch.float64, device=device)  # the loss and the auxiliary loss
@@ -84,7 +84,8 @@ def accumulate(
 
     def step(number: int, before: Crossing | None) -> Crossing:
         batch = batches[number]
-        output, routings = _forward(decoder, batch, before.hidden if before else None, recompute, bool(aux_coef))
+        hidden = before.hidden if before else None
+        output, routings = _forward(decoder, batch, hidden, recompute(len(batch.tokens)), bool(aux_coef))
         objective = before.objective if before else torch.zeros((), device=device)
         if batch.units:
             loads.append({layer: routing.counts for layer, routing in routings.items()})
@@ -123,7 +124,10 @@ def _forward(
     decoder: Decoder, batch: MicroBatch, hidden: Tensor | None, recompute: Recompute = "none", route_all: bool = False
 ) -> tuple[Tensor, dict[int, Routing]]:
     inputs = batch.tokens if hidden is None else hidden
-    return decoder(inputs, batch.layout, batch.outputs, batch.targets, recompute, route_all)
+    output, routings = decoder(inputs, batch.layout, batch.outputs, batch.targets, recompute, route_all)
+    if batch.copies is not None and decoder.mesh.is_last_stage:
+        output = output.index_select(0, batch.copies)
+    return output, routings
 
 
 def _on_host(tensors: dict[int, Tensor]) -> dict[int, Tensor]:

@@ -1,7 +1,7 @@
 """Turns prompts into requests, spreads their samples over the data replicas, and keeps the caches."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from graftwork.batch.noise import key_of
@@ -48,7 +48,9 @@ class Sampler:
         share, generations = mesh.data.share(len(requests) * n), dict[tuple[int, int], Generation]()
         for index, (request, seed) in enumerate(zip(requests, seeds, strict=True)):
             if places := [place for place in range(n) if index * n + place in share]:
-                submitted = scheduler.submit(request, [key_of(seed, place) for place in places])
+                submitted = scheduler.submit(
+                    replace(request, slot=policy.slot), [key_of(seed, place) for place in places]
+                )
                 generations |= {(index, place): each for place, each in zip(places, submitted, strict=True)}
         with policy.model.gathered():
             mesh.world.each(lambda: sum(1 for _ in scheduler.run()))
@@ -60,7 +62,7 @@ class Sampler:
     def stream(self, policy: Policy, request: Request, seed: int) -> Iterator[str]:
         """What each step adds to the text, which may be nothing. Every replica draws the same sample."""
         scheduler, shown = self._scheduler(policy), 0
-        (generation,) = scheduler.submit(request, [key_of(seed, 0)])
+        (generation,) = scheduler.submit(replace(request, slot=policy.slot), [key_of(seed, 0)])
         with policy.model.gathered():
             for _ in scheduler.run():
                 sample, tokens = generation.sample, generation.tokens
@@ -70,7 +72,7 @@ class Sampler:
 
     def _scheduler(self, policy: Policy) -> Scheduler:
         settings, chunk = self.blueprint.settings, self.blueprint.micro_batch_tokens
-        return Scheduler(policy.model.decoder, policy.slot, settings.sampling, chunk, settings.rl.routing_replay)
+        return Scheduler(policy.model.decoder, settings.sampling, chunk, settings.rl.routing_replay)
 
 
 def _prompt_row(prompt: PromptLike, origin: str) -> Row:

@@ -158,7 +158,7 @@ class Decoder(nn.Module):
         head, ranks = self.lm_head, self.mesh.tensor
         hidden = ranks.enter(self._tempered(hidden, targets.temperatures))
         scored = targets.tokens, self.spec.vocabulary, targets.kept, ranks
-        if head.attached(use.slot) or (head.weight.requires_grad and torch.is_grad_enabled()):
+        if any(map(head.attached, use.slots)) or (head.weight.requires_grad and torch.is_grad_enabled()):
             return recomputed_logprobs(lambda x, rows: head(x, use.at(rows)), hidden, *scored)
         return frozen_head_logprobs(hidden, head.matrices(hidden.dtype), *scored, head.kernels)
 

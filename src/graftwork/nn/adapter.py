@@ -1,7 +1,8 @@
 """An adapter's factors: as plain tensors between files and models, and as parameters inside a projection."""
 
+from copy import copy
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
@@ -68,6 +69,14 @@ class LowRank(nn.Module):
         self.held = Held(self.a, shards[0]), Held(self.b, shards[1])
         self.scale, self.dropout = whole.scale, dropout
         self._stream, self._first_column = key_of(site.name), shards[0].region.spans[-1][0].start
+
+    def snapshot(self) -> Self:
+        """A frozen copy."""
+        other = copy(self)
+        other._parameters = {}
+        other.a, other.b = (nn.Parameter(each.detach().clone(), requires_grad=False) for each in (self.a, self.b))
+        other.held = Held(other.a, self.held[0].shard), Held(other.b, self.held[1].shard)
+        return other
 
     def term(self, columns: slice, dtype: torch.dtype, noise: Tensor | None) -> LowRankTerm:
         dropout = None

@@ -107,16 +107,23 @@ class LatentAttention(nn.Module):
         stored.index_copy_(1, cache.slots, latents[None])
         lengths = [each.length for each in cache.prefills]
         *prefilled, decoded = self._queries(queries, use).split([*lengths, len(latents) - sum(lengths)])
-        outputs = []
-        for q, (_, path) in zip(prefilled, cache.prefills, strict=True):
-            outputs += attend_to_path(q, *self._keys_and_values(stored[0, path], use), self.scale, len(path))
+        outputs, row = [], 0
+        for q, (length, path) in zip(prefilled, cache.prefills, strict=True):
+            keys_and_values = self._keys_and_values(stored[0, path], use.of_row(row))
+            outputs += attend_to_path(q, *keys_and_values, self.scale, len(path))
+            row += length
         if cache.decodes:
-            outputs.append(self._decode(decoded, stored, cache, use))
+            outputs.append(self._decode(decoded, stored, cache, use.at(slice(row, None))))
         return torch.cat(outputs).flatten(1)
 
     def _decode(self, q: Tensor, stored: Tensor, cache: CacheUse, use: AdapterUse) -> Tensor:
         """All heads attend to the latents themselves, as keys and as values."""
-        spec, terms = self.spec, self.kv_b_proj.terms(use, q.dtype)
+        spec = self.spec
+        terms = [  # in a mix, an adapter's scale is zero for the others' samples
+            (term, (use.mix.owners == owner)[:, None].to(q.dtype) * term.scale if use.mix else term.scale)
+            for owner, slot in enumerate(use.slots)
+            for term in self.kv_b_proj.terms(AdapterUse(slot), q.dtype)
+        ]
 
         def by_head(matrix: Tensor) -> Sequence[Tensor]:
             """[N (P + V), width] -> [N, P, width] and [N, V, width]"""
@@ -125,8 +132,8 @@ class LatentAttention(nn.Module):
         own, shared = q.transpose(0, 1).split([spec.own_key_dim, spec.shared_key_dim], dim=2)
         to_keys, to_values = by_head(self.kv_b_proj.widened(q.dtype))
         absorbed = own @ to_keys  # [N, B, R]
-        for term in terms:
-            absorbed += (own @ by_head(term.b)[0] * term.scale) @ term.a
+        for term, scale in terms:
+            absorbed += (own @ by_head(term.b)[0] * scale) @ term.a
         blocks = torch.cat([absorbed, shared], dim=2).transpose(0, 1).split([len(each.cells) for each in cache.decodes])
         mixed = torch.cat(
             [
@@ -135,8 +142,8 @@ class LatentAttention(nn.Module):
             ]
         ).transpose(0, 1)
         values = mixed @ to_values.mT  # [N, B, V]
-        for term in terms:
-            values += (mixed @ term.a.T * term.scale) @ by_head(term.b)[1].mT
+        for term, scale in terms:
+            values += (mixed @ term.a.T * scale) @ by_head(term.b)[1].mT
         return values.transpose(0, 1)
 
     def _queries(self, queries: Tensor, use: AdapterUse) -> Tensor:

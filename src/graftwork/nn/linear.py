@@ -14,13 +14,14 @@ from typing import Literal, NamedTuple, cast
 import torch
 from torch import Tensor, nn
 
-from graftwork.batch.layout import AdapterUse
+from graftwork.batch.layout import AdapterUse, Mix
 from graftwork.nn.adapter import WHOLE, Factors, LowRank, Site
 from graftwork.nn.weighted import Holding, Weighted
 from graftwork.ops.codecs import Codec
 from graftwork.ops.compact import Compact
 from graftwork.ops.grouped import Routes, grouped_linear
 from graftwork.ops.low_rank import Adapted, LowRankTerm
+from graftwork.ops.mixed import Updates
 from graftwork.ops.runtime import GroupedKernel
 from graftwork.parallel.group import ALONE, Group
 from graftwork.parallel.mesh import Mesh
@@ -42,6 +43,7 @@ class Projection(Weighted):
         super().__init__()
         self.adapters = nn.ModuleDict()  # slot -> part -> LowRank
         self._attached: dict[str | None, dict[str, LowRank]] = {}  # the same, quicker to read for every token
+        self._updates: dict[tuple[str | None, ...], Updates] = {}  # of the last mix
         self.parts, self.split = tuple(parts), split
         place = split.ranks.rank // split.copies.size, split.ranks.size // split.copies.size
         region = region.cut(-2, *place, blocks=len(parts) or 1) if split.side == "outputs" else region.cut(-1, *place)
@@ -95,9 +97,18 @@ class Projection(Weighted):
 
     def attach(self, slot: str, site: Site, whole: Factors, dropout: float, device: torch.device) -> LowRank:
         low_rank = LowRank(site, whole, self.factor_shards(site.part, whole.rank, whole.is_shared), dropout, device)
-        self._attached[slot] = self.attached(slot) | {site.part: low_rank}
+        return self.adopt(slot, site.part, low_rank)
+
+    def adopt(self, slot: str, part: str, low_rank: LowRank) -> LowRank:
+        self._attached[slot] = self.attached(slot) | {part: low_rank}
         self.adapters[slot] = nn.ModuleDict(self._attached[slot])
+        self._updates = {}
         return low_rank
+
+    def detach(self, slot: str) -> None:
+        if self._attached.pop(slot, None):
+            del self.adapters[slot]
+            self._updates = {}
 
     def attached(self, slot: str | None) -> dict[str, LowRank]:
         return self._attached.get(slot, {})
@@ -105,6 +116,16 @@ class Projection(Weighted):
     def terms(self, use: AdapterUse, dtype: torch.dtype) -> list[LowRankTerm]:
         attached = self.attached(use.slot)
         return [low_rank.term(self.columns(part), dtype, use.noise) for part, low_rank in attached.items()]
+
+    def add_mixed(
+        self, y: Tensor, x: Tensor, mix: Mix, routes: Routes | None = None, kernel: GroupedKernel = "loop"
+    ) -> Tensor:
+        """To the base's product y, the update of each row's own adapter."""
+        if (updates := self._updates.get(mix.slots)) is None:
+            updates = Updates([self.terms(AdapterUse(slot), x.dtype) for slot in mix.slots])
+            if x.dtype == torch.float32:  # in any other type the terms are copies, which a step would outdate
+                self._updates = {mix.slots: updates}
+        return self.kernels.add_mixed_updates(y, x, updates, mix, routes, kernel) if any(updates.terms) else y
 
 
 class Linear(Projection):
@@ -133,7 +154,8 @@ class Linear(Projection):
 def project(x: Tensor, use: AdapterUse, *linears: Linear) -> list[Tensor]:
     """Projections of one input, which a kernel may run as one."""
     adapted = [each.adapted(use, x.dtype) for each in linears]
-    return [each.finish(y) for each, y in zip(linears, linears[0].kernels.project(x, adapted), strict=True)]
+    outputs = zip(linears, linears[0].kernels.project(x, adapted), strict=True)
+    return [each.finish(each.add_mixed(y, x, use.mix) if use.mix else y) for each, y in outputs]
 
 
 class GroupedLinear(Projection):
@@ -156,6 +178,9 @@ class GroupedLinear(Projection):
         return (outer, b) if is_a else (a, outer)
 
     def forward(self, x: Tensor, routes: Routes, use: AdapterUse, kernel: GroupedKernel) -> Tensor:
+        if use.mix:
+            y = self.kernels.grouped_frozen(x, self.matrices(x.dtype), routes, kernel)
+            return self.add_mixed(y, x, use.mix, routes, kernel)
         y = grouped_linear(x, self.matrices(x.dtype), routes, kernel)
         for term in self.terms(use, x.dtype):
             y = self.kernels.add_grouped_update(y, x, term, routes, kernel)

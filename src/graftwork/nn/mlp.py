@@ -51,4 +51,6 @@ class Mlp(nn.Module):
 
     def _transform(self, x: Tensor, use: AdapterUse) -> Tensor:
         (gate, up), down = project(x, use, self.gate_proj, self.up_proj), self.down_proj
+        if use.mix:
+            return down(self.activation(gate, up), use)
         return down.finish(down.kernels.project_activated(self.activation, gate, up, down.adapted(use, x.dtype)))

@@ -97,11 +97,12 @@ class Experts(nn.Module):
         if use.noise is not None:
             use = replace(use, noise=draw(use.noise[routes.tokens], self.first + routes.experts))
         kernels = self.down_proj.kernels
-        if self.kernel == "streamed":
+        if self.kernel == "streamed" and not use.mix:
             gate_up, down = self.gate_up_proj.stacked(use, x.dtype), self.down_proj.stacked(use, x.dtype)
             return kernels.streamed_experts(x, gates, routes, gate_up, down, self.activation)
-        pre = self.gate_up_proj(kernels.gather(x, routes), routes, use, self.kernel)
-        rows = self.down_proj(self.activation(*pre.chunk(2, dim=1)), routes, use, self.kernel)
+        use, kernel = use.at(routes.tokens) if use.mix else use, "loop" if self.kernel == "loop" else "torch_mm"
+        pre = self.gate_up_proj(kernels.gather(x, routes), routes, use, kernel)
+        rows = self.down_proj(self.activation(*pre.chunk(2, dim=1)), routes, use, kernel)
         return kernels.combine(rows, gates, routes)
 
 
@@ -142,8 +143,8 @@ class Moe(nn.Module):
     def _dispatched(self, x: Tensor, gates: Tensor, choices: Tensor, use: AdapterUse, recompute: bool) -> Tensor:
         """To the experts here, each row that arrives is a token with one choice."""
         first = self.experts.first - self.mesh.dispatch.rank * self.experts.count
-        arrived = self.dispatch(x, gates, choices - first, use.noise)
-        routes, use = Routes.sort(arrived.experts[:, None], self.experts.count), replace(use, noise=arrived.noise)
+        arrived = self.dispatch(x, gates, choices - first, use.tags)
+        routes, use = Routes.sort(arrived.experts[:, None], self.experts.count), use.tagged(arrived.tags)
         return arrived.send_back(
             call(self.experts, arrived.rows, arrived.gates[:, None], routes, use, recompute=recompute)
         )

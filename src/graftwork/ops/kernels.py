@@ -6,13 +6,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from graftwork.batch.layout import CacheUse, DecodeBlock, Segment
+from graftwork.batch.layout import CacheUse, DecodeBlock, Mix, Segment
 from graftwork.ops.activation import Activation
 from graftwork.ops.attention import tree_attention
 from graftwork.ops.cached_attention import decode_attention, prefill_attention, write_cache
 from graftwork.ops.compact import Compact, compact_linear, project, project_back
 from graftwork.ops.grouped import Routes, grouped_linear
 from graftwork.ops.low_rank import Adapted, LowRankTerm
+from graftwork.ops.mixed import Updates, add_mixed_updates
 from graftwork.ops.norm import rms_norm
 from graftwork.ops.paths import Paths, cached_paths
 from graftwork.ops.rotary import rotate
@@ -108,6 +109,16 @@ class Kernels:
         low = grouped_linear(term.drop(x), term.a, routes, kernel) * term.scale
         y[:, term.columns] += grouped_linear(low, term.b, routes, kernel)
         return y
+
+    def grouped_frozen(self, x: Tensor, weight: Tensor | Compact, routes: Routes, kernel: GroupedKernel) -> Tensor:
+        """As `grouped_linear`, for weights that get no gradient."""
+        return grouped_linear(x, weight, routes, kernel)
+
+    def add_mixed_updates(
+        self, y: Tensor, x: Tensor, updates: Updates, mix: Mix, routes: Routes | None, kernel: GroupedKernel
+    ) -> Tensor:
+        """It may overwrite y."""
+        return add_mixed_updates(y, x, updates, mix, routes, kernel)
 
 
 PLAIN = Kernels()

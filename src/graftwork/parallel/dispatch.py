@@ -17,12 +17,12 @@ class Delivery(NamedTuple):
     rows: Tensor  # [N, H]
     experts: Tensor  # [N] among this rank's own
     gates: Tensor  # [N] fp32, to weigh the results by before they go back
-    noise: Tensor | None  # [N] dropout keys
+    tags: Tensor | None  # [N] integers that came with the rows
     send_back: Callable[[Tensor], Tensor]  # results [N, H] -> their sum for each token, [T, H]
 
 
 class Dispatcher(Protocol):
-    def __call__(self, x: Tensor, gates: Tensor, choices: Tensor, noise: Tensor | None) -> Delivery:
+    def __call__(self, x: Tensor, gates: Tensor, choices: Tensor, tags: Tensor | None) -> Delivery:
         """`choices` [T, K] count from the group's first expert. Those outside the group are another's to serve."""
 
 
@@ -31,7 +31,7 @@ class AllToAll:
     group: Group
     experts: int  # on each rank
 
-    def __call__(self, x: Tensor, gates: Tensor, choices: Tensor, noise: Tensor | None) -> Delivery:
+    def __call__(self, x: Tensor, gates: Tensor, choices: Tensor, tags: Tensor | None) -> Delivery:
         group, top_k, reach = self.group, choices.shape[1], self.group.size * self.experts
         by_expert, order = choices.flatten().sort(stable=True)
         bounds = torch.searchsorted(by_expert, torch.arange(reach + 1, device=x.device))
@@ -52,6 +52,4 @@ class AllToAll:
         own = torch.arange(self.experts, device=x.device).repeat(group.size)
         experts = own.repeat_interleave(arriving.flatten(), output_size=sum(received))
         # The gates stay at home, where the sum is fp32.
-        return Delivery(
-            send(x), experts, gates.new_ones(len(experts)), None if noise is None else send(noise), send_back
-        )
+        return Delivery(send(x), experts, gates.new_ones(len(experts)), None if tags is None else send(tags), send_back)

@@ -6,6 +6,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from graftwork.errors import NotFiniteError
 from graftwork.parallel.group import Group
 from graftwork.parallel.shard import Box, Held, Region
 
@@ -36,6 +37,16 @@ class Holdings:
         tensor, shard = self.held[name]
         ((_, held),) = shard.region.overlaps(box)
         return tensor.detach()[held]
+
+    def require_finite(self) -> None:
+        """Before they are written. Every rank must ask."""
+
+        def check() -> None:
+            for name, each in self.held.items():
+                if not each.tensor.isfinite().all():
+                    raise NotFiniteError(f"{name} is not finite, so nothing was written.")
+
+        self.world.each(check)
 
     def gather(self, name: str, gradient: bool = False) -> Tensor | None:
         """The whole tensor, or its gradient, on the first rank's host. Every rank must ask, in the same order."""

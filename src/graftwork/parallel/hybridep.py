@@ -56,8 +56,8 @@ class HybridEp:
     group: Group
     experts: int  # on each rank
 
-    def __call__(self, x: Tensor, gates: Tensor, choices: Tensor, noise: Tensor | None) -> Delivery:
-        assert noise is None, "the buffer carries no dropout keys"
+    def __call__(self, x: Tensor, gates: Tensor, choices: Tensor, tags: Tensor | None) -> Delivery:
+        assert tags is None, "the buffer carries neither dropout keys nor adapters"
         reach = self.group.size * self.experts
         extra = -(-self.group.max(len(x)) // _TOKEN_MULTIPLE) * _TOKEN_MULTIPLE - len(x)
         columns = choices.where((choices >= 0) & (choices < reach), reach)  # a spare column takes the others

@@ -104,7 +104,7 @@ class Estimator:
     def _activations(self, number: int, layers: range, held: Sequence[Part], ends: Part) -> tuple[float, float]:
         """What is kept for the micro-batches in flight, and the most that comes on top of it."""
         spec, work, size = self.blueprint.decoder.spec, self.work, self.runtime.dtype.itemsize
-        recompute, tokens = self.blueprint.settings.train.recompute, work.micro_batch_tokens
+        recompute, tokens = self.blueprint.recompute(work.micro_batch_tokens), work.micro_batch_tokens
         kept = transient = freed = 0.0
         for index, part in zip(layers, held, strict=True):
             if number == 0 and not (kept or part.trained):  # no gradient reaches so far down

@@ -1,5 +1,6 @@
 """Draws the next token of each row from its logits. Shapes: B rows, V vocabulary."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -19,19 +20,22 @@ class Drawn(NamedTuple):
     logprob: float  # under the distribution that was sampled; at temperature 0, the plain softmax
     entropy: float
     kept: NDArray[np.int32] | None  # the tokens that top-k and top-p left
+    likeliest: Sequence[tuple[int, float]] = ()  # tokens and their log-probabilities, if they were asked for
 
 
-def draw_tokens(logits: Tensor, sampling: SamplingSettings, keys: Tensor, counters: Tensor) -> list[Drawn]:
+def score_tokens(logits: Tensor, tokens: Tensor, alternatives: int) -> list[Drawn]:
+    """For tokens [B] that were given, as those of a prompt are."""
+    return _described(*_distribution(logits), tokens[:, None], [None] * len(tokens), alternatives)
+
+
+def draw_tokens(
+    logits: Tensor, sampling: SamplingSettings, keys: Tensor, counters: Tensor, alternatives: int = 0
+) -> list[Drawn]:
     """`logits` [B, V] are already tempered. A row's token depends on its key and counter, not on the other rows."""
     truncates = sampling.temperature > 0 and (sampling.top_p < 1 or 0 < sampling.top_k < logits.shape[1])
     if truncates:
         logits = logits.masked_fill(logits < _threshold(logits, sampling), -torch.inf)
-    logprobs = logits.log_softmax(1)
-    probabilities = logprobs.exp()
-    entropies = -(probabilities * logprobs).nansum(1)  # a token that is left out gives 0 * -inf
-    if probabilities[:, 0].isnan().any():
-        raise NotFiniteError("The model's logits are not finite.")
-
+    logprobs, probabilities = _distribution(logits)
     if sampling.temperature:
         cumulative = probabilities.cumsum(1, dtype=torch.float64)
         uniform = (draw(keys, counters + 1).to(logits.device) & (2**52 - 1)).double() / 2**52
@@ -41,8 +45,28 @@ def draw_tokens(logits: Tensor, sampling: SamplingSettings, keys: Tensor, counte
     kept: list[NDArray[np.int32] | None] = [None] * len(logits)
     if truncates:
         kept = [np.flatnonzero(row).astype(np.int32) for row in logits.isfinite().cpu().numpy()]
+    return _described(logprobs, probabilities, tokens, kept, alternatives)
+
+
+def _distribution(logits: Tensor) -> tuple[Tensor, Tensor]:
+    logprobs = logits.log_softmax(1)
+    if logprobs[:, 0].isnan().any():
+        raise NotFiniteError("The model's logits are not finite.")
+    return logprobs, logprobs.exp()
+
+
+def _described(
+    logprobs: Tensor, probabilities: Tensor, tokens: Tensor, kept: list[NDArray[np.int32] | None], alternatives: int
+) -> list[Drawn]:
+    entropies = -(probabilities * logprobs).nansum(1)  # a token that is left out gives 0 * -inf
+    likeliest = _likeliest(logprobs, alternatives) if alternatives else [[]] * len(tokens)
     columns = tokens.flatten().tolist(), logprobs.gather(1, tokens).flatten().tolist(), entropies.tolist()
-    return [Drawn(*row) for row in zip(*columns, kept, strict=True)]
+    return [Drawn(*row) for row in zip(*columns, kept, likeliest, strict=True)]
+
+
+def _likeliest(logprobs: Tensor, count: int) -> list[list[tuple[int, float]]]:
+    values, ids = (each.tolist() for each in logprobs.topk(min(count, logprobs.shape[1])))
+    return [[pair for pair in zip(*row, strict=True) if pair[1] > -torch.inf] for row in zip(ids, values, strict=True)]
 
 
 def _threshold(logits: Tensor, sampling: SamplingSettings) -> Tensor:

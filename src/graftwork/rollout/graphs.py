@@ -1,4 +1,4 @@
-"""Decoding as the replay of a recorded pass, one for each size of batch and length of path, in powers of two.
+"""Decoding as the replay of a recorded pass, one for each adapter, and size of batch and path in powers of two.
 
 Shapes: B samples, L slots of a path.
 """
@@ -33,10 +33,10 @@ def can_replay(decoder: Decoder) -> bool:
 
 
 class DecodeGraphs:
-    def __init__(self, decoder: Decoder, use: AdapterUse, cache: PagedCache) -> None:
-        self._decoder, self._use, self._cache = decoder, use, cache
+    def __init__(self, decoder: Decoder, cache: PagedCache) -> None:
+        self._decoder, self._cache = decoder, cache
         self._record: Callable[[Pass], Pass] | None = None
-        self._passes: dict[tuple[int, int], tuple[Tensor, Pass]] = {}
+        self._passes: dict[tuple[str | None, tuple[int, int]], tuple[Tensor, Pass]] = {}
         self._pages, self._has_failed = 0, False
 
     @property
@@ -44,7 +44,12 @@ class DecodeGraphs:
         """The plain attention would copy every sample's padded path."""
         return not self._has_failed and self._decoder.lm_head.kernels.decodes_in_place
 
-    def decode(self, decoding: Sequence[Generation]) -> Sequence[Tensor]:
+    def forget(self, slot: str) -> None:
+        self._passes = {key: each for key, each in self._passes.items() if key[0] != slot}
+        if not self._passes:  # their memory pool went with the last
+            self._record = None
+
+    def decode(self, decoding: Sequence[Generation], slot: str | None) -> Sequence[Tensor]:
         """The samples' hidden states, and then each MoE layer's choices."""
         if self._pages != self._cache.pages:  # its tensors have moved
             self._passes, self._record, self._pages = {}, None, self._cache.pages
@@ -54,29 +59,29 @@ class DecodeGraphs:
         for row, each, path in zip(table, decoding, paths, strict=False):
             row[:2], row[2 : 2 + len(path)] = (each.tokens[-1], len(path) - 1), path
         table[len(paths) :] = table[0]  # repeats, which write what the first sample writes
-        if shape not in self._passes:
+        if (slot, shape) not in self._passes:
             inputs = torch.tensor(table, device=self._decoder.runtime.device)
-            self._passes[shape] = inputs, self._recorded(inputs)
-        inputs, replay = self._passes[shape]
+            self._passes[slot, shape] = inputs, self._recorded(inputs, AdapterUse(slot))
+        inputs, replay = self._passes[slot, shape]
         if self._has_failed:
             self._passes.clear()
         inputs.copy_(torch.from_numpy(table))
         hidden, *choices = (each[: len(paths)] for each in replay())
         return hidden.clone(), *choices
 
-    def _run(self, table: Tensor) -> Sequence[Tensor]:
+    def _run(self, table: Tensor, use: AdapterUse) -> Sequence[Tensor]:
         tokens, positions, paths = table[:, 0], table[:, 1], table[:, 2:]
         samples, steps = (torch.arange(size, device=table.device) for size in paths.shape)
         # Each path is whole, after one empty prompt that all share.
         distances = torch.nn.functional.pad(positions[:, None] - steps, (1, 0), value=-1)
         block = DecodeBlock(table.new_zeros(1, 1), paths.contiguous(), distances, samples, samples)
         cache = CacheUse(self._cache.layers, paths.gather(1, positions[:, None])[:, 0], (), (block,), ())
-        hidden, routings = self._decoder(tokens, Layout(positions, cache, self._use))
+        hidden, routings = self._decoder(tokens, Layout(positions, cache, use))
         return hidden, *(each.choices for each in routings.values())
 
-    def _recorded(self, table: Tensor) -> Pass:
+    def _recorded(self, table: Tensor, use: AdapterUse) -> Pass:
         """The plain pass, if its recording fails or gives another result."""
-        run, tokens = partial(self._run, table), table[:, 0].clone()
+        run, tokens = partial(self._run, table, use), table[:, 0].clone()
         try:
             # On other tokens, so that a graph which ignores its input is caught. Their keys are then overwritten.
             table[:, 0] = (tokens + 1) % self._decoder.spec.vocabulary

@@ -29,13 +29,23 @@ class Request:
     version: Hashable  # of the weights
     keep_cache: bool  # leave prompt and completions in the prefix index, for a next turn
     records: bool  # keep what the trainer needs to replay the samples
+    slot: str | None = None  # of its adapter
+    alternatives: int = 0  # likeliest tokens to report at each position
+    scored: int = 0  # last tokens of the prompt whose log-probabilities are wanted
 
+    scores: list[Drawn] = field(default_factory=list)  # of those, so far
+    is_cancelled: bool = False
     slots: Slots = field(default_factory=_no_slots)  # empty until the prompt is admitted
     computed: int = 0  # prompt tokens whose keys and values are in the cache
     carried: Recurrence = field(default_factory=dict)  # as of those tokens
     hidden: Tensor | None = None  # of the prompt's last token, from which every sample's first is drawn
     indexed: list[bytes] = field(default_factory=list)
     unfinished: int = 0
+
+    @property
+    def first_output(self) -> int:
+        """The first position whose hidden state is needed. What lies before may come from the cache."""
+        return len(self.prompt) - 1 - self.scored
 
     @property
     def completion_pages(self) -> int:
@@ -64,7 +74,7 @@ class Generation:
         self.tokens.append(drawn.token)
         if self.request.rules.ends(self.tokens):
             return "stop"
-        return "length" if len(self.tokens) == self.request.limit else None
+        return "length" if len(self.tokens) == self.request.limit or self.request.is_cancelled else None
 
     def finish(self, reason: Finish, routes: NDArray[np.int16] | None) -> None:
         request, kept = self.request, [each.kept for each in self.drawn if each.kept is not None]

@@ -11,17 +11,18 @@ from torch import Tensor
 from graftwork.batch.layout import AdapterUse, CacheUse, DecodeBlock, Layout, Prefill, Segment
 from graftwork.models.decoder import Decoder
 from graftwork.rollout.cache import PagedCache, Slots
-from graftwork.rollout.draw import Drawn, draw_tokens
+from graftwork.rollout.draw import Drawn, draw_tokens, score_tokens
 from graftwork.rollout.graphs import DecodeGraphs, can_replay
 from graftwork.rollout.requests import Generation, Request
 
 _BLOCK_SLOTS = 2**15  # padded slots that one decode block reads: it bounds a layer's temporary copies
+_SCORED_ROWS = 128  # of a prompt, whose logits exist at once
 
 
 class Runner:
-    def __init__(self, decoder: Decoder, slot: str | None, cache: PagedCache) -> None:
-        self._decoder, self._use, self._cache = decoder, AdapterUse(slot), cache
-        self._graphs = DecodeGraphs(decoder, self._use, cache) if can_replay(decoder) else None
+    def __init__(self, decoder: Decoder, cache: PagedCache) -> None:
+        self._decoder, self._cache = decoder, cache
+        self._graphs = DecodeGraphs(decoder, cache) if can_replay(decoder) else None
 
     @property
     def replays(self) -> bool:
@@ -35,13 +36,15 @@ class Runner:
         tokens: list[int] = []
         positions: list[int] = []
         slots: list[int] = []
-        outputs, prefills = [], []
+        outputs: list[int] = []
+        prefills, scored = [], []
         for request, length in chunks:
             start, end = request.computed, request.computed + length
             tokens += request.prompt[start:end]
             positions += range(start, end)
             slots += request.slots[start:end].tolist()
-            outputs.append(len(tokens) - 1)
+            scored.append(range(max(start, request.first_output), min(end, len(request.prompt) - 1)))
+            outputs += [*(len(tokens) - end + position for position in scored[-1]), len(tokens) - 1]
             prefills.append(Prefill(length, self._tensor(request.slots[:end])))
         for each in decoding:
             outputs.append(len(tokens))
@@ -49,30 +52,66 @@ class Runner:
             positions.append(len(each.request.prompt) + len(each.tokens) - 1)
             slots.append(each.slots[len(each.tokens) - 1])
 
-        if self._graphs and self.replays and not chunks:
-            hidden, *choices = self._graphs.decode(decoding)
+        runs = [(request.slot, length) for request, length in chunks] + [(each.request.slot, 1) for each in decoding]
+        use = self._use(runs, self._met_slots(runs))
+        if self._graphs and self.replays and not chunks and not use.mix:
+            hidden, *choices = self._graphs.decode(decoding, use.slot)
         else:
             blocks = tuple(self._block(groups) for groups in _blocks(decoding))
             carried = [request.carried for request, _ in chunks] + [each.carried for each in decoding]
             cache = CacheUse(self._cache.layers, self._tensor(slots), tuple(prefills), blocks, carried)
-            layout = Layout(self._tensor(positions), cache, self._use)
+            layout = Layout(self._tensor(positions), cache, use)
             hidden, routings = self._decoder(self._tensor(tokens), layout, self._tensor(outputs))
             choices = [each.choices for each in routings.values()]
         self._note_routes(np.array(slots), outputs, choices)
-        return hidden
+        if not any(scored):
+            return hidden
+        *prompts, decoded = hidden.split([*(len(each) + 1 for each in scored), len(decoding)])
+        for (request, _), states in zip(chunks, prompts, strict=True):
+            self._score(request, states[:-1])
+        return torch.cat([*(states[-1:] for states in prompts), decoded])
 
     def idle(self) -> None:
         """A pass over one token, during which this rank's experts serve the other replicas."""
-        self._decoder(self._tensor([0]), Layout(self._tensor([0]), (Segment(1, None),), self._use))
+        slots = self._met_slots([]) or [None]
+        use = self._use([(slots[0], 1)], slots)
+        self._decoder(self._tensor([0]), Layout(self._tensor([0]), (Segment(1, None),), use))
 
     def draw(self, generations: Sequence[Generation], hidden: Tensor) -> list[Drawn]:
-        temperatures = [each.request.sampling.temperature or 1.0 for each in generations]
-        logits = self._decoder.logits(hidden, torch.tensor(temperatures, device=hidden.device), self._use)
+        requests = [each.request for each in generations]
+        temperatures = torch.tensor([each.sampling.temperature or 1.0 for each in requests], device=hidden.device)
+        use = self._use([(each.slot, 1) for each in requests], list(dict.fromkeys(each.slot for each in requests)))
+        logits = self._decoder.logits(hidden, temperatures, use)
         drawn: list[Drawn] = []
-        for sampling, run in groupby(generations, lambda each: each.request.sampling):
+        for (sampling, alternatives), run in groupby(
+            generations, lambda each: (each.request.sampling, each.request.alternatives)
+        ):
             keys, counters = torch.tensor([(each.key, len(each.tokens)) for each in run]).T
-            drawn += draw_tokens(logits[len(drawn) : len(drawn) + len(keys)], sampling, keys, counters)
+            drawn += draw_tokens(logits[len(drawn) : len(drawn) + len(keys)], sampling, keys, counters, alternatives)
         return drawn
+
+    def forget(self, slot: str) -> None:
+        if self._graphs:
+            self._graphs.forget(slot)
+
+    def _met_slots(self, runs: Sequence[tuple[str | None, int]]) -> list[str | None]:
+        """Also those of the replicas whose rows reach this rank's experts."""
+        found = self._decoder.mesh.dispatch.collect({slot for slot, _ in runs})
+        return sorted(set().union(*found), key=lambda slot: slot or "")
+
+    def _use(self, runs: Sequence[tuple[str | None, int]], slots: list[str | None]) -> AdapterUse:
+        """For runs of so many rows, each of one adapter."""
+        owners, lengths = zip(*((slots.index(slot), length) for slot, length in runs), strict=True)
+        return AdapterUse.of(slots, lambda: self._tensor(np.repeat(owners, lengths)))
+
+    def _score(self, request: Request, hidden: Tensor) -> None:
+        for states in hidden.split(_SCORED_ROWS) if len(hidden) else ():
+            first = request.first_output + 1 + len(request.scores)
+            logits = self._decoder.logits(
+                states, torch.ones(len(states), device=states.device), AdapterUse(request.slot)
+            )
+            tokens = self._tensor(request.prompt[first : first + len(states)])
+            request.scores += score_tokens(logits, tokens, request.alternatives)
 
     def _note_routes(self, slots: Slots, outputs: list[int], choices: list[Tensor]) -> None:
         if (routes := self._cache.routes) is None:
@@ -81,7 +120,7 @@ class Runner:
         on_host = torch.cat(choices).cpu().split([len(each) for each in choices])
         for layer, chosen in zip(self._decoder.spec.routed_layers, on_host, strict=True):
             # The last layer routes the outputs alone.
-            routes[slots if len(chosen) == len(slots) else slots[outputs], layer] = chosen.numpy()
+            routes[slots[outputs] if layer == len(self._decoder.spec.layers) - 1 else slots, layer] = chosen.numpy()
 
     def _block(self, groups: list[list[Generation]]) -> DecodeBlock:
         samples = [each for group in groups for each in group]

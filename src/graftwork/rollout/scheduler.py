@@ -13,6 +13,7 @@ from graftwork.config.settings import SamplingSettings
 from graftwork.errors import NotFiniteError
 from graftwork.models.decoder import Decoder
 from graftwork.rollout.cache import PAGE, PagedCache, pages_for
+from graftwork.rollout.draw import Drawn
 from graftwork.rollout.prefixes import BlockIndex, EndIndex, no_prefix
 from graftwork.rollout.requests import Generation, Request
 from graftwork.rollout.runner import Runner
@@ -22,14 +23,12 @@ _BUSY, _FAILED = 1, 2
 
 
 class Scheduler:
-    def __init__(
-        self, decoder: Decoder, slot: str | None, limits: SamplingSettings, prefill_tokens: int, replay_routes: bool
-    ) -> None:
+    def __init__(self, decoder: Decoder, limits: SamplingSettings, prefill_tokens: int, replay_routes: bool) -> None:
         self.cache = PagedCache(decoder.spec, decoder.runtime, limits.cache_gib, decoder.mesh.tensor.size)
         self._peers = decoder.mesh.dispatch
         self.computed_tokens = 0
         self._prefixes = EndIndex(self.cache) if decoder.spec.is_recurrent else BlockIndex(self.cache)
-        self._runner = Runner(decoder, slot, self.cache)
+        self._runner = Runner(decoder, self.cache)
         self._max_batch, self._prefill_tokens, self._replay_routes = limits.max_batch, prefill_tokens, replay_routes
         self._waiting: deque[Generation] = deque()
         self._running: list[Generation] = []  # in the order of arrival, which keeps a group together
@@ -61,14 +60,24 @@ class Scheduler:
         self._waiting += generations
         return generations
 
+    def cancel(self, request: Request) -> None:
+        """Samples that have started end at their next token, since other prompts may rely on this one's prefill."""
+        request.is_cancelled, before = True, len(self._waiting)
+        self._waiting = deque(each for each in self._waiting if each.request is not request)
+        self._count_finished(request, before - len(self._waiting))
+
+    def forget(self, slot: str) -> None:
+        """For an adapter that is going away."""
+        self._runner.forget(slot)
+
     @torch.no_grad()
-    def step(self) -> None:
+    def step(self) -> list[tuple[Generation, Drawn]]:
         """One forward pass, and one more token for every sample whose prompt is done."""
         self._admit()
         if self._runner.replays:  # a cache that grew later would need every graph recorded again
             self.cache.reserve(self._promised)
         chunks = self._next_chunks()
-        decoding = [each for each in self._running if each.tokens]
+        decoding = sorted((each for each in self._running if each.tokens), key=_slot)
         for each in decoding:
             if len(each.tokens) > len(each.slots):
                 each.slots = np.concatenate([each.slots, self.cache.take(PAGE)])
@@ -84,12 +93,19 @@ class Scheduler:
                 request.hidden = state.clone() if request.computed == len(request.prompt) else None
         elif self._peers.size > 1:
             self._runner.idle()
-        ready = {each: state for each in self._running if (state := states.get(each, each.request.hidden)) is not None}
-        if ready:
-            for each, drawn in zip(ready, self._runner.draw(list(ready), torch.stack([*ready.values()])), strict=True):
-                if reason := each.append(drawn):
-                    self._finish(each, reason)
-            self._running = [each for each in self._running if each.sample is None]
+        ready = {
+            each: state
+            for each in sorted(self._running, key=_slot)
+            if (state := states.get(each, each.request.hidden)) is not None
+        }
+        if not ready:
+            return []
+        tokens = list(zip(ready, self._runner.draw(list(ready), torch.stack([*ready.values()])), strict=True))
+        for each, drawn in tokens:
+            if reason := each.append(drawn):
+                self._finish(each, reason)
+        self._running = [each for each in self._running if each.sample is None]
+        return tokens
 
     def _admit(self) -> None:
         while self._waiting and len(self._running) < self._max_batch:
@@ -106,8 +122,8 @@ class Scheduler:
             self._running.append(self._waiting.popleft())
 
     def _place_prompt(self, request: Request) -> bool:
-        """Finds slots for the prompt, and room for its first sample. Its last token is always computed anew."""
-        known, carried = self._prefixes.find(request.version, request.prompt[:-1])
+        """Finds slots for the prompt, and room for its first sample."""
+        known, carried = self._prefixes.find(request.version, request.prompt[: request.first_output])
         # Blocks of earlier completions straddle pages, and a prompt must fit with all that it holds.
         if (
             len(np.unique(known // PAGE)) + pages_for(len(request.prompt) - len(known)) + request.completion_pages
@@ -149,9 +165,17 @@ class Scheduler:
         self.cache.states -= 1
         self._promised -= request.completion_pages - len(generation.slots) // PAGE
         self.cache.release(generation.slots)
-        request.unfinished -= 1
-        if not request.unfinished:
+        self._count_finished(request, 1)
+
+    def _count_finished(self, request: Request, samples: int) -> None:
+        request.unfinished -= samples
+        if samples and not request.unfinished and len(request.slots):
             self.cache.release(request.slots)
             self._prefixes.drop([] if request.keep_cache else request.indexed)
             self.cache.states -= 1
             request.hidden, request.carried = None, {}
+
+
+def _slot(generation: Generation) -> str:
+    """Sorted by this, an adapter's rows are neighbours and share the reads of its factors."""
+    return generation.request.slot or ""

@@ -33,6 +33,13 @@ class Optimizer:
                 "exp_avg_sq": torch.zeros_like(parameter),
             }
 
+    def retune(self, settings: OptimSettings) -> None:
+        """AdamW's constants and the clip, for the steps from here on."""
+        self._settings = settings
+        for group in self._torch.param_groups:
+            group.update(betas=settings.betas, eps=settings.eps)
+        self._torch.param_groups[0]["weight_decay"] = settings.weight_decay
+
     def step(self, lr: float) -> float:
         """Applies and clears the gradients. Returns their norm before clipping."""
         parameters = list(self.parameters.values())

@@ -5,17 +5,19 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from graftwork.batch.layout import CacheUse, Segment
+from graftwork.batch.layout import CacheUse, Mix, Segment
 from graftwork.ops.activation import SWIGLU, Activation
 from graftwork.ops.cached_attention import write_cache
 from graftwork.ops.compact import Compact
-from graftwork.ops.cpu import products, projection, rowwise
+from graftwork.ops.cpu import mixed, products, projection, rowwise
 from graftwork.ops.cpu.attention import attend
 from graftwork.ops.cpu.library import call
 from graftwork.ops.grouped import Routes
 from graftwork.ops.kernels import Kernels
 from graftwork.ops.low_rank import Adapted
+from graftwork.ops.mixed import Updates
 from graftwork.ops.paths import cached_paths, tree_paths
+from graftwork.ops.runtime import GroupedKernel
 
 
 class CpuKernels(Kernels):
@@ -37,6 +39,16 @@ class CpuKernels(Kernels):
         is_covered = not any(each.drops or each.trains_weight for each in (gate_up, down))
         run = projection.experts if is_covered else super().streamed_experts
         return run(x, gates, routes, gate_up, down, activation)
+
+    def grouped_frozen(self, x: Tensor, weight: Tensor | Compact, routes: Routes, kernel: GroupedKernel) -> Tensor:
+        return mixed.GroupedFrozen.apply(x, weight, routes)
+
+    def add_mixed_updates(
+        self, y: Tensor, x: Tensor, updates: Updates, mix: Mix, routes: Routes | None, kernel: GroupedKernel
+    ) -> Tensor:
+        if torch.is_grad_enabled():
+            return super().add_mixed_updates(y, x, updates, mix, routes, kernel)
+        return mixed.add_updates(y, x, updates, mix, routes)
 
     def multiply(self, x: Tensor, weight: Tensor | Compact) -> Tensor:
         return projection.project(x, [Adapted.of(weight)])[0]

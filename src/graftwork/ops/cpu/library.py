@@ -24,6 +24,7 @@ _TYPES = {"p": ctypes.c_void_p, "n": ctypes.c_int64, "f": ctypes.c_double}
 _SIGNATURES = {  # a number of threads follows each
     "products": "pn",
     "factor_gradients": "pn",
+    "mixed_updates": "pnppppnnn",
     "attention": "p",
     "rms_norm": "ppppnnf",
     "rms_norm_backward": "pppppnn",

@@ -1,0 +1,134 @@
+"""One sample of a response, as a whole or as what each token adds."""
+
+import json
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+from uuid import uuid4
+
+from graftwork.data.messages import Message, ToolCall
+from graftwork.data.replies import read_reply
+from graftwork.data.template import THINK, Tools
+from graftwork.engine.host_sampler import Order, Token
+from graftwork.rollout.draw import Drawn
+from graftwork.rollout.sample import Finish
+from graftwork.rollout.text import TextRules
+
+Json = dict[str, Any]
+
+
+class Choice(ABC):
+    def __init__(self, index: int, order: Order, rules: TextRules, with_logprobs: bool) -> None:
+        self._index, self._order, self._rules, self._with_logprobs = index, order, rules, with_logprobs
+        self.tokens: list[int] = []
+        self._unsent: list[Drawn] = []
+        self._finish: Finish | None = None
+
+    def add(self, token: Token) -> None:
+        self.tokens.append(token.drawn.token)
+        self._finish = token.finish
+        if self._with_logprobs and token.drawn.token not in self._order.stop_ids:
+            self._unsent.append(token.drawn)
+
+    @abstractmethod
+    def news(self, is_chunk: bool) -> Json | None:
+        """What came since the last call, which for a finished sample is never None."""
+
+    def _text(self) -> str:
+        return self._rules.text(self.tokens) if self._finish else self._rules.settled_text(self.tokens)
+
+    def _spelt(self, tokens: Sequence[int]) -> str:
+        tokenizer = self._rules.tokenizer
+        return tokenizer.decode(tokens) if tokenizer else "".join(f"<{each}>" for each in tokens)
+
+
+class ChatChoice(Choice):
+    def __init__(
+        self, index: int, order: Order, rules: TextRules, with_logprobs: bool, tools: Tools, many_calls: bool
+    ) -> None:
+        super().__init__(index, order, rules, with_logprobs)
+        self._tools, self._most_calls = tools, None if many_calls else 1
+        self._starts_thinking = self._spelt(order.prompt[-16:]).rstrip().endswith(THINK)
+        self._sent: Message | None = None
+
+    def news(self, is_chunk: bool) -> Json | None:
+        reply = read_reply(
+            self._text(), self._tools, starts_thinking=self._starts_thinking, is_whole=bool(self._finish)
+        )
+        reply, sent = replace(reply, calls=reply.calls[: self._most_calls]), self._sent or Message("assistant")
+        message: Json = {} if self._sent else {"role": "assistant", "content": None if reply.calls else ""}
+        if content := reply.content[len(sent.content) :]:
+            message["content"] = content
+        if reasoning := reply.reasoning[len(sent.reasoning) :]:
+            message["reasoning_content"] = reasoning
+        if calls := list(enumerate(reply.calls))[len(sent.calls) :]:
+            message["tool_calls"] = [_call(call) | ({"index": place} if is_chunk else {}) for place, call in calls]
+        if not (message or self._finish):
+            return None
+        entries, self._sent, self._unsent = list(map(self._entry, self._unsent)), reply, []
+        return {
+            "index": self._index,
+            "delta" if is_chunk else "message": message,
+            "logprobs": {"content": entries} if self._with_logprobs else None,
+            "finish_reason": "tool_calls" if reply.calls and self._finish == "stop" else self._finish,
+        }
+
+    def _entry(self, drawn: Drawn) -> Json:
+        def described(token: int, logprob: float) -> Json:
+            text = self._spelt([token])
+            return {"token": text, "logprob": logprob, "bytes": None if "\ufffd" in text else list(text.encode())}
+
+        return described(drawn.token, drawn.logprob) | {"top_logprobs": [described(*each) for each in drawn.likeliest]}
+
+
+class TextChoice(Choice):
+    def __init__(
+        self, index: int, order: Order, rules: TextRules, with_logprobs: bool, echo: bool, echo_alone: bool
+    ) -> None:
+        super().__init__(index, order, rules, with_logprobs)
+        self._echo, self._echo_alone = self._spelt(order.prompt) if echo else "", echo_alone
+        self._sent = self._offset = 0
+        self._opening = order.prompt[:1] if echo else []  # nothing predicts it
+
+    def add(self, token: Token) -> None:
+        self._unsent += token.prompt_scores
+        if self._echo_alone:
+            self._finish = "length"
+        else:
+            super().add(token)
+
+    def news(self, is_chunk: bool) -> Json | None:
+        text = self._echo + (self._text() if self.tokens else "")
+        if len(text) <= self._sent and not self._finish:
+            return None
+        text, self._sent = text[self._sent :], len(text)
+        logprobs = self._logprobs() if self._with_logprobs else None
+        return {"index": self._index, "text": text, "logprobs": logprobs, "finish_reason": self._finish}
+
+    def _logprobs(self) -> Json:
+        unknown: list[Any] = [None] * len(self._opening)
+        texts = [self._spelt([token]) for token in (*self._opening, *(each.token for each in self._unsent))]
+        offsets = []
+        for text in texts:
+            offsets.append(self._offset)
+            self._offset += len(text)
+        likeliest = [  # of tokens that are spelt alike, the likelier stays
+            {
+                self._spelt([token]): logprob
+                for token, logprob in reversed([*each.likeliest, (each.token, each.logprob)])
+            }
+            for each in self._unsent
+        ]
+        logprobs, self._opening, self._unsent = [each.logprob for each in self._unsent], [], []
+        return {
+            "tokens": texts,
+            "token_logprobs": unknown + logprobs,
+            "top_logprobs": unknown + likeliest,
+            "text_offset": offsets,
+        }
+
+
+def _call(call: ToolCall) -> Json:
+    function = {"name": call.name, "arguments": json.dumps(call.arguments, ensure_ascii=False)}
+    return {"id": f"call_{uuid4().hex[:24]}", "type": "function", "function": function}

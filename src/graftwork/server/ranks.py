@@ -1,0 +1,39 @@
+"""Runs a host's verbs on every rank. The first rank decides, and the others follow."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Concatenate, ParamSpec, TypeVar
+
+from graftwork.engine.host import Host
+from graftwork.errors import RunError, UserError
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+Verb = Callable[Concatenate[Host, Arguments], Result]
+
+_STOP, _WAIT = "stop", "wait"
+
+
+class Ranks:
+    def __init__(self, host: Host) -> None:
+        self._host = host
+        # After any other error, several ranks might be in different collectives.
+        self.survivable: tuple[type[Exception], ...] = (Exception,) if host.world.size == 1 else (UserError, RunError)
+
+    def run(self, verb: Verb[Arguments, Result], *args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+        self._host.world.lead(lambda: (verb, args, kwargs))
+        return verb(self._host, *args, **kwargs)
+
+    def keep_waiting(self) -> None:
+        """Or else an idle server's other ranks would time out."""
+        self._host.world.lead(lambda: _WAIT)
+
+    def stop(self) -> None:
+        self._host.world.lead(lambda: _STOP)
+
+    def follow(self) -> None:
+        while (told := self._host.world.lead(lambda: object())) != _STOP:
+            if isinstance(told, tuple):
+                verb, args, kwargs = told
+                with suppress(*self.survivable):  # the first rank has the same error, and reports it
+                    verb(self._host, *args, **kwargs)

@@ -1,0 +1,48 @@
+"""What both APIs' routes work with."""
+
+from collections.abc import AsyncGenerator, Iterator, Sequence
+from contextlib import aclosing, contextmanager
+from dataclasses import replace
+
+from graftwork.data.encoder import RowEncoder
+from graftwork.engine.blueprint import Blueprint
+from graftwork.engine.host_sampler import Order, Token
+from graftwork.server.catalogue import Catalogue
+from graftwork.server.metrics import Metrics
+from graftwork.server.orders import Orders
+from graftwork.server.residents import Choice, Residents
+from graftwork.server.store import Store
+from graftwork.server.wire import Refusal
+from graftwork.server.worker import Worker
+
+
+class Service:
+    def __init__(
+        self, blueprint: Blueprint, encoder: RowEncoder, store: Store, worker: Worker, metrics: Metrics
+    ) -> None:
+        self.settings, self.limits = blueprint.settings, blueprint.settings.serve
+        self.encoder, self.store, self.worker, self.metrics = encoder, store, worker, metrics
+        self.orders = Orders(blueprint, encoder)
+        self.residents = Residents(worker, self.limits.max_adapters, store.scratch)
+        self.catalogue = Catalogue(self.settings, store, self.residents, worker)
+        self._queued = 0
+        metrics.queued.set_function(lambda: self._queued)
+        metrics.adapters.set_function(lambda: len(self.residents))
+
+    @contextmanager
+    def place_in_queue(self) -> Iterator[None]:
+        if self._queued >= self.limits.max_queue:
+            raise Refusal(429, f"{self._queued} calls are queued (serve.max_queue). Try again later.", "queue_full")
+        self._queued += 1
+        try:
+            yield
+        finally:
+            self._queued -= 1
+
+    async def sample(self, choose: Choice, orders: Sequence[Order]) -> AsyncGenerator[Token]:
+        async with (
+            self.residents.using(choose) as slot,
+            aclosing(self.worker.sample([replace(each, slot=slot) for each in orders])) as tokens,
+        ):
+            async for token in tokens:
+                yield token

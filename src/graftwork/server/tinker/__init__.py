@@ -1,0 +1,1 @@
+"""The Tinker API, under /api/v1."""

@@ -1,0 +1,73 @@
+"""Cuts clients' training calls into passes, which small calls share and long ones take in turns."""
+
+from collections import deque
+from collections.abc import Sequence
+from concurrent.futures import Future
+
+from graftwork.batch.packing import Packer
+from graftwork.engine.blueprint import Blueprint
+from graftwork.engine.host import Datum, Host, Scored
+from graftwork.errors import UserError
+from graftwork.server.metrics import Metrics
+from graftwork.server.ranks import Ranks
+
+
+class _Call:
+    def __init__(self, data: Sequence[Datum], backward: bool, future: Future[list[Scored]], packer: Packer) -> None:
+        self.data, self.backward, self.future = data, backward, future
+        order = sorted(range(len(data)), key=lambda index: data[index].query.tokens.tobytes())  # to share prefixes
+        self.left = deque(zip(order, packer.costs([data[index].query for index in order]), strict=True))
+        self.scored: dict[int, Scored] = {}
+
+
+class TrainingQueue:
+    def __init__(self, ranks: Ranks, blueprint: Blueprint, metrics: Metrics) -> None:
+        self._ranks, self._metrics, self._device = ranks, metrics, blueprint.runtime.device
+        self._budget = blueprint.micro_batch_tokens * blueprint.degrees.dp
+        self._calls: deque[_Call] = deque()
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._calls)
+
+    def add(self, data: Sequence[Datum], backward: bool, future: Future[list[Scored]]) -> None:
+        """The data are all of one slot."""
+        self._calls.append(_Call(data, backward, future, Packer(self._budget, self._device, (data[0].query.slot,))))
+
+    def run_pass(self) -> None:
+        backward, taken = self._calls[0].backward, self._take()
+        data = [call.data[index] for call, indices in taken.items() for index in indices]
+        try:
+            results = iter(self._ranks.run(Host.run, data, backward))
+        except self._ranks.survivable as error:
+            for call in taken:
+                call.future.set_exception(error)
+            return
+        self._metrics.shared.labels("training").observe(len(taken))
+        self._metrics.tokens.labels("trained" if backward else "scored").inc(
+            sum(len(each.query.tokens) for each in data)
+        )
+        for call, indices in taken.items():
+            call.scored |= zip(indices, results, strict=False)
+            if spoilt := [index for index in indices if not call.scored[index].is_finite]:
+                dropped = ", so the gradient since the last optim_step was dropped" * backward
+                call.future.set_exception(UserError(f"The loss of datum {spoilt[0]} is not finite{dropped}."))
+            elif call.left:
+                self._calls.append(call)
+            else:
+                call.future.set_result([call.scored[index] for index in range(len(call.data))])
+
+    def _take(self) -> dict[_Call, list[int]]:
+        """Fills a pass from the calls at the front, and takes those out of the queue."""
+        taken: dict[_Call, list[int]] = {}
+        room = self._budget
+        for call in [each for each in self._calls if each.backward == self._calls[0].backward]:
+            while call.left:
+                index, cost = call.left[0]
+                if (tokens := cost.following if call in taken else cost.alone) > room and taken:
+                    break
+                taken.setdefault(call, []).append(index)
+                call.left.popleft()
+                room -= tokens
+        self._calls = deque(each for each in self._calls if each not in taken)
+        return taken

@@ -1,0 +1,162 @@
+from concurrent.futures import ThreadPoolExecutor
+
+import openai
+import pytest
+import tiny
+import torch
+from servers import WAIT, assert_near, datum, step
+from transformers import AutoTokenizer
+
+from graftwork import Example
+
+HELLO = [{"role": "user", "content": "Hello"}]
+TOOLS = [{"type": "function", "function": {"name": "f", "parameters": {"properties": {"x": {"type": "integer"}}}}}]
+
+
+@pytest.fixture(scope="module")
+def tokenizer(base):
+    return AutoTokenizer.from_pretrained(base)
+
+
+def rendered(tokenizer, **options):
+    return tokenizer.apply_chat_template(HELLO, add_generation_prompt=True, return_dict=False, **options)
+
+
+def greedy(reference, prompt, count):
+    return reference.generate(torch.tensor([prompt]), max_new_tokens=count, do_sample=False)[0, len(prompt) :].tolist()
+
+
+def test_each_name_answers_as_peft_does_in_one_batch(server, base, adapters, tokenizer):
+    assert server.load("small", adapters / "small").status_code == 200
+    references = {server.model: tiny.oracle(base)} | {
+        name: tiny.oracle(base, adapters / name) for name in ("mine", "small")
+    }
+    assert references.keys() <= {each.id for each in server.openai.models.list()}
+    asked = [(name, prompt) for prompt in tiny.prompts((3, 40), prefix=20) for name in references]
+
+    def complete(name, prompt):
+        return server.openai.completions.create(model=name, prompt=prompt, temperature=0, max_tokens=40, logprobs=0)
+
+    with ThreadPoolExecutor(len(asked)) as pool:
+        answers = list(pool.map(complete, *zip(*asked, strict=True)))
+    for (name, prompt), answer in zip(asked, answers, strict=True):
+        tokens, found = greedy(references[name], prompt, 40), answer.choices[0].logprobs.token_logprobs
+        assert answer.choices[0].text == tokenizer.decode(tokens, skip_special_tokens=True)
+        assert (answer.usage.prompt_tokens, answer.usage.completion_tokens) == (len(prompt), len(tokens))
+        assert_near(found, tiny.completion_logprobs(references[name], prompt, tokens)[: len(found)])
+
+    assert server.unload("small").status_code == 200
+    with pytest.raises(openai.NotFoundError, match="small"):
+        complete("small", [1])
+
+
+def test_a_stream_adds_up_to_the_whole_and_a_seed_repeats(server):
+    request = {"model": "mine", "messages": HELLO, "n": 3, "seed": 5, "max_tokens": 60, "logprobs": True}
+    whole = server.openai.chat.completions.create(**request)
+    *chunks, last = server.openai.chat.completions.create(
+        **request, stream=True, stream_options={"include_usage": True}
+    )
+    assert last.usage == whole.usage
+    for choice in whole.choices:
+        own = [each for chunk in chunks for each in chunk.choices if each.index == choice.index]
+        assert "".join(each.delta.content or "" for each in own) == choice.message.content
+        assert [each.finish_reason for each in own] == [None] * (len(own) - 1) + [choice.finish_reason]
+        streamed = [entry.logprob for each in own for entry in each.logprobs.content]
+        assert streamed == pytest.approx([entry.logprob for entry in choice.logprobs.content], abs=1e-4)
+    other = server.openai.chat.completions.create(**request | {"seed": 6})
+    assert len({each.message.content for each in (*whole.choices, *other.choices)}) == 6
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_stop_string_is_cut_off(server, stream):
+    request = {"model": "mine", "prompt": "Hello", "seed": 1, "max_tokens": 200, "extra_body": {"ignore_eos": True}}
+    text = server.openai.completions.create(**request).choices[0].text
+    stop = next(text[at : at + 2] for at in range(10, len(text)) if text[at : at + 2].isascii())
+    answer = server.openai.completions.create(**request, stop=[stop], stream=stream)
+    parts = [each.choices[0] for each in (answer if stream else [answer])]
+    assert ("".join(each.text for each in parts), parts[-1].finish_reason) == (text[: text.index(stop)], "stop")
+
+
+def test_log_probabilities_of_a_prompt_and_of_the_likeliest_tokens(server, base, adapters, tokenizer):
+    reference, (long,) = tiny.oracle(base, adapters / "mine"), tiny.prompts([300])
+    assert_near(server.scores("mine", long), tiny.logprobs(reference, Example(long)))
+    options = {"max_tokens": 1, "logprobs": True, "top_logprobs": 4, "temperature": 0}
+    answer = server.openai.chat.completions.create(model="mine", messages=HELLO, **options)
+    expected = reference(torch.tensor([rendered(tokenizer)])).logits[0, -1].log_softmax(0).topk(4).values
+    assert_near([each.logprob for each in answer.choices[0].logprobs.content[0].top_logprobs], expected)
+
+
+def test_several_prompts_and_template_variables(server, tokenizer):
+    request = {"model": "mine", "temperature": 0, "max_tokens": 9}
+    alone = [server.openai.completions.create(**request, prompt=each).choices[0].text for each in ("One", "Two")]
+    both = server.openai.completions.create(**request, prompt=["One", "Two"], n=2).choices
+    assert [each.text for each in both] == [alone[0], alone[0], alone[1], alone[1]]
+    for variables in ({}, {"enable_thinking": False}):
+        extra = {"chat_template_kwargs": variables}
+        answer = server.openai.chat.completions.create(**request, messages=HELLO, extra_body=extra)
+        assert answer.usage.prompt_tokens == len(rendered(tokenizer, **variables))
+
+
+def test_a_model_taught_to_think_and_call_a_tool(server, service, tokenizer):
+    reply = '<think>\nHm\n</think>\n\n<tool_call>\n{"name": "f", "arguments": {"x": 7}}\n</tool_call><|im_end|>'
+    prompt, answer = rendered(tokenizer, tools=TOOLS), tokenizer.encode(reply, add_special_tokens=False)
+    client = service.create_lora_training_client(server.model, rank=16).result(WAIT)
+    lesson = [datum(prompt + answer, weights=[0.0] * (len(prompt) - 1) + [1.0] * len(answer))]
+    assert any(step(client, lesson, learning_rate=5e-3, eps=1e-8).metrics["loss:sum"] < 0.3 for _ in range(300))
+    path = client.save_weights_for_sampler("taught").result(WAIT).path
+
+    request = {"model": path, "messages": HELLO, "tools": TOOLS, "temperature": 0, "max_tokens": 200}
+    whole = server.openai.chat.completions.create(**request)
+    with server.openai.chat.completions.stream(**request) as stream:
+        streamed = stream.get_final_completion()
+    for choice in (whole.choices[0], streamed.choices[0]):
+        (call,) = choice.message.tool_calls
+        assert (call.function.name, call.function.arguments, choice.finish_reason) == ("f", '{"x": 7}', "tool_calls")
+        assert choice.message.reasoning_content == "Hm" and not choice.message.content
+
+    result = {"role": "tool", "tool_call_id": whole.choices[0].message.tool_calls[0].id, "content": "49"}
+    later = server.openai.chat.completions.create(**request | {"messages": [*HELLO, whole.choices[0].message, result]})
+    turn = {"role": "assistant", "content": "", "reasoning_content": "Hm"}
+    turn["tool_calls"] = [{"type": "function", "function": {"name": "f", "arguments": {"x": 7}}}]
+    expected = tokenizer.apply_chat_template([*HELLO, turn, result], TOOLS, add_generation_prompt=True)
+    assert later.usage.prompt_tokens == len(expected["input_ids"])
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ({"messages": []}, "messages"),
+        ({"messages": [{"role": "pilot", "content": "Hi"}]}, "pilot"),
+        ({"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "x"}}]}]}, "image"),
+        ({"temperature": -1}, "temperature"),
+        ({"n": 0}, "serve.max_n"),
+        ({"max_tokens": 10**30}, "serve.max_new_tokens"),
+        ({"presence_penalty": 1}, "presence_penalty"),
+        ({"response_format": {"type": "json_object"}}, "response_format"),
+        ({"tools": TOOLS, "tool_choice": "required"}, "tool_choice"),
+        ({"top_logprobs": 2}, "logprobs"),
+        ({"logprobs": True, "top_logprobs": 21}, "at most 20"),
+        ({"stop": [""]}, "stop"),
+    ],
+    ids=str,
+)
+def test_what_cannot_be_honoured_is_refused_in_openais_shape(server, change, cause):
+    with pytest.raises(openai.BadRequestError) as refusal:
+        server.openai.chat.completions.create(**{"model": "mine", "messages": HELLO, "max_tokens": 1} | change)
+    assert refusal.value.type == "invalid_request_error" and cause in refusal.value.body["message"]
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_client_that_goes_away_frees_its_cache(server, stream):
+    before = server.metric("tokens_total", kind="sampled")
+    request = {"model": "mine", "prompt": "Hi", "n": 64, "max_tokens": 4000, "extra_body": {"ignore_eos": True}}
+    if stream:
+        with server.openai.completions.create(**request, stream=True) as chunks:
+            next(chunks)
+            assert server.metric("cached_tokens") > 0
+    else:
+        with pytest.raises(openai.APITimeoutError):
+            server.openai.completions.create(**request, timeout=0.5)
+    server.wait_until("queued_calls", lambda calls: calls == 0)
+    server.wait_until("cached_tokens", lambda tokens: tokens == 0)
+    assert 0 < server.metric("tokens_total", kind="sampled") - before < 64 * 4000

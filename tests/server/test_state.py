@@ -1,0 +1,82 @@
+import pytest
+import runs
+import tiny
+import torch
+from servers import WAIT, assert_near, datum, forward, prompt_scores, serving, step
+from tinker import types
+
+ROWS = tiny.prompts((9, 50, 30))
+TOKENS, DATA = ROWS[0], [datum(each) for each in ROWS]
+
+
+def test_saved_state_survives_a_kill(command, base, model, tmp_path):
+    settings = {"model": base, "output": tmp_path / "state", "serve.port": 0}
+    with serving(settings) as server:
+        with server.session() as service:
+            client = service.create_lora_training_client(server.model, 4).result(WAIT)
+            step(client, DATA)
+            state, sampler = (
+                each("one").result(WAIT).path for each in (client.save_state, client.save_weights_for_sampler)
+            )
+            client.save_state("brief", ttl_seconds=1).result(WAIT)
+            saved = forward(client, TOKENS)
+            step(client, DATA)
+            stepped = forward(client, TOKENS)
+        assert "Another server" in command("serve", settings, expect=2).err
+        server.process.kill()
+        server.process.wait()
+
+    # What a kill amid an overwrite leaves.
+    (folder,) = (tmp_path / "state").glob("runs/*/weights/one")
+    folder.rename(folder.with_name(".one.replaced"))
+    folder.with_name(".one.partial").mkdir()
+    assert "other weights" in command("serve", settings, {"model": model("llama")}, expect=2).err
+
+    with serving(settings, {"serve.session_timeout": 3}) as server:
+        assert_near(server.scores(sampler, TOKENS), saved)
+        service = server.http.post("/api/v1/create_session").json()
+        creation = service | {"model_seq_id": 0, "lora_config": {"rank": 1}}
+        assert server.http.post("/api/v1/create_model", json=creation).status_code == 200
+        with server.session() as service:
+            client = service.create_training_client_from_state_with_optimizer(state).result(WAIT)
+            step(client, DATA)
+            assert torch.equal(forward(client, TOKENS), stepped)
+        server.wait_until("adapters", lambda adapters: adapters == 1)  # the silent session has ended
+        listed = server.http.get("/api/v1/checkpoints").json()["checkpoints"]
+        assert [each["tinker_path"] for each in listed] == [sampler, state]
+
+
+def test_a_folder_of_other_files_or_of_a_later_format_is_left_alone(command, base, tmp_path):
+    settings = {"model": base, "output": tmp_path, "serve.port": 0}
+    (tmp_path / "notes.txt").write_text("mine")
+    assert "something other" in command("serve", settings, expect=2).err
+    (tmp_path / "server.json").write_text('{"format_version": 2}')
+    assert "format 2" in command("serve", settings, expect=2).err
+
+
+@pytest.mark.parametrize("layout", [{"tp": 2}, {"dp": 2, "ep": 2}], ids=str)
+def test_several_ranks_give_what_one_does(server, base, adapters, tmp_path, layout):
+    def use(running):
+        with running.session() as service:
+            clients = [service.create_lora_training_client(running.model, rank, 1).result(WAIT) for rank in (2, 5)]
+            clients.append(service.create_training_client_from_state("mine").result(WAIT))
+            calls = [each.forward_backward(DATA[index:], "cross_entropy") for index, each in enumerate(clients)]
+            calls += [each.optim_step(types.AdamParams(learning_rate=0.02, eps=1.0)) for each in clients]
+            norms = [each.result(WAIT).metrics["grad_norm:mean"] for each in calls[3:]]
+            path = clients[0].save_state("one").result(WAIT).path
+            clients[0] = service.create_training_client_from_state_with_optimizer(path).result(WAIT)
+            samplers = [each.save_weights_and_get_sampling_client().result(WAIT) for each in clients[:2]]
+            path = clients[2].save_weights_for_sampler("one").result(WAIT).path
+            samplers.append(service.create_sampling_client(path).result(WAIT))
+            params = types.SamplingParams(max_tokens=20, seed=1, stop=[])
+            samples = [each.sample(types.ModelInput.from_ints(TOKENS), 2, params) for each in samplers]
+            tokens = [sequence.tokens for each in samples for sequence in each.result(WAIT).sequences]
+            scores = [forward(each, TOKENS) for each in clients] + [prompt_scores(each, TOKENS) for each in samplers]
+            return norms, tokens, torch.stack(scores)
+
+    settings = {"model": base, "adapter": adapters / "mine", "output": tmp_path}
+    with serving(settings, {f"parallel.{key}": degree for key, degree in layout.items()}) as parallel:
+        found, expected, ranks = use(parallel), use(server), runs.descendants(parallel.process.pid)
+    assert found[0] == pytest.approx(expected[0], rel=1e-4) and found[1] == expected[1]
+    assert_near(found[2], expected[2], atol=5e-4)
+    runs.assert_all_end(ranks)
