@@ -6,6 +6,8 @@ import random
 import tempfile
 import time
 from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
 from pathlib import Path
 from typing import NamedTuple
 
@@ -44,11 +46,17 @@ def train(scratch: Path, model: str | Path, tokens: int, batch: int, rows: int =
 
 
 def random_moe(scratch: Path, experts: int) -> Path:
+    """Made in a process of its own, since Linux counts this one's peak memory into its children's."""
+    with ProcessPoolExecutor(1, get_context("spawn")) as pool:
+        pool.submit(save_random_moe, scratch / "model", experts).result()
+    return scratch / "model"
+
+
+def save_random_moe(folder: Path, experts: int) -> None:
     torch.manual_seed(0)
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model("qwen3_moe", num_experts=experts, **MOE))
     torch.nn.init.normal_(model.get_input_embeddings().weight)  # keeps tokens apart, and so the routing spread
-    model.to(torch.bfloat16).save_pretrained(scratch / "model")
-    return scratch / "model"
+    model.to(torch.bfloat16).save_pretrained(folder)
 
 
 AXES: dict[str, tuple[int, int, Callable[[Path, int], Run]]] = {

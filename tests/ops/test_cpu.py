@@ -104,18 +104,17 @@ def test_rows_of_several_adapters(rows, width, rank, are_experts):
     """The first owner has no update, and the last has two, which all experts share B of."""
     stack = (3,) * are_experts
     routes = Routes.sort(random(rows, 3).topk(1).indices, experts=3) if are_experts else None
-    halves = random(*stack, 2, width), random(*(1,) * are_experts, 11, 2).expand(*stack, -1, -1)
-    terms = [
-        adapted(random(1, 1), *each).terms
-        for each in ((random(*stack, rank, width), random(*stack, 22, rank)), halves * 2)
-    ]
     mix, x = Mix((None, "a", "b"), random(rows).mul(2).long().abs() % 3), random(rows, width).cos()
+    factors = random(*stack, rank, width), random(*stack, 22, rank), random(*stack, 2, width)
+    inputs = random(rows, 22), x, *factors, random(*(1,) * are_experts, 11, 2)
+
+    def updated(kernels, y, x, a, b, *halves):
+        terms = [adapted(random(1, 1), *each).terms for each in ((a, b), halves * 2)]
+        return kernels.add_mixed_updates(y.clone(), x, Updates([[], *terms]), mix, routes, "loop")
+
+    assert_same(updated, *inputs)
     with torch.no_grad():
-        found, expected = (
-            each.add_mixed_updates(random(rows, 22), x, Updates([[], *terms]), mix, routes, "loop")
-            for each in (FAST, PLAIN)
-        )
-    tiny.assert_close({"y": found}, {"y": expected}, 2e-5)
+        tiny.assert_close({"y": updated(FAST, *inputs)}, {"y": updated(PLAIN, *inputs)}, 2e-5)
     if routes:
         assert_same(lambda kernels, x: kernels.grouped_frozen(x, random(3, 22, width), routes, "loop"), x)
 

@@ -48,7 +48,7 @@ class LowRankTerm:
 class Adapted:
     weight: Tensor | None  # [out, in] or [experts, out, in]
     terms: Sequence[LowRankTerm]
-    compact: Compact | None = None  # in place of the weight
+    compact: Compact | None = None  # in place of the weight. With neither, it is the updates alone
 
     @classmethod
     def of(cls, matrices: Tensor | Compact, terms: Sequence[LowRankTerm] = ()) -> Self:
@@ -57,6 +57,10 @@ class Adapted:
     @property
     def matrices(self) -> Tensor | Compact:
         return cast(Tensor, self.weight) if self.compact is None else self.compact
+
+    @property
+    def has_base(self) -> bool:
+        return self.weight is not None or self.compact is not None
 
     @property
     def drops(self) -> bool:

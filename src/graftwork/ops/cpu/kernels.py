@@ -46,8 +46,6 @@ class CpuKernels(Kernels):
     def add_mixed_updates(
         self, y: Tensor, x: Tensor, updates: Updates, mix: Mix, routes: Routes | None, kernel: GroupedKernel
     ) -> Tensor:
-        if torch.is_grad_enabled():
-            return super().add_mixed_updates(y, x, updates, mix, routes, kernel)
         return mixed.add_updates(y, x, updates, mix, routes)
 
     def multiply(self, x: Tensor, weight: Tensor | Compact) -> Tensor:

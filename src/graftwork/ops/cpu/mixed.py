@@ -1,7 +1,10 @@
 """Rows of several adapters on the compiled kernels: the experts' shared product, and each adapter's update."""
 
 import struct
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import islice
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,15 +16,22 @@ from graftwork.ops.cpu import products
 from graftwork.ops.cpu.library import call
 from graftwork.ops.cpu.products import Rows
 from graftwork.ops.grouped import Routes
-from graftwork.ops.low_rank import Adapted
+from graftwork.ops.low_rank import Adapted, LowRankTerm, emptied
 from graftwork.ops.mixed import Updates
 
 _UPDATE = struct.Struct("8qd")
 
 
 def add_updates(y: Tensor, x: Tensor, updates: Updates, mix: Mix, routes: Routes | None) -> Tensor:
-    """In place, outside autograd."""
+    """Outside autograd it is in place, and one call serves all adapters."""
     x, y, owners = x.contiguous(), y.contiguous(), mix.owners.contiguous()
+    if torch.is_grad_enabled():
+        owned = [
+            (terms, picks) for terms, picks in zip(updates.terms, mix.order.split(mix.sizes), strict=True) if terms
+        ]
+        adapters = [Adapted(None, [_for_each_expert(term, routes) for term in terms]) for terms, _ in owned]
+        shares = [_Share.of(picks, routes) for _, picks in owned]
+        return _Updates.apply(y, x, adapters, shares, *(tensor for each in adapters for tensor in each.tensors))
     table = updates.shared("table", lambda: _table(updates))
     experts = None if routes is None else routes.experts
     call("mixed_updates", table, len(table) // _UPDATE.size, owners, experts, x, y, *x.shape, y.shape[1])
@@ -39,6 +49,48 @@ def _table(updates: Updates) -> bytes:
         for owner, terms in enumerate(updates.terms)
         for term in terms
     )
+
+
+def _for_each_expert(term: LowRankTerm, routes: Routes | None) -> LowRankTerm:
+    if routes is None:
+        return term
+    return replace(term, a=term.a.expand(len(routes.ends), -1, -1), b=term.b.expand(len(routes.ends), -1, -1))
+
+
+class _Share(NamedTuple):
+    """One adapter's rows, and where each expert's end among them."""
+
+    picks: Tensor
+    ends: Tensor | None
+
+    @classmethod
+    def of(cls, picks: Tensor, routes: Routes | None) -> "_Share":
+        return cls(picks, None if routes is None else torch.searchsorted(picks, routes.ends, out_int32=True))
+
+
+class _Updates(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any, y: Tensor, x: Tensor, adapters: Sequence[Adapted], shares: Sequence[_Share], *factors: Tensor | None
+    ) -> Tensor:
+        y, lows = y.clone(), []
+        for adapter, (picks, ends) in zip(adapters, shares, strict=True):
+            lows += products.forward(Rows(x, picks), [adapter], [Rows(y, picks)], ends)
+        ctx.save_for_backward(x, *factors, *lows)
+        ctx.adapters, ctx.shares = emptied(adapters), shares
+        return y
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        saved, dy = iter(ctx.saved_tensors), dy.contiguous()
+        x, adapters = next(saved), [each.holding(saved) for each in ctx.adapters]
+        dx, gradients = torch.zeros_like(x), list[Tensor | None]()
+        for adapter, (picks, ends) in zip(adapters, ctx.shares, strict=True):
+            lows = list(islice(saved, len(adapter.terms)))
+            found = products.backward(Rows(x, picks), [adapter], lows, [Rows(dy, picks)], Rows(dx, picks), ends)
+            gradients += [None, *found]
+        return dy, dx, None, None, *gradients
 
 
 class GroupedFrozen(torch.autograd.Function):

@@ -45,19 +45,20 @@ def forward(
     groups, inputs, width = _groups(len(x), ends), x.fields(), x.tensor.shape[1]
     narrow, wide, lows = list[bytes](), list[bytes](), []
     for projection, output in zip(projections, outputs, strict=True):
-        matrices, updates = projection.matrices, []
-        assert matrices.shape[-2:] == (output.tensor.shape[1], width)
+        matrices, has_base, height, updates = projection.matrices, projection.has_base, output.tensor.shape[1], []
+        assert not has_base or matrices.shape[-2:] == (height, width)
         for term in projection.terms:
             lows.append(low := x.tensor.new_empty(groups[0], rank := term.a.shape[-2]))
             narrow.append(_product(Rows(low).fields(), rank, groups, [_term(inputs, width, term.a)], True, term.scale))
             updates.append((term, Rows(low).fields(), rank))
         edges = {edge for term in projection.terms for edge in (term.columns.start, term.columns.stop)}
-        for first, last in pairwise(sorted({0, *edges, matrices.shape[-2]})):
-            terms = [_term(inputs, width, matrices, first)]
+        for first, last in pairwise(sorted({0, *edges, height})):
+            terms = [_term(inputs, width, matrices, first)] if has_base else []
             for term, fields, rank in updates:
                 if term.columns.start <= first < term.columns.stop:
                     terms.append(_term(fields, rank, term.b, first - term.columns.start))
-            wide.append(_product(output.fields(first), last - first, groups, terms, True, waits=not wide))
+            if terms:
+                wide.append(_product(output.fields(first), last - first, groups, terms, True, waits=not wide))
     call("products", b"".join(narrow + wide), len(narrow) + len(wide))
     return lows
 
@@ -74,7 +75,8 @@ def backward(
     groups, remaining = _groups(len(d_outputs[0]), ends), iter(lows)
     program, terms, gradients, outer, d_lows = [], [], [], [], []
     for projection, dy in zip(projections, d_outputs, strict=True):
-        terms.append(_term(dy.fields(), dy.tensor.shape[1], projection.matrices))
+        if projection.has_base:
+            terms.append(_term(dy.fields(), dy.tensor.shape[1], projection.matrices))
         for term in projection.terms:
             assert x is not None
             low, part = next(remaining), dy.fields(term.columns.start)
