@@ -83,7 +83,9 @@ def main(url: str = "http://127.0.0.1:8000") -> None:
     random.seed(0)
     key = os.environ.get("GRAFTWORK_API_KEY", "tml-local")
     service = tinker.ServiceClient(base_url=url, api_key=key)
-    base = service.get_server_capabilities().supported_models[0].model_name
+    base = (
+        tinker.RestClient(base_url=url, api_key=key).get_server_capabilities().result().supported_models[0].model_name
+    )
     trainer = service.create_lora_training_client(base, rank=16, seed=0).result()
     task = Task(trainer)
     questions, held_out = task.questions("train.jsonl"), task.questions("held_out.jsonl")[:HELD_OUT]

@@ -40,6 +40,13 @@ FAMILIES = {
     "llama3_1": _LLAMA | {"eos": "<|eot_id|> <|end_of_text|> <|eom_id|>"},
     "glm4moe": _GLM,
     "glm4_7": _GLM,
+    "glm5": _GLM,
+    "qwen3_5_think": _QWEN,
+    "deepseekv3": {"special": "<｜User｜> <｜Assistant｜>", "bos": "<s>", "eos": "<｜end▁of▁sentence｜>"},
+    "inkling": {
+        "special": "<|message_user|> <|message_model|> <|message_system|> <|content_text|> <|content_thinking|> <|end_message|>",
+        "eos": "<|content_model_end_sampling|>",
+    },
     "gptoss": {"special": "<|start|> <|end|> <|message|> <|channel|>", "eos": "<|return|> <|endoftext|> <|call|>"},
     "deepseek_r1_distill": {
         "special": "<｜User｜> <｜Assistant｜>",

@@ -99,8 +99,19 @@ def save_model(folder, family, save=None, **changes):
     else:
         config = AutoConfig.for_model(family, **_TEXT | TEXT_MODELS[family] | {"tie_word_embeddings": False} | changes)
     torch.manual_seed(0)
-    auto_class(family).from_config(config).save_pretrained(folder, **save or {})
+    unsettled(auto_class(family).from_config(config)).save_pretrained(folder, **save or {})
     return folder
+
+
+@torch.no_grad()
+def unsettled(model):
+    """Norms and scales start at 1 and biases at 0, which would hide faults."""
+    for name, each in model.named_parameters():
+        if each.ndim == 1 or name.endswith("_bias"):
+            each.add_(torch.randn_like(each), alpha=0.3)
+    for bias in (each for name, each in model.named_buffers() if name.endswith("e_score_correction_bias")):
+        bias.normal_(std=0.1)
+    return model
 
 
 def load(folder, adapter=None):

@@ -154,3 +154,11 @@ def bytes_sent(settings, batch):
 
 def fingerprints_and_gradients(_, cases, batch):
     return [(Engine(settings)._model.fingerprint, gradients(settings, batch)) for settings in cases]
+
+
+def samples_and_exports(_, cases, prompts, folder):
+    base_export.SHARD_BYTES, found = 2**14, []
+    for number, settings in enumerate(cases):
+        (engine := Engine(settings)).export(folder / str(number))
+        found.append([each for group in engine.sample(prompts, seed=0, n=2, max_new_tokens=6) for each in group])
+    return found

@@ -1,16 +1,21 @@
 """Every shipped recipe loads and plans at its model's released sizes, and the large ones run on a tiny model."""
 
 import json
+import re
 import subprocess
 import sys
+from functools import cache
 from pathlib import Path
 
 import kimi_k3
 import pytest
 import tiny
+import torch
+from families import auto_class
 from kimi_tokenizer import save_kimi_tokenizer
 from runs import column
 from safetensors.torch import load_file
+from transformers import AutoConfig
 
 from graftwork import load_settings
 from graftwork.config.training import for_training
@@ -18,7 +23,9 @@ from graftwork.data.readers.hub_rows import HUB_SOURCE
 
 ROOT = Path(__file__).parent.parent
 RECIPES = sorted(str(path.relative_to(ROOT / "recipes")) for path in ROOT.glob("recipes/**/*.yaml"))
-K3_RECIPES, QWEN_RECIPES = ([each for each in RECIPES if each.startswith(folder)] for folder in ("kimi_k3", "qwen3"))
+K3_RECIPES, QWEN_RECIPES, FRONTIER_RECIPES = (
+    [each for each in RECIPES if each.startswith(folder)] for folder in ("kimi_k3", "qwen3", "frontier")
+)
 
 _SIZES = "model_type vocab_size hidden_size intermediate_size num_hidden_layers num_attention_heads num_key_value_heads"
 
@@ -37,12 +44,44 @@ MODELS = {
     "Qwen/Qwen3-30B-A3B": (_config("qwen3_moe", 151936, 2048, 6144, 48, 32, 4, head_dim=128), 30_532_122_624),
     "moonshotai/Kimi-K3": (kimi_k3.config(**kimi_k3.RELEASED), 2_779_484_476_000),
 }
+# Where a model differs from the defaults of its config in transformers, which is then the judge of its size.
+_INT4 = {"quant_method": "compressed-tensors", "format": "pack-quantized"}
+_K2 = {"vocab_size": 163840, "n_routed_experts": 384, "num_attention_heads": 64, "num_key_value_heads": 64}
+_K2 |= {"first_k_dense_replace": 1, "n_group": 1, "topk_group": 1, "quantization_config": _INT4}
+FRONTIER = {
+    "openai/gpt-oss-20b": (
+        "gpt_oss",
+        {"num_hidden_layers": 24, "num_local_experts": 32, "quantization_config": {"quant_method": "mxfp4"}},
+    ),
+    "Qwen/Qwen3-Next-80B-A3B-Instruct": ("qwen3_next", {}),
+    "Qwen/Qwen3.5-9B": ("qwen3_5", {}),
+    "Qwen/Qwen3.5-35B-A3B": ("qwen3_5_moe", {}),
+    "deepseek-ai/DeepSeek-V3": (
+        "deepseek_v3",
+        {"quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]}},
+    ),
+    "moonshotai/Kimi-K2.5": ("kimi_k25", {"text_config": _K2, "tie_word_embeddings": False}),
+    "zai-org/GLM-4.5-Air": ("glm4_moe", {"head_dim": 128, "attention_bias": True}),
+    "zai-org/GLM-5": ("glm_moe_dsa", {}),
+    "thinkingmachines/Inkling": ("inkling_mm_model", {"text_config": {"dense_mlp_idx": 2}}),
+}
+
+
+@cache
+def released(name):
+    if name in MODELS:
+        return MODELS[name]
+    config = AutoConfig.for_model(FRONTIER[name][0], **FRONTIER[name][1])
+    with torch.device("meta"):
+        built = auto_class(config.model_type).from_config(config)
+    text = (each for key, each in built.state_dict().items() if not re.search("visual|tower|projector", key))
+    return json.loads(config.to_json_string(use_diff=False)), sum(each.numel() for each in text)
 
 
 @pytest.fixture
 def planned(command, tmp_path):
     def plan(recipe, card="h100"):
-        (tmp_path / "config.json").write_text(json.dumps(MODELS[load_settings(ROOT / "recipes" / recipe).model][0]))
+        (tmp_path / "config.json").write_text(json.dumps(released(load_settings(ROOT / "recipes" / recipe).model)[0]))
         return json.loads(command(f"plan --json --card {card} {ROOT}/recipes/{recipe}", {"model": tmp_path}).out)
 
     return plan
@@ -54,7 +93,7 @@ def test_a_recipe_loads_names_its_data_and_fits_its_cards(planned, recipe):
     for source in filter(None, (settings.data.train, settings.data.eval)):
         assert HUB_SOURCE.fullmatch(source) if "@" in source else (ROOT / source).is_file()
     plan = planned(recipe, "gb200" if "full" in recipe else "h100")
-    assert plan["fits"] and plan["parameters"] == MODELS[settings.model][1]
+    assert plan["fits"] and plan["parameters"] == released(settings.model)[1]
 
 
 @pytest.mark.parametrize(
@@ -120,3 +159,25 @@ def test_a_qwen_recipe_runs_on_its_four_ranks(command, model, tmp_path, recipe):
         for name, each in load_file(tmp_path / "out/adapter/adapter_model.safetensors").items()
         if "lora_B" in name
     )
+
+
+@pytest.mark.parametrize("recipe", FRONTIER_RECIPES)
+def test_a_frontier_recipe_trains_a_tiny_model_of_its_family(command, model, tmp_path, recipe):
+    template, family = (
+        "{{ '' if enable_thinking }}" + tiny.CHATML,
+        FRONTIER[load_settings(ROOT / "recipes" / recipe).model][0],
+    )
+    folder = tiny.with_tokenizer(model(family), tmp_path / "model", template)
+    data = tiny.write_rows(
+        tmp_path / "rows.jsonl", [{"question": f"Half of {2 * row}?", "answer": f"#### {row}"} for row in range(8)]
+    )
+    sizes = {"train.batch_size": 4, "parallel.dp": 1, "parallel.ep": 1, "parallel.pp": 1}
+    command(
+        f"train {ROOT}/recipes/{recipe}",
+        sizes,
+        {"model": folder, "data.train": data, "data.eval": data, "output": (out := tmp_path / "out")},
+    )
+    assert column(out, "eval_loss")[-1] < column(out, "initial_eval_loss")[0]
+    assert command(
+        "generate", {"model": folder, "adapter": out / "adapter", "prompt": "Hi", "sampling.max_new_tokens": 3}
+    ).out

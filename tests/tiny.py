@@ -6,6 +6,7 @@ import random
 import shutil
 import warnings
 
+import families
 import kimi_k3
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
@@ -63,9 +64,40 @@ _OWN = {
         "logits_scaling": 2.0,
     },
 }
+# Over the sizes of `families`, so that short rows reach every window, clamp and selection.
+_YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64, "rope_theta": 500.0}
+_GROUPED = {"n_routed_experts": 8, "n_group": 4, "topk_group": 2}
+_FRONTIER = {
+    "gpt_oss": {"sliding_window": 5, "swiglu_limit": 1.0},
+    "qwen3_next": {"linear_value_head_dim": 5},
+    "qwen3_5_text": {"linear_value_head_dim": 5},
+    "qwen3_5_moe_text": {},
+    "deepseek_v3": _GROUPED
+    | {"rope_parameters": _YARN | {"mscale": 1.0, "mscale_all_dim": 0.8}, "max_position_embeddings": 256},
+    "glm4_moe": _GROUPED | {"attention_bias": True, "use_qk_norm": True},
+    "glm_moe_dsa": {
+        "num_hidden_layers": 3,
+        "indexer_types": ["full", "shared", "full"],
+        "index_topk": 9,
+        "index_n_heads": 16,
+    },
+    "inkling_text": {
+        "vocab_size": VOCABULARY + 4,
+        "unpadded_vocab_size": VOCABULARY,
+        "sliding_window_size": 5,
+        "rel_extent": 12,
+        "log_scaling_n_floor": 9,
+        "route_scale": 2.0,
+    },
+}
+_FRONTIER |= {family: _FRONTIER[text] for family, (text, _) in families.MULTIMODAL.items()}
+FRONTIER = tuple(_FRONTIER)
 
 
 def save_model(folder, family, save=None, **config):
+    if family in FRONTIER:
+        common = {"vocab_size": VOCABULARY, "pad_token_id": None}
+        return families.save_model(folder, family, save, **common | _FRONTIER[family] | config)
     if family == "kimi_k3":
         return kimi_k3.save_model(folder, **config)
     if family == "kimi_linear":
@@ -74,12 +106,7 @@ def save_model(folder, family, save=None, **config):
         } | config
     torch.manual_seed(0)
     made = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **_COMMON | _OWN.get(family, {}) | config))
-    with torch.no_grad():
-        for vector in (each for each in made.parameters() if each.ndim == 1):  # norms start at 1, biases at 0
-            vector.add_(torch.randn_like(vector), alpha=0.3)
-        for bias in (each for name, each in made.named_buffers() if name.endswith("e_score_correction_bias")):
-            bias.normal_(std=0.1)
-    made.save_pretrained(folder, **save or {})
+    families.unsettled(made).save_pretrained(folder, **save or {})
     return folder
 
 
@@ -99,7 +126,7 @@ def with_tokenizer(source, folder, template=CHATML):
 
 
 def oracle(folder, adapter=None):
-    base = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, experts_implementation="eager")
+    base = families.load(folder)
     if adapter is None:
         return base.eval()
     with warnings.catch_warnings():

@@ -64,9 +64,13 @@ def check(folder, messages, spans, branches, tools=None, **variables):
         ("glm4moe", "\n<think></think>\n{}<|user|>", 1),
         ("gptoss", "<|channel|>final<|message|>{}<|return|>", 2),
         ("phi3", "{}<|end|>", 1),
+        ("inkling", "<|content_text|>{}<|end_message|><|content_model_end_sampling|>", 1),
         # The prompts of these open a think tag, which the turn has to close.
         ("deepseek_r1_distill", "\n</think>\n\n{}<｜end▁of▁sentence｜>", 2),
         ("glm4_7", "</think>{}<|user|>", 2),
+        ("glm5", "</think>{}<|user|>", 2),
+        ("qwen3_5_think", "\n</think>\n\n{}<|im_end|>", 2),
+        ("deepseekv3", "\n</think>\n\n{}<｜end▁of▁sentence｜>", 2),
         ("nemotron_3_nano", "</think>{}<|im_end|>", 2),
     ],
 )

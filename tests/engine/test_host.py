@@ -94,6 +94,7 @@ def test_two_steps_in_shared_passes_are_those_of_peft(model, tmp_path, family, s
         ("kimi_linear", {}),
         ("kimi_k3", {}),
         ("kimi_k3", {"quantize": "nf4"}),
+        *((family, {}) for family in ("gpt_oss", "qwen3_next", "glm_moe_dsa", "inkling_text")),
     ],
     ids=str,
 )

@@ -14,6 +14,18 @@ MODELS = {
     "qwen3_moe": _WIDE | {"head_dim": 32, "moe_intermediate_size": 64},
     "kimi_linear": _WIDE | {"linear_head_dim": 32, "moe_intermediate_size": 64, "kv_lora_rank": 48, "v_head_dim": 32},
     "kimi_k3": _WIDE | {"routed_expert_hidden_size": 96, "linear_attn_config": {"num_heads": 4, "head_dim": 32}},
+    "gpt_oss": _WIDE | {"head_dim": 32},
+    "qwen3_next": _WIDE
+    | {"layer_types": None, "linear_key_head_dim": 32, "linear_value_head_dim": 32, "moe_intermediate_size": 64},
+    "glm_moe_dsa": _WIDE
+    | {
+        "indexer_types": None,
+        "moe_intermediate_size": 64,
+        "kv_lora_rank": 48,
+        "qk_nope_head_dim": 28,
+        "v_head_dim": 32,
+    },
+    "inkling_text": _WIDE | {"head_dim": 32, "swa_head_dim": 32, "moe_intermediate_size": 64},
 }
 VARIANTS = [
     {},

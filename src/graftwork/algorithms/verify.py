@@ -4,11 +4,12 @@ import logging
 import math
 import shutil
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import product
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -23,18 +24,19 @@ from graftwork.engine.blueprint import Blueprint
 from graftwork.engine.engine import Engine
 from graftwork.models.decoder import Decoder
 from graftwork.models.source import ModelSource
-from graftwork.models.spec import DecoderSpec, LayerSpec
+from graftwork.models.spec import DecoderSpec
 from graftwork.nn.adapter import Adapter, Factors, Site
+from graftwork.nn.linear import GroupedLinear
 from graftwork.parallel.degrees import Degrees
 from graftwork.parallel.launch import run_on_ranks
-from graftwork.targets.inventory import within_layer
+from graftwork.targets.inventory import Inventory, within_layer
 from graftwork.targets.plan import Size, sizes_of
 
 log = logging.getLogger(__name__)
 
 TOLERANCE = 1e-4
 _MOST_RANKS = 8
-_HIDDEN, _VOCABULARY, _RANK = 24, 101, 3  # odd sizes, so that shards are uneven
+_HIDDEN, _VOCABULARY, _PADDING, _RANK = 24, 101, 4, 3  # odd sizes, so that shards are uneven
 _LENGTHS = (5, 41, 2, 23, 70, 12, 9)
 
 
@@ -44,32 +46,50 @@ class Verdict:
     errors: dict[str, float]  # the largest relative error, for each kind of parameter
 
 
-def verify(settings: Settings) -> Verdict:
+class _Toy(NamedTuple):
+    alone: Settings
+    spread: Settings
+    degrees: Degrees  # these two are the recipe's
+    plan: Mapping[Site, Size]
+
+    @property
+    def spec(self) -> DecoderSpec:
+        """Each rank derives it, since an activation cannot be pickled."""
+        real = ModelSource.open(self.alone.model).family.decoder()
+        return _shrunk_spec(real, self.degrees, Degrees.of(self.spread.parallel))
+
+
+def verify(*recipes: Settings) -> list[Verdict]:
+    """They must have one layout, whose ranks are then started once."""
+    with tempfile.TemporaryDirectory(prefix="graftwork-") as folder:
+        toys = [_toy(each, Path(folder, str(number))) for number, each in enumerate(recipes)]
+        expected = [_measure(each, each.alone) for each in toys]
+        found = run_on_ranks(partial(_measure_spread, toys), toys[0].spread)
+        return [_verdict(*each) for each in zip(toys, expected, found, strict=True)]
+
+
+def _toy(settings: Settings, folder: Path) -> _Toy:
     real = Blueprint(updated(settings, {"moe.dispatcher": "auto"}))
     if settings.moe.dispatcher == "hybridep":
         log.warning("hybridep is not checked: verify runs in fp32, and so through all_to_all.")
     degrees = _shrunk_degrees(real.degrees)
     spec = _shrunk_spec(real.decoder.spec, real.degrees, degrees)
+    folder.mkdir()
+    shutil.copyfile(real.source.folder / "config.json", folder / "config.json")
+    write_tensors(folder / SINGLE_FILE, dict(_random_weights(Decoder(spec, real.runtime), real.inventory)))
     device = real.runtime.device.type if torch.cuda.device_count() >= degrees.world else "cpu"
-    with tempfile.TemporaryDirectory(prefix="graftwork-") as folder:
-        shutil.copyfile(real.source.folder / "config.json", Path(folder, "config.json"))
-        write_tensors(Path(folder, SINGLE_FILE), dict(_random_weights(Decoder(spec, real.runtime))))
-        alone = _toy_settings(real, folder, device)
-        parallel = settings.parallel.model_dump() | degrees._asdict()
-        spread = updated(
-            alone, {"parallel": parallel, "train": {"recompute": settings.train.recompute, "micro_batch_tokens": 48}}
-        )
-        expected, found = (
-            run_on_ranks(partial(_measure, real=real.degrees, degrees=degrees, plan=real.plan), each)
-            for each in (alone, spread)
-        )
+    alone, parallel = _toy_settings(real, str(folder), device), settings.parallel.model_dump() | degrees._asdict()
+    train = {"recompute": settings.train.recompute, "micro_batch_tokens": 48}
+    return _Toy(alone, updated(alone, {"parallel": parallel, "train": train}), real.degrees, real.plan)
 
+
+def _verdict(toy: _Toy, expected: Mapping[str, Tensor], found: Mapping[str, Tensor]) -> Verdict:
     errors: dict[str, float] = {}
     for name, tensor in expected.items():
         kind, error = within_layer(name)[1], float((found[name] - tensor).norm() / tensor.norm().clamp(min=1e-12))
         errors[kind] = max(errors.get(kind, 0.0), math.inf if math.isnan(error) else error)
-    toy = f"{len(spec.layers)} layers in fp32 on {device}, under {degrees}{', FSDP' * settings.parallel.fsdp}"
-    return Verdict(toy, errors)
+    layout = f"{Degrees.of(toy.spread.parallel)}{', FSDP' * toy.spread.parallel.fsdp}"
+    return Verdict(f"{len(toy.spec.layers)} layers in fp32 on {toy.spread.device}, under {layout}", errors)
 
 
 def _shrunk_degrees(real: Degrees) -> Degrees:
@@ -91,7 +111,8 @@ def _shrunk_degrees(real: Degrees) -> Degrees:
 def _shrunk_spec(spec: DecoderSpec, real: Degrees, degrees: Degrees) -> DecoderSpec:
     """Each kind of layer at least twice, so that it also feeds another."""
     kinds = (
-        LayerSpec(each.mixer.shrunk(real, degrees), each.feed_forward.shrunk(real, degrees)) for each in spec.layers
+        replace(each, mixer=each.mixer.shrunk(real, degrees), feed_forward=each.feed_forward.shrunk(real, degrees))
+        for each in spec.layers
     )
     padding = None if spec.padding_token is None else 1
     return replace(
@@ -100,17 +121,21 @@ def _shrunk_spec(spec: DecoderSpec, real: Degrees, degrees: Degrees) -> DecoderS
         hidden=_HIDDEN,
         layers=tuple(dict.fromkeys(kinds)) * max(2, degrees.pp),
         padding_token=padding,
+        head_padding=min(spec.head_padding, _PADDING),
         residual_block=spec.residual_block and 2,
     )
 
 
-def _random_weights(decoder: Decoder) -> Iterator[tuple[str, Tensor]]:
-    generator = torch.Generator().manual_seed(0)
+def _random_weights(decoder: Decoder, inventory: Inventory) -> Iterator[tuple[str, Tensor]]:
+    generator, projections = torch.Generator().manual_seed(0), decoder.projections()
     for name, parameter in decoder.base_parameters().items():
         # Blocks that add less than the embedding do not magnify one another's rounding.
         scale = 1 if "embed_tokens" in name else 0.5 * parameter.shape[-1] ** -0.5
         values = torch.randn(parameter.shape, generator=generator) * scale
-        yield name.removesuffix(".weight") if ".experts." in name else name, values + (values.ndim == 1)
+        if isinstance(projections.get(module := name.removesuffix(".weight")), GroupedLinear):
+            yield module, values.mT if inventory.spellings(module, is_bare=True)[-1].is_transposed else values
+        else:
+            yield name, values + (values.ndim == 1)
 
 
 def _toy_settings(real: Blueprint, folder: str, device: str) -> Settings:
@@ -136,14 +161,18 @@ def _random_adapter(decoder: Decoder, plan: Mapping[Site, Size]) -> Adapter:
     return adapter
 
 
-def _measure(settings: Settings, real: Degrees, degrees: Degrees, plan: Mapping[Site, Size]) -> dict[str, Tensor]:
-    spec = _shrunk_spec(ModelSource.open(settings.model).family.decoder(), real, degrees)
-    blueprint = Blueprint(settings, spec=spec)
-    blueprint.warm_start = _random_adapter(blueprint.decoder, plan)
+def _measure_spread(toys: Sequence[_Toy], _: Settings) -> list[dict[str, Tensor]]:
+    return [_measure(each, each.spread) for each in toys]
+
+
+def _measure(toy: _Toy, settings: Settings) -> dict[str, Tensor]:
+    blueprint = Blueprint(settings, spec=toy.spec)
+    blueprint.warm_start = _random_adapter(blueprint.decoder, toy.plan)
     blueprint.plan = sizes_of(blueprint.warm_start)
     engine, rng = Engine(blueprint), np.random.default_rng(0)
-    common = rng.integers(_VOCABULARY, size=20)
-    rows = [np.append(common[: 20 * (length % 2)], rng.integers(_VOCABULARY, size=length)) for length in _LENGTHS]
+    tokens = _VOCABULARY - toy.spec.head_padding
+    common = rng.integers(tokens, size=20)
+    rows = [np.append(common[: 20 * (length % 2)], rng.integers(tokens, size=length)) for length in _LENGTHS]
     result = engine.forward_backward(Example(row, np.arange(len(row) - 1) >= len(row) // 3) for row in rows)
     gradients = engine.gradients()
     return gradients | {"loss": torch.tensor(result.loss), "gradient norm": torch.tensor(engine.optim_step())}

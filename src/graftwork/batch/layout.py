@@ -3,6 +3,7 @@
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import accumulate, pairwise
 from typing import Any, NamedTuple, Self, TypeVar
 
 from torch import Tensor
@@ -15,6 +16,10 @@ class Deriving:
         """What every user would derive alike from this, made once."""
         if key not in self._derived:
             self._derived[key] = make()
+        return self._derived[key]
+
+    def derived(self, key: Hashable) -> Any:
+        """What `shared` has made already."""
         return self._derived[key]
 
     @cached_property
@@ -96,8 +101,8 @@ class DecodeBlock(NamedTuple):
     cells: Tensor  # [B] the cell of each sample
 
 
-# What one sequence's recurrent layers carry, by layer. A shallow copy forks it, since the tensors are never written to.
-Recurrence = dict[int, tuple[Tensor, ...]]
+# What one sequence carries, by recurrent module. A shallow copy forks it, since the tensors are never written to.
+Recurrence = dict[Hashable, tuple[Tensor, ...]]
 
 
 @dataclass(frozen=True)
@@ -109,6 +114,14 @@ class CacheUse(Deriving):
     prefills: tuple[Prefill, ...]
     decodes: tuple[DecodeBlock, ...]
     carried: Sequence[Recurrence]  # of each prefill, then of each decoded sample; the pass advances them
+
+    @cached_property
+    def rows(self) -> list[slice]:
+        """The tokens of all prefills, and then those of each decode block."""
+        ends = accumulate(
+            (len(each.cells) for each in self.decodes), initial=sum(each.length for each in self.prefills)
+        )
+        return [slice(*pair) for pair in pairwise([0, *ends])]
 
 
 @dataclass(frozen=True)

@@ -27,6 +27,22 @@ class KeptTokens:
 
 
 @dataclass(frozen=True)
+class Unpadded:
+    """Also leaves out the columns that only pad the head."""
+
+    size: int
+    kept: KeptTokens | None
+    device: torch.device
+
+    def excluded(self, rows: slice, columns: range) -> Tensor:
+        padding = torch.arange(columns.start, columns.stop, device=self.device) >= self.size
+        return padding if self.kept is None else padding | self.kept.excluded(rows, columns)
+
+
+Exclusion = KeptTokens | Unpadded
+
+
+@dataclass(frozen=True)
 class Targets:
     tokens: Tensor  # [rows]
     temperatures: Tensor  # [rows]

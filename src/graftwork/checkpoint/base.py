@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from graftwork.checkpoint.base_export import BaseExport
-from graftwork.checkpoint.packed import DecodedTensor, Readable
 from graftwork.checkpoint.pieces import Pieces
+from graftwork.checkpoint.places import Placed
 from graftwork.checkpoint.stored_model import StoredModel
 from graftwork.errors import UserError
 from graftwork.models.decoder import Decoder
@@ -42,9 +42,9 @@ class BaseWeights:
         self._pieces = Pieces(source.name, self._model.tensors, inventory, decoder)
 
     @property
-    def skipped(self) -> list[str]:
-        """Tensors of the model's towers, which are not loaded."""
-        return list(self._pieces.skipped)
+    def skipped(self) -> Mapping[str, int]:
+        """The tensors that are not loaded, counted by the part that they belong to."""
+        return self._pieces.skipped_parts
 
     def holding(self, module: str) -> Holding | None:
         return self._pieces.holding(module)
@@ -71,10 +71,7 @@ class BaseWeights:
         """Returns a sum over what this rank owns of each tensor, which is cheap and adds up over any layout."""
         sums: Counter[str] = Counter()
         tied, filled = self._decoder.tied_names, set()
-        for name, stored in self._pieces.readable.items():
-            piece = self._pieces.by_tensor[name]
-            if piece.parameter not in weights.held:
-                continue
+        for piece, stored in self._pieces.readers(weights.held):
             parameter, shard = weights.held[piece.parameter]
             for inside, held in shard.region.overlaps(piece.box(shard.region.shape)):
                 index = inside[-len(stored.shape) :]
@@ -84,26 +81,25 @@ class BaseWeights:
                     parameter.detach()[held[:-1]], scales.detach()[held[:-1]] = codes, factors
                 else:
                     block, target = stored.read(index), parameter.detach()[held]
-                    if not (name in tied and piece.parameter in filled):
+                    if not (piece.parameter in tied and piece.parameter in filled):
                         target.copy_(block)
                     elif not torch.equal(target, block.to(target)):
+                        path = self._pieces.stored[piece.tensor].path
                         raise UserError(
-                            f"{stored.path}: {tied[1]} differs from the embedding, but config.json ties them. "
+                            f"{path}: {tied[1]} differs from the embedding, but config.json ties them. "
                             "Set tie_word_embeddings to false."
                         )
                 if piece.parameter in weights.owned:  # of the file's own bytes, however they are held
-                    sums[name] += sum(
-                        map(_checksum, stored.own_blocks(index) if isinstance(stored, DecodedTensor) else [block])
-                    )
+                    sums[piece.tensor] += sum(map(_checksum, stored.own_blocks(index) if stored.codec else [block]))
             filled.add(piece.parameter)
         return sums
 
 
-def _encoded(stored: Readable, index: Index, codec: Codec) -> tuple[Tensor, Tensor, Tensor]:
+def _encoded(stored: Placed, index: Index, codec: Codec) -> tuple[Tensor, Tensor, Tensor]:
     """The codes and scales of the groups that a block touches, and the block itself, unless it was not decoded."""
     *rows, columns = index
     groups = codec.groups(columns)
-    if isinstance(stored, DecodedTensor) and stored.codec == codec:
+    if stored.codec == codec:
         return *stored.encoded(rows[0], groups), torch.empty(0)
     start = groups.start * codec.group
     values = stored.read((*rows, slice(start, min(groups.stop * codec.group, stored.shape[-1]))))
@@ -111,4 +107,4 @@ def _encoded(stored: Readable, index: Index, codec: Codec) -> tuple[Tensor, Tens
 
 
 def _checksum(block: Tensor) -> int:
-    return int(block.view(torch.uint8 if block.itemsize == 1 else torch.int16).numpy().sum(dtype=np.int64))
+    return int(block.contiguous().view(torch.uint8 if block.itemsize == 1 else torch.int16).numpy().sum(dtype=np.int64))

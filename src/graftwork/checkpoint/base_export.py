@@ -13,15 +13,15 @@ from pathlib import Path
 from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from graftwork.checkpoint.files import sync, write_tensors, writing
-from graftwork.checkpoint.pieces import Pieces
+from graftwork.checkpoint.pieces import Piece, Pieces
 from graftwork.checkpoint.regions import TYPES
 from graftwork.checkpoint.stored_model import INDEX_FILE, SINGLE_FILE
 from graftwork.models.decoder import Decoder
 from graftwork.parallel.holdings import Holdings
+from graftwork.parallel.shard import Box
 
 SHARD_BYTES = 2**31  # a shard is held in memory once more while it is written
 
@@ -34,9 +34,10 @@ class _Shard(NamedTuple):
 class BaseExport:
     def __init__(self, pieces: Pieces, decoder: Decoder, weights: Holdings) -> None:
         self._pieces, self._weights = pieces, weights
-        self._dtype, self._storages, shapes = decoder.runtime.dtype, decoder.base_storages(), weights.shapes
-        self._boxes = {name: piece.box(shapes[piece.parameter]) for name, piece in pieces.by_tensor.items()}
-        self._sizes = {name: math.prod(pieces.stored[name].shape) * self._type(name).itemsize for name in self._boxes}
+        self._dtype, self._storages, self._shapes = decoder.runtime.dtype, decoder.base_storages(), weights.shapes
+        self._sizes = {
+            name: math.prod(pieces.stored[name].shape) * self._type(name).itemsize for name in pieces.by_tensor
+        }
         self._sizes |= {
             name: math.prod(each.shape) * TYPES[each.kind].itemsize for name, each in pieces.skipped.items()
         }
@@ -61,10 +62,9 @@ class BaseExport:
         by_owner: dict[int | None, list[str]] = defaultdict(list)
         is_spread = self._weights.world.size > 1 and sum(self._sizes.values()) > SHARD_BYTES
         for name in self._sizes:
-            piece = self._pieces.by_tensor.get(name)
-            by_owner[self._weights.owner(piece.parameter, self._boxes[name]) if piece and is_spread else None].append(
-                name
-            )
+            pieces = self._pieces.by_tensor.get(name, ()) if is_spread else ()
+            owners = {self._weights.owner(each.parameter, self._box(each)) for each in pieces}
+            by_owner[owners.pop() if len(owners) == 1 else None].append(name)
         for owner, names in by_owner.items():
             shard, used = _Shard(owner, []), 0
             for name in names:
@@ -79,28 +79,38 @@ class BaseExport:
         pieces, is_writer = self._pieces, self._weights.world.rank == 0
         gather = lru_cache(maxsize=1)(self._weights.gather)  # a parameter's pieces are neighbours
         for path, names in files.items():
-            tensors = {name: pieces.skipped[name].read() for name in names if is_writer and name in pieces.skipped}
-            for piece in filter(None, map(pieces.by_tensor.get, names)):
-                if (whole := gather(piece.parameter)) is not None:
-                    tensors[piece.tensor] = self._as_stored(piece.tensor, whole[piece.index])
+            tensors: dict[str, Tensor] = {}
+            for name in names:
+                if name in pieces.by_tensor:
+                    wholes = ((gather(each.parameter), each) for each in pieces.by_tensor[name])
+                    blocks = [whole[each.index] for whole, each in wholes if whole is not None]
+                    tensors |= {name: self._assembled(name, blocks)} if is_writer else {}
+                elif is_writer:
+                    tensors[name] = pieces.skipped[name].read().to(TYPES[pieces.skipped[name].kind])
             if is_writer:
                 write_tensors(path, tensors)
 
     def _write_own(self, files: dict[Path, list[str]]) -> None:
+        def blocks(name: str) -> list[Tensor]:
+            return [self._weights.block(each.parameter, self._box(each)) for each in self._pieces.by_tensor[name]]
+
         for path, names in files.items():
-            blocks = {
-                name: self._weights.block(self._pieces.by_tensor[name].parameter, self._boxes[name]) for name in names
-            }
             with writing(path):
-                write_tensors(path, {name: self._as_stored(name, block.cpu()) for name, block in blocks.items()})
+                write_tensors(path, {name: self._assembled(name, blocks(name)) for name in names})
                 sync(path)
+
+    def _box(self, piece: Piece) -> Box:
+        return piece.box(self._shapes[piece.parameter])
 
     def _type(self, tensor: str) -> torch.dtype:
         """The compute type, unless both the source and the decoder keep this one in fp32."""
-        is_exact = self._storages[self._pieces.by_tensor[tensor].parameter] != "plain"
+        is_exact = self._storages[self._pieces.by_tensor[tensor][0].parameter] != "plain"
         return torch.float32 if is_exact and self._pieces.stored[tensor].kind == "F32" else self._dtype
 
-    def _as_stored(self, name: str, block: Tensor) -> Tensor:
-        tensor, shape = block.to(self._type(name)), self._pieces.stored[name].shape
-        padding = math.prod(shape) - tensor.numel()
-        return (F.pad(tensor, (0, padding)) if padding else tensor).reshape(shape)
+    def _assembled(self, name: str, blocks: list[Tensor]) -> Tensor:
+        """From a block for each of its pieces. Zeros pad it, where the source was padded."""
+        tensor = torch.zeros(self._pieces.stored[name].shape, dtype=self._type(name))
+        for piece, block in zip(self._pieces.by_tensor[name], blocks, strict=True):
+            view = piece.place.view(tensor.flatten()[: math.prod(piece.tensor_shape)].view(piece.tensor_shape))
+            view.copy_(block.reshape(view.shape))
+        return tensor

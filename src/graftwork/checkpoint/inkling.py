@@ -3,7 +3,7 @@
 Shapes: S shared experts, I their width, H hidden, r rank.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 import torch
@@ -51,8 +51,7 @@ def read_native(tensors: AdapterTensors, config: PeftConfig, inventory: Inventor
 
 def native_pairs(inventory: Inventory, adapter: dict[str, Parts]) -> Iterator[tuple[str, Factors]]:
     """Each module with its factors as they are stored. The layout is fixed, so what was not trained is zeros."""
-    for name in adapter.keys() - {name for name, each in inventory.weights.items() if each.group}:
-        raise UserError(f"lora.export=inkling has no place for {name}. Use lora.export=fused.")
+    require_places(inventory, adapter)
     like = next(each for parts in adapter.values() for each in parts.values())
     for module, pieces in _modules(inventory).items():
         weights = [inventory.weights[piece.projection] for piece in pieces]
@@ -68,6 +67,11 @@ def native_pairs(inventory: Inventory, adapter: dict[str, Parts]) -> Iterator[tu
         if weight.is_stack and not weight.is_routed:
             pair = Factors(torch.cat(list(pair.a), dim=1), pair.b.flatten(0, 1), pair.alpha)
         yield module, Factors(pair.a, pair.b[: _kept_rows(inventory, weight, len(pair.b))], pair.alpha)
+
+
+def require_places(inventory: Inventory, weights: Iterable[str]) -> None:
+    for name in (name for name in weights if not inventory.weights[name].group):
+        raise UserError(f"lora.export=inkling has no place for {name}. Use lora.export=fused.")
 
 
 def require_shared_outer(weight: Weight, factors: Factors, layout: str) -> Factors:

@@ -4,7 +4,8 @@ import json
 import logging
 import math
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from itertools import groupby
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,15 +15,15 @@ from torch import Tensor
 
 from graftwork.checkpoint.factors import by_weight, expanded, split
 from graftwork.checkpoint.files import open_tensors, write_tensors
-from graftwork.checkpoint.packed import DecodedTensor
+from graftwork.checkpoint.packed import Decoded
+from graftwork.checkpoint.places import Place
 from graftwork.checkpoint.regions import FLOAT_TYPES
 from graftwork.checkpoint.stored_model import INDEX_FILE, SINGLE_FILE, StoredModel
 from graftwork.config.settings import Quantize
 from graftwork.errors import UserError
-from graftwork.models.families import FAMILIES
 from graftwork.models.quantization import Role, held_as
 from graftwork.nn.adapter import Adapter, Factors, Site
-from graftwork.nn.moe import UP
+from graftwork.nn.experts import UP
 from graftwork.nn.weighted import Holding
 from graftwork.ops.codecs import Codec
 from graftwork.targets.inventory import Inventory
@@ -35,16 +36,8 @@ _ROUNDING_TO_WARN = 0.05
 
 
 class _Update(NamedTuple):
-    """A matrix's update, and where that matrix lies in a stored tensor."""
-
-    expert: int | None
-    is_transposed: bool
-    rows: slice
+    place: Place
     factors: Factors
-
-    def view(self, tensor: Tensor) -> Tensor:
-        matrix = tensor if self.expert is None else tensor[self.expert]
-        return (matrix.T if self.is_transposed else matrix)[self.rows]
 
 
 def merge(
@@ -80,14 +73,14 @@ def merge(
         with open_tensors(path) as shard:
             for name in names:
                 stored = model.tensors[sources[name]]
-                tensor = stored.read() if isinstance(stored, DecodedTensor) else shard.get_tensor(sources[name])
+                tensor = stored.read() if isinstance(stored, Decoded) else shard.get_tensor(sources[name])
                 is_cast = stored.kind in FLOAT_TYPES and not (is_mixed and stored.kind == "F32")
                 target = (dtype if is_cast else None) or FLOAT_TYPES.get(stored.kind, tensor.dtype)
-                if holding := roundings.get(sources[name]):
-                    tensor = holding.rounded(tensor) if isinstance(holding, Codec) else tensor.bfloat16().to(tensor)
+                if rounding := roundings.get(sources[name]):
+                    tensor = rounding(tensor)
                 tensors[name] = merged = tensor.to(target)
                 for update in updates.get(name, ()):
-                    squares += _add(update.view(tensor), update.view(merged), update.factors)
+                    squares += _add(update.place.view(tensor), update.place.view(merged), update.factors)
                 weight_map[name], total_size = path.name, total_size + merged.nbytes
         write_tensors(folder / path.name, tensors)
 
@@ -110,25 +103,29 @@ def _touches_quantised(model: StoredModel, inventory: Inventory, adapter: Adapte
     decoded = model.decoded()
     touched = by_weight(adapter) if quantize in ("auto", "none") else inventory.weights
     found = filter(None, (decoded.find(name, inventory.weights[name].is_stack) for name in touched))
-    return any(isinstance(decoded.tensors[each.tensors[0].format(expert=0)], DecodedTensor) for each in found)
+    return any(isinstance(decoded.tensors[each.tensors[0].format(expert=0)], Decoded) for each in found)
 
 
-def _roundings(model: StoredModel, inventory: Inventory, quantize: Quantize) -> Iterator[tuple[str, Holding]]:
+def _roundings(
+    model: StoredModel, inventory: Inventory, quantize: Quantize
+) -> Iterator[tuple[str, Callable[[Tensor], Tensor]]]:
     """The tensors whose values `quantize` changes."""
     if quantize in ("auto", "none"):
         return
-    if inventory.model_type not in FAMILIES:
-        raise UserError(
-            f"quantize={quantize} is for families that train, and {inventory.model_type} does not. Remove it."
-        )
     for weight in (Weight(inventory.embedding, (), "unembed"), *inventory.weights.values()):
         role: Role = "end" if weight.group == "unembed" else "projection" if weight.kind == "projection" else "router"
         found, experts = model.find(weight.name, weight.is_stack), range(weight.shape[0] if weight.is_stack else 1)
         for name in {each.format(expert=expert) for each in (found.tensors if found else ()) for expert in experts}:
             stored = model.tensors.get(name)
-            codec = stored.codec if isinstance(stored, DecodedTensor) else None
+            codec = stored.codec if isinstance(stored, Decoded) else None
             if (holding := held_as(quantize, role, codec)) and holding != codec:
-                yield name, holding
+                yield name, partial(_rounded, holding, bool(found and found.is_transposed))
+
+
+def _rounded(holding: Holding, is_transposed: bool, tensor: Tensor) -> Tensor:
+    if not isinstance(holding, Codec):
+        return tensor.bfloat16().to(tensor)
+    return holding.rounded(tensor.mT).mT.contiguous() if is_transposed else holding.rounded(tensor)
 
 
 def _untied(model: StoredModel, inventory: Inventory) -> dict[str, str]:
@@ -156,7 +153,7 @@ def _updates(
             template, pair = stored.tensors[is_up and is_apart], expanded(weight, factors)
             for expert in range(weight.shape[0]) if weight.is_stack else [None]:
                 own = pair if expert is None else Factors(pair.a[expert], pair.b[expert], pair.alpha)
-                update = _Update(None if "{expert}" in template else expert, stored.is_transposed, rows, own)
+                update = _Update(Place(None if "{expert}" in template else expert, stored.is_transposed, rows), own)
                 _check(model, sources.get(tensor := template.format(expert=expert)), tensor, update)
                 yield tensor, update
 
@@ -171,11 +168,11 @@ def _check(model: StoredModel, source: str | None, name: str, update: _Update) -
         )
         raise UserError(f"{name} {problem}.")
     shape, wanted = model.tensors[source].shape, (len(update.factors.b), update.factors.a.shape[1])
-    is_stack = update.expert is not None
+    is_stack = update.place.expert is not None
     if (
         len(shape) != 2 + is_stack
-        or (update.expert or 0) >= shape[0]
-        or update.view(torch.empty(shape, device="meta")).shape != wanted
+        or (update.place.expert or 0) >= shape[0]
+        or update.place.view(torch.empty(shape, device="meta")).shape != wanted
     ):
         raise UserError(f"{name} has shape {shape}, which is not what config.json gives.")
 

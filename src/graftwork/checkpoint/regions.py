@@ -34,6 +34,11 @@ class StoredTensor(NamedTuple):
     shape: tuple[int, ...]
     start: int  # byte in the file
 
+    def at(self, index: int) -> "StoredTensor":
+        """One entry of the first axis."""
+        size = math.prod(self.shape[1:]) * TYPES[self.kind].itemsize
+        return self._replace(shape=self.shape[1:], start=self.start + index * size)
+
     def read(self, index: Index | None = None) -> Tensor:
         box = [
             range(size)[part] for size, part in zip(self.shape, index or [slice(None)] * len(self.shape), strict=True)

@@ -126,7 +126,7 @@ def serve(settings: Settings) -> None:
 def verify(settings: Settings) -> None:
     if job.started_ranks() is not None:
         raise UserError("verify starts its own ranks. Run it without torchrun.")
-    verdict = verification.verify(settings)
+    (verdict,) = verification.verify(settings)
     width = max(map(len, verdict.errors))
     print(f"{verdict.toy}. Relative error against one process:")
     for kind, error in verdict.errors.items():

@@ -7,6 +7,7 @@ from datetime import datetime
 from functools import cached_property
 
 from graftwork.checkpoint.base import BaseWeights
+from graftwork.checkpoint.inkling import require_places
 from graftwork.checkpoint.peft_export import Export
 from graftwork.checkpoint.peft_import import read_adapter
 from graftwork.config.settings import Quantize, Recompute, Settings
@@ -26,7 +27,7 @@ from graftwork.parallel import job
 from graftwork.parallel.degrees import Degrees
 from graftwork.rollout.cache import PAGE, Capacity, pages_for
 from graftwork.targets.inventory import Inventory
-from graftwork.targets.plan import Size, check_warm_start, describe, initialize, plan_adapter, sizes_of
+from graftwork.targets.plan import Size, check_warm_start, describe, initialize, plan_adapter, sizes_of, trainable_part
 
 log = logging.getLogger(__name__)
 
@@ -60,7 +61,7 @@ class Blueprint:
         self.plan: dict[Site, Size] = {}
         if settings.adapter:
             (file := read_adapter(settings, self.inventory)).warn_unless_quantised_alike(settings)
-            self.warm_start = file.adapter
+            self.warm_start = trainable_part(self.inventory, file.adapter) if trainable else file.adapter
             self.plan = sizes_of(self.warm_start)
             if trainable:
                 check_warm_start(self.inventory, settings.lora, self.warm_start)
@@ -74,7 +75,8 @@ class Blueprint:
         """Opened late: for a hub model this is the long download."""
         base = BaseWeights(self.source, self.inventory, self.decoder)
         if base.skipped:
-            log.info("Only the text model is loaded: %d tensors of its towers are skipped.", len(base.skipped))
+            parts = ", ".join(f"{part} ({count:,} tensors)" for part, count in base.skipped.items())
+            log.info("Only the text model is loaded. Skipped, and kept in a full export or merge: %s.", parts)
         return base
 
     @property
@@ -173,7 +175,7 @@ class Blueprint:
         decoder, runtime, total, trained = self.decoder, self.runtime, self.parameters, self.trainable_parameters
         kernel = f", {'compiled' if runtime.compiled else 'torch'} kernels"
         kernel += f", {runtime.experts} experts" if decoder.spec.moe else ""
-        kernel += f", {runtime.delta} delta rule" * decoder.spec.is_recurrent
+        kernel += f", {runtime.delta} delta rule" * decoder.spec.has_delta_rule
         stored = {worth_keeping(self.expected_holding(name), runtime) for name in decoder.projections()}
         holdings = {held_as(self.quantize, "projection", each) for each in stored}
         if held := sorted(each.name if isinstance(each, Codec) else each for each in holdings if each):
@@ -211,11 +213,13 @@ class Blueprint:
         self.export.check(self.inventory)
         stacks = [size for site, size in self.plan.items() if self.inventory.weights[site.projection].is_stack]
         layout = self.export.layout
-        if layout == "shared_outer" and not all(size.is_shared for size in stacks):
+        if layout in ("shared_outer", "inkling") and not all(size.is_shared for size in stacks):
             raise UserError(
-                "lora.export=shared_outer can hold only experts that were trained with lora.experts=shared_outer."
+                f"lora.export={layout} can hold only experts that were trained with lora.experts=shared_outer."
             )
-        if stacks and layout not in ("fused", self.inventory.naming.auto_layout):
+        if layout == "inkling":
+            require_places(self.inventory, {site.projection for site in self.plan})
+        elif stacks and layout not in ("fused", self.inventory.naming.auto_layout):
             log.warning(
                 "PEFT drops %s experts on %s: this export is for vLLM and SGLang.", layout, self.inventory.model_type
             )
@@ -229,5 +233,5 @@ def max_length(source: ModelSource, settings: Settings) -> int:
 
 
 def row_encoder(source: ModelSource, settings: Settings, now: datetime | None = None) -> RowEncoder:
-    vocabulary, length = source.family.vocab_size, max_length(source, settings)
+    vocabulary, length = source.family.token_count, max_length(source, settings)
     return RowEncoder(source.folder, settings.data, vocab_size=vocabulary, max_length=length, now=now)

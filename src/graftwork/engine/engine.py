@@ -261,8 +261,8 @@ class Engine:
         for index, example in enumerate(examples):
             if not isinstance(example, Example):
                 raise UserError(f"Example {index} is a {type(example).__name__}. Make it with Example or encode.")
-            if len(outside := example.tokens[(example.tokens < 0) | (example.tokens >= family.vocab_size)]):
-                raise UserError(f"Example {index} has token {outside[0]}; the vocabulary has {family.vocab_size} ids.")
+            if len(outside := example.tokens[(example.tokens < 0) | (example.tokens >= family.token_count)]):
+                raise UserError(f"Example {index} has token {outside[0]}; the vocabulary has {family.token_count} ids.")
             if len(example.tokens) > family.context:
                 raise UserError(f"Example {index} has {len(example.tokens)} tokens; the context is {family.context}.")
 

@@ -30,7 +30,7 @@ from graftwork.engine.local_model import LocalModel
 from graftwork.errors import UserError
 from graftwork.nn.adapter import Adapter, Factors, Site
 from graftwork.parallel.holdings import Holdings
-from graftwork.targets.plan import Size, initialize, plan_adapter, sizes_of
+from graftwork.targets.plan import Size, initialize, plan_adapter, sizes_of, trainable_part
 from graftwork.train.datum_losses import DatumLoss
 from graftwork.train.gradients import reduce_gradients
 from graftwork.train.optimizer import Optimizer
@@ -81,7 +81,8 @@ class Host:
 
     def warm_start(self, slot: str, folder: Path, most_rank: int | None = None) -> int:
         """A PEFT adapter, to train. Targets that it lacks start afresh, at its largest rank, which is returned."""
-        adapter, weights = self._read(folder, most_rank), self._blueprint.inventory.weights
+        adapter = trainable_part(self._blueprint.inventory, self._read(folder, most_rank))
+        weights = self._blueprint.inventory.weights
         groups, rank = self._settings.lora.targets, max(each.rank for each in adapter.values())
         for site in (site for site in adapter if weights[site.projection].group not in groups):
             raise UserError(f"That adapter trains {site.name}, which is outside this server's {','.join(groups)}.")

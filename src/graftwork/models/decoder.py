@@ -11,18 +11,17 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from graftwork.batch.layout import AdapterUse, Layout
-from graftwork.batch.targets import Targets
+from graftwork.batch.targets import Targets, Unpadded
 from graftwork.config.settings import Quantize, Recompute
 from graftwork.models.layer import Bank, Layer, picked
 from graftwork.models.layouts import stage_layers
 from graftwork.models.quantization import Role, held_as, worth_keeping
 from graftwork.models.spec import DecoderSpec
-from graftwork.nn.linear import Linear, Projection, Split
+from graftwork.nn.linear import Linear, Projection, Split, Steering
 from graftwork.nn.moe import Routing
 from graftwork.nn.norm import RMSNorm
 from graftwork.nn.recompute import call
 from graftwork.nn.residual import ResidualMix
-from graftwork.nn.router import Router
 from graftwork.nn.weighted import Holding, Storage, Weighted, declared
 from graftwork.ops.devices import kernels_of
 from graftwork.ops.logprobs import frozen_head_logprobs, recomputed_logprobs
@@ -40,13 +39,15 @@ class Embedding(Weighted):
         self.ranks, self.tokens, self.scale = mesh.tensor, mesh.tensor.share(spec.vocabulary), spec.embedding_scale
         region = Region.whole([spec.vocabulary, spec.hidden]).cut(0, mesh.tensor.rank, mesh.tensor.size)
         self.declare("weight", Shard(region, replicas=mesh.data, stages=mesh.ends if spec.tied else ALONE))
+        self.embed_norm = RMSNorm(spec.hidden, spec.norm_eps, mesh) if spec.normalizes_embedding else nn.Identity()
         padding = None if spec.padding_token is None else spec.padding_token % spec.vocabulary
         self.padding_row = self.tokens.index(padding) if padding is not None and padding in self.tokens else None
 
     def forward(self, tokens: Tensor, dtype: torch.dtype) -> Tensor:
         rows = (tokens - self.tokens.start).clamp(0, len(self.tokens) - 1)
         found = F.embedding(rows, self.weight, self.padding_row) * (rows == tokens - self.tokens.start)[:, None]
-        return (self.ranks.leave(found.to(torch.promote_types(found.dtype, dtype))) * self.scale).to(dtype)
+        whole = self.ranks.leave(found.to(torch.promote_types(found.dtype, dtype)))
+        return self.embed_norm((whole * self.scale).to(dtype))
 
 
 class Trunk(nn.Module):
@@ -57,7 +58,7 @@ class Trunk(nn.Module):
         # Keyed by global index, so that a run of layers keeps its names without the others.
         self.layers = nn.ModuleDict({str(i): Layer(i, spec, runtime, mesh) for i in stage})
         if mesh.is_last_stage:
-            self.norm = RMSNorm(spec.hidden, spec.norm_eps, mesh)
+            self.norm = RMSNorm(spec.hidden, spec.norm_eps, mesh, around_one=spec.norms_around_one)
             self.mix = (
                 ResidualMix(self, "output_attn", spec.hidden, spec.norm_eps, mesh) if spec.residual_block else None
             )
@@ -92,8 +93,9 @@ class Decoder(nn.Module):
         """From tokens, or the stage before's hidden states, to this stage's, and each MoE layer's routing.
 
         The last stage gives those of the tokens `outputs` alone, or with `targets` their log-probabilities. Its last
-        feed-forward block skips the other tokens, unless `route_all`.
+        feed-forward block skips the other tokens, unless `route_all`, or a convolution follows it.
         """
+        route_all = route_all or bool(self.spec.layers[-1].output_taps)
         x = self.model.embed_tokens(inputs, self.runtime.dtype) if self.mesh.is_first_stage else inputs
         bank: Bank = ()
         if x.shape[1] > self.spec.hidden:
@@ -119,14 +121,15 @@ class Decoder(nn.Module):
     def logits(self, hidden: Tensor, temperatures: Tensor, use: AdapterUse) -> Tensor:
         """For sampling: hidden [N, H] and temperatures [N] -> fp32 [N, V]."""
         share = self.lm_head(self._tempered(hidden, temperatures), use)
-        return self.mesh.tensor.join_columns(share, self.spec.vocabulary).float()
+        whole = self.mesh.tensor.join_columns(share, self.spec.vocabulary)
+        return whole[:, : self.spec.vocabulary - self.spec.head_padding].float()
 
     def compact(self, quantize: Quantize, stored: Callable[[str], Holding | None]) -> None:
         """Sets how a frozen base is held. `stored` gives what a module's weight is in the checkpoint."""
         for path, module in self.named_modules():
             if isinstance(module, Projection | Embedding):
                 is_end = path in ("model.embed_tokens", "lm_head")
-                role: Role = "end" if is_end else "router" if isinstance(module, Router) else "projection"
+                role: Role = "end" if is_end else "router" if isinstance(module, Steering) else "projection"
                 found = stored(self._named("model.embed_tokens" if is_end and self.spec.tied else path))
                 if holding := held_as(quantize, role, worth_keeping(found, self.runtime)):
                     module.hold_as(holding)
@@ -157,7 +160,9 @@ class Decoder(nn.Module):
     def _logprobs(self, hidden: Tensor, targets: Targets, use: AdapterUse) -> Tensor:
         head, ranks = self.lm_head, self.mesh.tensor
         hidden = ranks.enter(self._tempered(hidden, targets.temperatures))
-        scored = targets.tokens, self.spec.vocabulary, targets.kept, ranks
+        vocabulary, padding = self.spec.vocabulary, self.spec.head_padding
+        kept = Unpadded(vocabulary - padding, targets.kept, hidden.device) if padding else targets.kept
+        scored = targets.tokens, vocabulary, kept, ranks
         if any(map(head.attached, use.slots)) or (head.weight.requires_grad and torch.is_grad_enabled()):
             return recomputed_logprobs(lambda x, rows: head(x, use.at(rows)), hidden, *scored)
         return frozen_head_logprobs(hidden, head.matrices(hidden.dtype), *scored, head.kernels)

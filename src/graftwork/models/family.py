@@ -13,10 +13,11 @@ from pydantic import BaseModel, ConfigDict, PositiveFloat, PositiveInt, field_va
 from graftwork.models.quantization import Scheme
 from graftwork.models.rope import RopeParameters
 from graftwork.models.spec import DecoderSpec, LayerSpec, MixerSpec
-from graftwork.nn.attention import AttentionSpec, Rope
+from graftwork.nn.attention import AttentionSpec
 from graftwork.nn.mlp import MlpSpec
 from graftwork.nn.moe import MoeSpec
-from graftwork.ops.activation import ACTIVATIONS
+from graftwork.nn.rotary import Rope
+from graftwork.ops.activation import ACTIVATIONS, Activation
 
 LayerType = Literal["full_attention", "sliding_attention"]
 
@@ -32,6 +33,8 @@ _OUTER_FIELDS = ("model_type", "tie_word_embeddings", "quantization_config")  # 
 class Family(BaseModel):
     model_config = ConfigDict(frozen=True)
     text_section: ClassVar[str | None] = None  # where a multimodal config has the text model's fields
+    trunk_name: ClassVar[str] = "model"
+    head_name: ClassVar[str] = "lm_head"
 
     model_type: str
     vocab_size: PositiveInt
@@ -40,6 +43,7 @@ class Family(BaseModel):
     num_hidden_layers: PositiveInt
     num_attention_heads: PositiveInt
     num_key_value_heads: PositiveInt | None = None
+    hidden_act: str = "silu"
     max_position_embeddings: PositiveInt = 2048
     rms_norm_eps: PositiveFloat = 1e-6
     tie_word_embeddings: bool = False
@@ -73,19 +77,39 @@ class Family(BaseModel):
     def context(self) -> int:
         return self.max_position_embeddings
 
+    @property
+    def token_count(self) -> int:
+        """Ids that the model can give. Further rows of the head only pad it."""
+        return self.vocab_size
+
+    @property
+    def activation(self) -> Activation:
+        return ACTIVATIONS[self.hidden_act]
+
     @abstractmethod
     def mixer(self, layer: int) -> MixerSpec: ...
 
     @abstractmethod
     def feed_forward(self, layer: int) -> MlpSpec | MoeSpec: ...
 
+    def layer(self, index: int) -> LayerSpec:
+        return LayerSpec(self.mixer(index), self.feed_forward(index))
+
     def decoder(self) -> DecoderSpec:
-        layers = tuple(LayerSpec(self.mixer(i), self.feed_forward(i)) for i in range(self.num_hidden_layers))
+        layers = tuple(map(self.layer, range(self.num_hidden_layers)))
         padding = self.pad_token_id
         if padding is not None and not -self.vocab_size <= padding < self.vocab_size:
             padding = None  # no row can hold it
         return DecoderSpec(
-            self.vocab_size, self.hidden_size, layers, self.rms_norm_eps, self.tie_word_embeddings, padding
+            self.vocab_size,
+            self.hidden_size,
+            layers,
+            self.rms_norm_eps,
+            self.tie_word_embeddings,
+            padding,
+            head_padding=self.vocab_size - self.token_count,
+            trunk_name=self.trunk_name,
+            head_name=self.head_name,
         )
 
     def is_type(self, field: str, layer: int, wanted: str, otherwise: bool) -> bool:
@@ -97,20 +121,30 @@ class Family(BaseModel):
         return types[layer] == wanted
 
 
+class Multimodal:
+    """Listed before a text family, it gives that family's model within a checkpoint that also has towers."""
+
+    text_section: ClassVar[str | None] = "text_config"
+    trunk_name: ClassVar[str] = "model.language_model"
+
+
 class RotaryFamily(Family):
     """Grouped-query attention with rotary positions, and a gated MLP."""
 
+    default_theta: ClassVar[float] = 10_000.0
+    default_scaling: ClassVar[dict[str, Any]] = {}
+    rotated_share: ClassVar[float | None] = None  # the default of partial_rotary_factor, where the family reads it
+
     head_dim: PositiveInt | None = None
-    hidden_act: str = "silu"
     rope_parameters: RopeParameters
 
     @classmethod
     def respelled(cls, config: dict[str, Any]) -> dict[str, Any]:
-        given = config.get("rope_scaling") or config.get("rope_parameters") or {}
+        given = config.get("rope_scaling") or config.get("rope_parameters") or cls.default_scaling
         if not isinstance(given, dict) or any(isinstance(value, dict) for value in given.values()):
             raise ValueError("rope_parameters (rope_scaling) should be one flat object for all layers")
         context = config.get("max_position_embeddings", cls.model_fields["max_position_embeddings"].default)
-        rope = {"rope_theta": 10_000.0, "original_max_position_embeddings": context}
+        rope = {"rope_theta": cls.default_theta, "original_max_position_embeddings": context}
         rope |= {field: config[field] for field in ("rope_theta", "partial_rotary_factor") if field in config} | given
         if original := config.get("original_max_position_embeddings"):
             rope["original_max_position_embeddings"] = original
@@ -128,20 +162,30 @@ class RotaryFamily(Family):
         return max(self.max_position_embeddings, self.rope_parameters.extended_context)
 
     @property
+    def rotary_dim(self) -> int:
+        share = self.rope_parameters.partial_rotary_factor or self.rotated_share or 1
+        if self.rotated_share is None and share != 1:
+            raise ValueError(f"partial_rotary_factor is set, and {self.model_type} does not support it")
+        return int(self._head_dim * share)
+
+    @property
     def _head_dim(self) -> int:
         return self.head_dim or self.hidden_size // self.num_attention_heads
 
     @cached_property
     def rope(self) -> Rope:
-        if self._head_dim % 2:
-            raise ValueError(f"rotary positions need an even head_dim, not {self._head_dim}")
-        return self.rope_parameters.build(self._head_dim, self.max_position_embeddings)
+        if self.rotary_dim % 2 or not self.rotary_dim:
+            raise ValueError(f"rotary positions need an even share of head_dim, not {self.rotary_dim}")
+        return self.rope_parameters.build(self.rotary_dim, self.max_position_embeddings)
 
-    def mixer(self, layer: int) -> AttentionSpec:
+    def attention(self) -> AttentionSpec:
         kv_heads = self.num_key_value_heads or self.num_attention_heads
         if self.num_attention_heads % kv_heads:
             raise ValueError("num_key_value_heads does not divide num_attention_heads")
         return AttentionSpec(self.num_attention_heads, kv_heads, self._head_dim, self._head_dim**-0.5, self.rope)
 
+    def mixer(self, layer: int) -> MixerSpec:
+        return self.attention()
+
     def feed_forward(self, layer: int) -> MlpSpec | MoeSpec:
-        return MlpSpec(self.intermediate_size, ACTIVATIONS[self.hidden_act])
+        return MlpSpec(self.intermediate_size, self.activation)

@@ -41,6 +41,8 @@ def _problems(spec: DecoderSpec, degrees: Degrees) -> Iterator[str]:
         yield f"parallel.ep={ep} spreads routed experts, and this model has none"
     if pp > len(spec.layers):
         yield f"parallel.pp={pp} is more than the model's {len(spec.layers)} layers"
+    elif pp > (starts := len(_stage_starts(spec))):
+        yield f"parallel.pp={pp} is more than the model's {starts} layers with an indexer, at which stages start"
     for layer in dict.fromkeys(spec.layers):
         yield from layer.mixer.layout_problems(degrees)
         yield from layer.feed_forward.layout_problems(degrees)
@@ -50,9 +52,11 @@ def _problems(spec: DecoderSpec, degrees: Degrees) -> Iterator[str]:
 
 def stage_layers(spec: DecoderSpec, stages: int) -> list[range]:
     """Runs of layers whose largest work a token is least. The last stage also has the head's."""
-    costs = [
+    work = [
         sum(part.active_parameters(spec.hidden) for part in (each.mixer, each.feed_forward)) for each in spec.layers
     ]
+    bounds = [*_stage_starts(spec), len(work)]
+    costs = [sum(work[start:stop]) for start, stop in pairwise(bounds)]
     costs[-1] += spec.vocabulary * spec.hidden
 
     def cuts(limit: int) -> list[int]:
@@ -67,4 +71,8 @@ def stage_layers(spec: DecoderSpec, stages: int) -> list[range]:
 
     # The head's layer may exceed any even share, and the others are balanced all the same.
     limit = bisect_left(range(sum(costs) + 1), True, key=lambda limit: cuts(limit)[0] == 0)
-    return [range(*pair) for pair in pairwise(cuts(limit))]
+    return [range(bounds[start], bounds[stop]) for start, stop in pairwise(cuts(limit))]
+
+
+def _stage_starts(spec: DecoderSpec) -> list[int]:
+    return [index for index, layer in enumerate(spec.layers) if not (index and layer.needs_layer_before)]

@@ -6,18 +6,27 @@ from pydantic import BaseModel, Field, PositiveInt
 
 from graftwork.config.settings import Quantize
 from graftwork.nn.weighted import Holding
-from graftwork.ops.codecs import MXFP4, NF4, Codec, fp8
+from graftwork.ops.codecs import INT4, MXFP4, NF4, Codec, fp8
 from graftwork.ops.runtime import Runtime
 
 Role = Literal["projection", "router", "end"]  # an end is the embedding or the head
 
 
-class Mxfp4Scheme(BaseModel):
+class CompressedScheme(BaseModel):
+    """Its tensors show whether a pack holds what is read: four symmetric bits, in groups of 32."""
+
     quant_method: Literal["compressed-tensors"]
-    format: Literal["mxfp4-pack-quantized"]
+    format: Literal["mxfp4-pack-quantized", "pack-quantized"]
 
     def expected(self, projection: str) -> Codec | None:
         """For a plan, which has no tensors to go by."""
+        return (INT4 if self.format == "pack-quantized" else MXFP4) if ".experts." in projection else None
+
+
+class Mxfp4Scheme(BaseModel):
+    quant_method: Literal["mxfp4"]
+
+    def expected(self, projection: str) -> Codec | None:
         return MXFP4 if ".experts." in projection else None
 
 
@@ -31,7 +40,7 @@ class Fp8Scheme(BaseModel):
         return fp8(self.weight_block_size[1])
 
 
-Scheme = Annotated[Mxfp4Scheme | Fp8Scheme, Field(discriminator="quant_method")]
+Scheme = Annotated[CompressedScheme | Mxfp4Scheme | Fp8Scheme, Field(discriminator="quant_method")]
 
 
 def worth_keeping(stored: Holding | None, runtime: Runtime) -> Holding | None:

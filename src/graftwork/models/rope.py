@@ -7,7 +7,7 @@ import torch
 from pydantic import AliasChoices, BaseModel, ConfigDict, Field, PositiveFloat, PositiveInt
 from torch import Tensor
 
-from graftwork.nn.attention import Rope
+from graftwork.nn.rotary import Rope
 
 
 class RopeParameters(BaseModel):
@@ -20,7 +20,7 @@ class RopeParameters(BaseModel):
     )
     rope_theta: float = Field(gt=1)
     original_max_position_embeddings: PositiveInt
-    partial_rotary_factor: Literal[1] | None = None
+    partial_rotary_factor: float | None = Field(None, gt=0, le=1)
     factor: PositiveFloat | None = None
     low_freq_factor: PositiveFloat | None = None
     high_freq_factor: PositiveFloat | None = None
@@ -50,6 +50,13 @@ class RopeParameters(BaseModel):
     def extended_context(self) -> int:
         """YaRN is often switched on in a config whose `max_position_embeddings` is left as it was."""
         return int(self.original_max_position_embeddings * (self.factor or 0)) if self.rope_type == "yarn" else 0
+
+    @property
+    def sharpening(self) -> float:
+        """Of all of latent attention's scores, under a stretched context."""
+        if self.rope_type == "default" or not self.mscale_all_dim:
+            return 1.0
+        return (1 + 0.1 * self.mscale_all_dim * math.log(max(self._required("factor"), 1))) ** 2
 
     def _required(self, field: str) -> float:
         if (value := getattr(self, field)) is None:

@@ -2,19 +2,32 @@
 
 from dataclasses import dataclass
 
+import torch
+
 from graftwork.nn.attention import AttentionSpec
 from graftwork.nn.delta_attention import DeltaAttentionSpec
+from graftwork.nn.gated_delta_net import GatedDeltaNetSpec
 from graftwork.nn.latent_attention import LatentAttentionSpec
 from graftwork.nn.mlp import MlpSpec
 from graftwork.nn.moe import MoeSpec
 
-MixerSpec = AttentionSpec | LatentAttentionSpec | DeltaAttentionSpec
+DeltaSpec = DeltaAttentionSpec | GatedDeltaNetSpec
+MixerSpec = AttentionSpec | LatentAttentionSpec | DeltaSpec
 
 
 @dataclass(frozen=True)
 class LayerSpec:
     mixer: MixerSpec
     feed_forward: MlpSpec | MoeSpec
+    output_taps: int = 0  # of a short convolution on each block's output
+
+    @property
+    def needs_layer_before(self) -> bool:
+        """For more than its output, so that no pipeline stage can start here."""
+        return isinstance(self.mixer, LatentAttentionSpec) and self.mixer.reuses_selection
+
+    def carried_bytes(self, hidden: int, tp: int, dtype: torch.dtype) -> int:
+        return self.mixer.carried_bytes(tp, dtype) + 2 * max(0, self.output_taps - 1) * hidden * dtype.itemsize
 
 
 @dataclass(frozen=True)
@@ -28,6 +41,9 @@ class DecoderSpec:
     embedding_scale: float = 1.0
     residual_scale: float = 1.0
     logit_scale: float = 1.0
+    norms_around_one: bool = False  # their scale is 1 + weight
+    normalizes_embedding: bool = False
+    head_padding: int = 0  # last rows of the head, whose logits are left out
     residual_block: int | None = None  # with attention residuals, the layers between two entries of the bank
     trunk_name: str = "model"
     head_name: str = "lm_head"
@@ -41,8 +57,12 @@ class DecoderSpec:
         return [index for index, layer in enumerate(self.layers) if isinstance(layer.feed_forward, MoeSpec)]
 
     @property
+    def has_delta_rule(self) -> bool:
+        return any(isinstance(layer.mixer, DeltaSpec) for layer in self.layers)
+
+    @property
     def is_recurrent(self) -> bool:
-        return any(isinstance(layer.mixer, DeltaAttentionSpec) for layer in self.layers)
+        return self.has_delta_rule or any(layer.output_taps for layer in self.layers)
 
     def banked(self, layer: int) -> int:
         """Entries in the residual bank as a layer begins."""

@@ -5,7 +5,7 @@ Tensor ranks split the heads. Where they outnumber the key/value heads, neighbou
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Self, cast
 
 import torch
 from torch import Tensor, nn
@@ -13,15 +13,14 @@ from torch import Tensor, nn
 from graftwork.batch.layout import CacheUse, Layout
 from graftwork.nn.linear import Linear, Split, project
 from graftwork.nn.norm import RMSNorm
+from graftwork.nn.rotary import Rope, Rotary
+from graftwork.nn.weighted import Weighted
 from graftwork.ops.runtime import Runtime
+from graftwork.ops.scored_attention import scored_cached_attention, scored_tree_attention
+from graftwork.ops.scoring import Scoring
 from graftwork.parallel.degrees import Degrees
 from graftwork.parallel.mesh import Mesh
-
-
-@dataclass(frozen=True)
-class Rope:
-    frequencies: tuple[float, ...]  # radians a position, for each of a head's pairs
-    magnitude: float = 1.0
+from graftwork.parallel.shard import Region, Shard
 
 
 @dataclass(frozen=True)
@@ -30,12 +29,20 @@ class AttentionSpec:
     kv_heads: int
     head_dim: int
     scale: float
-    rope: Rope
+    rope: Rope | None
     window: int | None = None
     qkv_bias: bool = False
     output_bias: bool = False
     qk_norm_eps: float | None = None  # None: queries and keys are not normalised
+    qk_norm_around_one: bool = False
+    gated: bool = False  # each head's query is followed by the gate of its output
+    sinks: bool = False
     name: str = "self_attn"
+
+    @property
+    def is_plain(self) -> bool:
+        """The fused kernels cover it."""
+        return not self.sinks
 
     def cached(self, tp: int) -> tuple[tuple[int, int], ...]:
         """Heads and width of each tensor that a token leaves in a rank's cache."""
@@ -49,7 +56,7 @@ class AttentionSpec:
         return Attention(self, hidden, layer, mesh)
 
     def active_parameters(self, hidden: int) -> int:
-        return 2 * (self.heads + self.kv_heads) * self.head_dim * hidden
+        return ((2 + self.gated) * self.heads + 2 * self.kv_heads) * self.head_dim * hidden
 
     def layout_problems(self, degrees: Degrees) -> Iterator[str]:
         if self.heads % degrees.tp:
@@ -60,39 +67,47 @@ class AttentionSpec:
     def shrunk(self, degrees: Degrees, to: Degrees) -> Self:
         kv_heads = to.tp // 2 if degrees.tp > self.kv_heads else 2 * to.tp
         heads = 2 * to.tp * (2 if self.heads > self.kv_heads else 1)
-        rope = replace(self.rope, frequencies=(self.rope.frequencies * 3)[:3])
+        rope = self.rope and self.rope.shrunk(3 if 2 * len(self.rope.frequencies) == self.head_dim else 2)
         return replace(self, heads=heads, kv_heads=kv_heads, head_dim=6, rope=rope, window=self.window and 8)
 
 
-class Attention(nn.Module):
+class Attention(Weighted):
     def __init__(self, spec: AttentionSpec, hidden: int, layer: int, mesh: Mesh) -> None:
         super().__init__()
         self.spec, self.layer, self.ranks = spec, layer, mesh.tensor
         keys = Split("outputs", mesh.tensor, copies=mesh.runs[max(1, mesh.tensor.size // spec.kv_heads)])
-        self.q_proj = Linear(hidden, spec.heads * spec.head_dim, mesh, Split("outputs", mesh.tensor), spec.qkv_bias)
+        queries = spec.heads * spec.head_dim * (1 + spec.gated)
+        self.q_proj = Linear(hidden, queries, mesh, Split("outputs", mesh.tensor), spec.qkv_bias)
         self.k_proj = Linear(hidden, spec.kv_heads * spec.head_dim, mesh, keys, spec.qkv_bias)
         self.v_proj = Linear(hidden, spec.kv_heads * spec.head_dim, mesh, keys, spec.qkv_bias)
         self.o_proj = Linear(spec.heads * spec.head_dim, hidden, mesh, Split("inputs", mesh.tensor), spec.output_bias)
+        eps, around_one = spec.qk_norm_eps, spec.qk_norm_around_one
         self.q_norm, self.k_norm = (
-            nn.Identity() if spec.qk_norm_eps is None else RMSNorm(spec.head_dim, spec.qk_norm_eps, mesh, mesh.tensor)
+            nn.Identity() if eps is None else RMSNorm(spec.head_dim, eps, mesh, mesh.tensor, around_one)
             for _ in range(2)
         )
-        # A buffer, so that it is on the device once; it is no part of a checkpoint.
-        self.frequencies = nn.Buffer(torch.tensor(spec.rope.frequencies, device="cpu"), persistent=False)
+        if spec.rope:
+            self.rotary = Rotary(spec.rope)
+        if spec.sinks:
+            region = Region.whole([spec.heads]).cut(0, mesh.tensor.rank, mesh.tensor.size)
+            self.declare("sinks", Shard(region, replicas=mesh.data), "exact")
 
     def forward(self, x: Tensor, layout: Layout, recompute: bool) -> Tensor:
         """It keeps little beyond what its projections give, so `recompute` has nothing to cover."""
-        spec, kernels = self.spec, self.o_proj.kernels
+        spec = self.spec
         projected = project(self.ranks.enter(x), layout.adapter, self.q_proj, self.k_proj, self.v_proj)
         q, k, v = (each.unflatten(1, (-1, spec.head_dim)) for each in projected)
-        cos, sin = layout.shared(spec.rope, lambda: self._waves(layout.positions, x.dtype))
-        q, k = kernels.rotate(self.q_norm(q), cos, sin), kernels.rotate(self.k_norm(k), cos, sin)
-        if isinstance(layout.context, CacheUse):
-            mixed = kernels.cached_attention(q, k, v, layout.context, self.layer, spec.scale, spec.window)
-        else:
-            mixed = kernels.tree_attention(q, k, v, layout.context, spec.scale, spec.window)
-        return self.o_proj(mixed.flatten(1), layout.adapter)
+        q, gate = q.unflatten(1, (-1, 2)).unbind(2) if spec.gated else (q, None)
+        q, k = self.rotary(self.q_norm(q), layout), self.rotary(self.k_norm(k), layout)
+        mixed = self.attend(q, k, v, layout, Scoring(cast(Tensor, self.sinks)) if spec.sinks else None)
+        return self.o_proj((mixed if gate is None else mixed * gate.sigmoid()).flatten(1), layout.adapter)
 
-    def _waves(self, positions: Tensor, dtype: torch.dtype) -> list[Tensor]:
-        angles = positions[:, None, None] * self.frequencies
-        return [(wave * self.spec.rope.magnitude).to(dtype) for wave in (angles.cos(), angles.sin())]
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, layout: Layout, scoring: Scoring | None) -> Tensor:
+        context, rule = layout.context, (self.spec.scale, self.spec.window)
+        if isinstance(context, CacheUse):
+            if scoring is None:
+                return self.kernels.cached_attention(q, k, v, context, self.layer, *rule)
+            return scored_cached_attention(q, k, v, context, self.layer, *rule, scoring)
+        if scoring is None:
+            return self.kernels.tree_attention(q, k, v, context, *rule)
+        return scored_tree_attention(q, k, v, context, *rule, scoring)

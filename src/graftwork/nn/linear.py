@@ -32,6 +32,7 @@ class Split(NamedTuple):
     side: Literal["outputs", "inputs"]
     ranks: Group
     copies: Group = ALONE  # neighbours among them with one part, as when there are more ranks than key heads
+    blocks: tuple[int, ...] = ()  # the sizes of blocks of the outputs that are each cut on their own
 
 
 UNSPLIT = Split("outputs", ALONE)
@@ -46,7 +47,8 @@ class Projection(Weighted):
         self._updates: dict[tuple[str | None, ...], Updates] = {}  # of the last mix
         self.parts, self.split = tuple(parts), split
         place = split.ranks.rank // split.copies.size, split.ranks.size // split.copies.size
-        region = region.cut(-2, *place, blocks=len(parts) or 1) if split.side == "outputs" else region.cut(-1, *place)
+        blocks = split.blocks or len(parts) or 1
+        region = region.cut(-2, *place, blocks) if split.side == "outputs" else region.cut(-1, *place)
         self.shard = Shard(region, split.copies, replicas)  # of the weight, however it is held
         self.codec: Codec | None = None
         self.declare("weight", self.shard)
@@ -70,7 +72,7 @@ class Projection(Weighted):
             first = columns.start % self.codec.group
             codes, scales = self.get_parameter("codes"), self.get_parameter("scales")
             return Compact(codes, dtype, range(first, first + len(columns)), self.codec, scales)
-        if self.storages["weight"] in ("plain", dtype):
+        if self.storages["weight"] in ("plain", "fixed", dtype):
             return self.weight.to(dtype)
         return Compact(self.weight, dtype, range(self.weight.shape[-1]))
 
@@ -151,6 +153,10 @@ class Linear(Projection):
         return y + cast(Tensor, self.bias).to(y.dtype) if "bias" in self.shards else y
 
 
+class Steering(Linear):
+    """It decides what other weights compute, as a router does, and so is never quantised."""
+
+
 def project(x: Tensor, use: AdapterUse, *linears: Linear) -> list[Tensor]:
     """Projections of one input, which a kernel may run as one."""
     adapted = [each.adapted(use, x.dtype) for each in linears]
@@ -162,10 +168,19 @@ class GroupedLinear(Projection):
     """One weight an expert, applied to rows that are sorted by expert."""
 
     def __init__(
-        self, shape: Sequence[int], side: Literal["outputs", "inputs"], mesh: Mesh, parts: Sequence[str] = ()
+        self,
+        shape: Sequence[int],
+        side: Literal["outputs", "inputs"],
+        mesh: Mesh,
+        parts: Sequence[str] = (),
+        is_routed: bool = True,
     ) -> None:
-        region = Region.whole(shape).cut(0, mesh.expert_rank, mesh.degrees.ep)
-        super().__init__(region, Split(side, mesh.expert_tensor), mesh.expert_data, parts)
+        """Only routed experts are spread over ranks."""
+        if is_routed:
+            region = Region.whole(shape).cut(0, mesh.expert_rank, mesh.degrees.ep)
+            super().__init__(region, Split(side, mesh.expert_tensor), mesh.expert_data, parts)
+        else:
+            super().__init__(Region.whole(shape), Split(side, mesh.tensor), mesh.data, parts)
         self._mesh = mesh
 
     def factor_shards(self, part: str, rank: int, shared: bool = False) -> tuple[Shard, Shard]:

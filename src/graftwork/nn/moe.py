@@ -15,21 +15,19 @@ from typing import NamedTuple, Self, cast
 from torch import Tensor, nn
 
 from graftwork.batch.layout import AdapterUse
-from graftwork.batch.noise import draw
-from graftwork.nn.linear import GroupedLinear, Linear
+from graftwork.nn.experts import Experts, SharedStack
+from graftwork.nn.linear import Linear, Steering
 from graftwork.nn.mlp import Mlp, MlpSpec
 from graftwork.nn.norm import RMSNorm
 from graftwork.nn.recompute import call
 from graftwork.nn.router import Router, SigmoidRouting
 from graftwork.ops.activation import Activation
 from graftwork.ops.grouped import Routes
-from graftwork.ops.runtime import ExpertKernel, Runtime
+from graftwork.ops.runtime import Runtime
 from graftwork.parallel.degrees import Degrees
 from graftwork.parallel.dispatch import AllToAll, Dispatcher
 from graftwork.parallel.hybridep import HybridEp
 from graftwork.parallel.mesh import Mesh
-
-GATE, UP = "gate_proj", "up_proj"
 
 
 @dataclass(frozen=True)
@@ -43,14 +41,21 @@ class MoeSpec:
     router_name: str = "gate"
     sigmoid: SigmoidRouting | None = None  # None routes by softmax
     shared: MlpSpec | None = None  # experts that every token goes through
+    shared_is_gated: bool = False  # by a projection of its own
+    bias: bool = False  # in the router and the experts
     latent: int | None = None  # the width that routed experts work in, if not the hidden state's
     latent_norm_eps: float | None = None  # None: their sum is not normalised
+
+    @property
+    def stacked_shared(self) -> int:
+        """Shared experts of the routed ones' width, which the router weighs."""
+        return self.sigmoid.shared if self.sigmoid else 0
 
     def build(self, hidden: int, runtime: Runtime, mesh: Mesh) -> nn.Module:
         return Moe(self, hidden, runtime, mesh)
 
     def active_parameters(self, hidden: int) -> int:
-        routed = 3 * self.top_k * self.width * (self.latent or hidden) + hidden * (
+        routed = 3 * (self.top_k + self.stacked_shared) * self.width * (self.latent or hidden) + hidden * (
             self.experts + 2 * (self.latent or 0)
         )
         return routed + (self.shared.active_parameters(hidden) if self.shared else 0)
@@ -58,7 +63,7 @@ class MoeSpec:
     def layout_problems(self, degrees: Degrees) -> Iterator[str]:
         if self.experts % degrees.ep:
             yield f"parallel.ep={degrees.ep} does not divide the model's {self.experts} experts"
-        if degrees.expert_slices > self.width:
+        if (degrees.tp if self.stacked_shared else degrees.expert_slices) > self.width:
             yield f"parallel.tp={degrees.tp} is more than an expert's width of {self.width}"
         if self.shared:
             yield from self.shared.layout_problems(degrees)
@@ -84,43 +89,26 @@ class Routing(NamedTuple):
     probabilities: Tensor  # [E] summed over tokens; carries the router's gradient
 
 
-class Experts(nn.Module):
-    def __init__(self, spec: MoeSpec, hidden: int, kernel: ExpertKernel, mesh: Mesh) -> None:
-        super().__init__()
-        self.activation, self.kernel = spec.activation, kernel
-        self.count = spec.experts // mesh.degrees.ep
-        self.first = mesh.expert_rank * self.count
-        self.gate_up_proj = GroupedLinear((spec.experts, 2 * spec.width, hidden), "outputs", mesh, (GATE, UP))
-        self.down_proj = GroupedLinear((spec.experts, hidden, spec.width), "inputs", mesh)
-
-    def forward(self, x: Tensor, gates: Tensor, routes: Routes, use: AdapterUse) -> Tensor:
-        if use.noise is not None:
-            use = replace(use, noise=draw(use.noise[routes.tokens], self.first + routes.experts))
-        kernels = self.down_proj.kernels
-        if self.kernel == "streamed" and not use.mix:
-            gate_up, down = self.gate_up_proj.stacked(use, x.dtype), self.down_proj.stacked(use, x.dtype)
-            return kernels.streamed_experts(x, gates, routes, gate_up, down, self.activation)
-        use, kernel = use.at(routes.tokens) if use.mix else use, "loop" if self.kernel == "loop" else "torch_mm"
-        pre = self.gate_up_proj(kernels.gather(x, routes), routes, use, kernel)
-        rows = self.down_proj(self.activation(*pre.chunk(2, dim=1)), routes, use, kernel)
-        return kernels.combine(rows, gates, routes)
-
-
 class Moe(nn.Module):
     def __init__(self, spec: MoeSpec, hidden: int, runtime: Runtime, mesh: Mesh) -> None:
         super().__init__()
         self.spec, self.mesh = spec, mesh
         self.add_module(
-            spec.router_name, Router(hidden, spec.experts, spec.top_k, spec.renormalize, spec.sigmoid, mesh)
+            spec.router_name, Router(hidden, spec.experts, spec.top_k, spec.renormalize, spec.sigmoid, spec.bias, mesh)
         )
-        self.experts = Experts(spec, spec.latent or hidden, runtime.experts, mesh)
+        shape = spec.experts, spec.width, spec.latent or hidden
+        self.experts = Experts(shape, spec.activation, spec.bias, runtime.experts, mesh)
         if spec.latent:
             self.routed_expert_down_proj = Linear(hidden, spec.latent, mesh)
             eps = spec.latent_norm_eps
             self.routed_expert_norm = nn.Identity() if eps is None else RMSNorm(spec.latent, eps, mesh)
             self.routed_expert_up_proj = Linear(spec.latent, hidden, mesh)
         if spec.shared:
-            self.shared_experts = Mlp(spec.shared, hidden, mesh)
+            self.add_module(spec.shared.name, Mlp(spec.shared, hidden, mesh))
+        if spec.shared_is_gated:
+            self.shared_expert_gate = Steering(hidden, 1, mesh)
+        if count := spec.stacked_shared:
+            self.shared_experts = SharedStack((count, spec.width, hidden), spec.activation, runtime.experts, mesh)
         kind = HybridEp if runtime.dispatcher == "hybridep" else AllToAll
         self.dispatch: Dispatcher = kind(mesh.dispatch, self.experts.count)
 
@@ -130,14 +118,20 @@ class Moe(nn.Module):
         choices, gates, probabilities = cast(Router, self.get_submodule(spec.router_name)).choose(x, use, replayed)
         routes = Routes.sort(choices, spec.experts)
         rows, gates = ranks.enter(self.routed_expert_down_proj(x, use) if spec.latent else x), ranks.enter(gates)
+        if spec.stacked_shared:
+            gates, shared_gates = (each.contiguous() for each in gates.split([spec.top_k, spec.stacked_shared], dim=1))
         if self.mesh.degrees.ep == 1:
-            output = ranks.leave(call(self.experts, rows, gates, routes, use, recompute=recompute))
+            output = call(self.experts, rows, gates, routes, use, recompute=recompute)
         else:
-            output = ranks.leave(self._dispatched(rows, gates, choices, use, recompute))
+            output = self._dispatched(rows, gates, choices, use, recompute)
+        if spec.stacked_shared:
+            output = output + call(self.shared_experts, rows, shared_gates, use, recompute=recompute)
+        output = ranks.leave(output)
         if spec.latent:
             output = self.routed_expert_up_proj(self.routed_expert_norm(output), use)
         if spec.shared:
-            output = output + self.shared_experts(x, use, None, recompute)[0]
+            shared = self.get_submodule(spec.shared.name)(x, use, None, recompute)[0]
+            output = output + (shared * self.shared_expert_gate(x, use).sigmoid() if spec.shared_is_gated else shared)
         return output, Routing(choices, routes.counts, probabilities.sum(0))
 
     def _dispatched(self, x: Tensor, gates: Tensor, choices: Tensor, use: AdapterUse, recompute: bool) -> Tensor:

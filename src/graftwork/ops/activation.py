@@ -1,5 +1,6 @@
-"""Gated activations: `function(gate) * up`, and SiTU, which also bounds `up`."""
+"""Gated activations: `function(gate) * up`, and two that also bound `up`."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -37,22 +38,49 @@ class GatedActivation:
         return activated * up, pull_back
 
 
-@dataclass(frozen=True)
-class Situ:
-    """`soft_cap(gate) * sigmoid(gate) * soft_cap(up)` in fp32, where `soft_cap(x) = limit * tanh(x / limit)`."""
-
-    gate_limit: float
-    up_limit: float
+class BoundedActivation(ABC):
+    """Computed in fp32, with a derivative that is written out."""
 
     def __call__(self, gate: Tensor, up: Tensor) -> Tensor:
-        return _Situ.apply(self, gate, up)
+        return _Bounded.apply(self, gate, up)
 
     def replay(self, pre: Tensor) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
         output, pull_back = self.evaluate(*pre.chunk(2, dim=1))
         return output, lambda d_output: torch.cat(pull_back(d_output), dim=1)
 
+    @abstractmethod
     def evaluate(self, gate: Tensor, up: Tensor) -> tuple[Tensor, Callable[[Tensor], tuple[Tensor, Tensor]]]:
         """The output, and a function from its gradient to those of gate and up."""
+
+
+@dataclass(frozen=True)
+class ClampedSwiglu(BoundedActivation):
+    """`gate * sigmoid(sharpness * gate) * (up + 1)`, with gate clamped from above, and up from both sides."""
+
+    sharpness: float
+    limit: float
+
+    def evaluate(self, gate: Tensor, up: Tensor) -> tuple[Tensor, Callable[[Tensor], tuple[Tensor, Tensor]]]:
+        capped, factor = gate.float().clamp(max=self.limit), up.float().clamp(-self.limit, self.limit).add_(1)
+        opened = (capped * self.sharpness).sigmoid_()
+
+        def pull_back(d_output: Tensor) -> tuple[Tensor, Tensor]:
+            shared = opened * d_output
+            d_gate = (1 - opened).mul_(capped).mul_(self.sharpness).add_(1).mul_(factor).mul_(shared)
+            d_gate, d_up = d_gate.mul_(gate <= self.limit), shared.mul_(capped).mul_(up.abs() <= self.limit)
+            return d_gate.to(gate.dtype), d_up.to(gate.dtype)
+
+        return (capped * opened).mul_(factor).to(gate.dtype), pull_back
+
+
+@dataclass(frozen=True)
+class Situ(BoundedActivation):
+    """`soft_cap(gate) * sigmoid(gate) * soft_cap(up)`, where `soft_cap(x) = limit * tanh(x / limit)`."""
+
+    gate_limit: float
+    up_limit: float
+
+    def evaluate(self, gate: Tensor, up: Tensor) -> tuple[Tensor, Callable[[Tensor], tuple[Tensor, Tensor]]]:
         a, b, dtype = self.gate_limit, self.up_limit, gate.dtype
         capped_gate, opened, capped_up = (gate.float() / a).tanh_(), gate.float().sigmoid(), (up.float() / b).tanh_()
 
@@ -65,22 +93,22 @@ class Situ:
         return (capped_gate * opened).mul_(capped_up).mul_(a * b).to(dtype), pull_back
 
 
-class _Situ(torch.autograd.Function):
+class _Bounded(torch.autograd.Function):
     """Keeps the two inputs alone, where autograd would keep five fp32 tensors."""
 
     @staticmethod
-    def forward(ctx: Any, situ: Situ, gate: Tensor, up: Tensor) -> Tensor:
-        ctx.situ = situ
+    def forward(ctx: Any, activation: BoundedActivation, gate: Tensor, up: Tensor) -> Tensor:
+        ctx.activation = activation
         ctx.save_for_backward(gate, up)
-        return situ.evaluate(gate, up)[0]
+        return activation.evaluate(gate, up)[0]
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, d_output: Tensor) -> tuple[Tensor | None, ...]:
-        return None, *ctx.situ.evaluate(*ctx.saved_tensors)[1](d_output)
+        return None, *ctx.activation.evaluate(*ctx.saved_tensors)[1](d_output)
 
 
-Activation = GatedActivation | Situ
+Activation = GatedActivation | BoundedActivation
 
 SWIGLU = GatedActivation(F.silu, _aten.silu_backward.grad_input)
 _TANH_GEGLU = GatedActivation(

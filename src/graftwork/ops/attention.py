@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from graftwork.batch.layout import Segment
+from graftwork.ops.scoring import distances_of_last, is_hidden
 
 _QUERY_BLOCK = 512  # bounds a mask's height, and skips the keys that a window has left behind
 
@@ -62,6 +63,5 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, scale: float, mask: Tensor | None) 
 
 @lru_cache(maxsize=32)  # every layer asks for the same masks, and keeps them for its backward pass
 def _band_mask(queries: int, keys: int, window: int, dtype: torch.dtype, device: torch.device) -> Tensor:
-    distance = torch.arange(keys - queries, keys, device=device)[:, None] - torch.arange(keys, device=device)
-    hidden = (distance < 0) | (distance >= window)
+    hidden = is_hidden(distances_of_last(queries, keys, device), window)
     return torch.zeros(queries, keys, dtype=dtype, device=device).masked_fill_(hidden, -torch.inf)

@@ -9,6 +9,7 @@ from torch import Tensor
 from graftwork.batch.layout import CacheUse, DecodeBlock
 from graftwork.ops.attention import attend_to_path
 from graftwork.ops.paths import Paths
+from graftwork.ops.scoring import Scoring, is_hidden
 
 
 def write_cache(k: Tensor, v: Tensor, cache: CacheUse, layer: int) -> tuple[Tensor, Tensor]:
@@ -31,7 +32,13 @@ def prefill_attention(
 
 
 def decode_attention(
-    q: Tensor, keys: Tensor, values: Tensor, block: DecodeBlock, scale: float, window: int | None
+    q: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    block: DecodeBlock,
+    scale: float,
+    window: int | None,
+    scoring: Scoring | None = None,
 ) -> Tensor:
     """All of a group's samples meet their prompt's keys in one product, and one softmax spans prompt and completion."""
     heads, (prompts, prompt_length) = len(keys), block.prompt_slots.shape
@@ -48,8 +55,11 @@ def decode_attention(
     scores = torch.cat(
         [by_prompt(grouped, read(keys, block.prompt_slots).mT), grouped @ read(keys, block.own_slots).mT], dim=-1
     )
-    hidden = block.distances < 0 if window is None else (block.distances < 0) | (block.distances >= window)
-    weights = scores.masked_fill_(hidden[:, None], -torch.inf).softmax(-1)
+    if scoring is None:
+        weights = scores.masked_fill_(is_hidden(block.distances, window)[:, None], -torch.inf).softmax(-1)
+    else:
+        weights = scoring.weights(scores.transpose(0, 1).flatten(1, 2), block.distances, window)
+        weights = weights.unflatten(1, (heads, -1)).transpose(0, 1)
     mixed = by_prompt(weights[..., :prompt_length], read(values, block.prompt_slots))
     mixed += weights[..., prompt_length:] @ read(values, block.own_slots)
     return mixed.transpose(0, 1).flatten(1, 2).to(q.dtype)

@@ -18,7 +18,7 @@ _E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 
 @dataclass(frozen=True)
 class Codec:
-    name: Literal["mxfp4", "nf4", "fp8"]
+    name: Literal["mxfp4", "nf4", "fp8", "int4"]
     bits: int
     group: int
     scale_type: torch.dtype  # uint8 holds an exponent
@@ -45,7 +45,7 @@ class Codec:
 
     def encode(self, values: Tensor) -> tuple[Tensor, Tensor]:
         """[..., columns], each rounded to the nearest level. Zeros fill the last group."""
-        assert self.bits == 4, "FP8 is only read"
+        assert self.name in ("mxfp4", "nf4"), "the others are only read"
         rows = values.flatten(0, -2).split(max(1, _ENCODED_AT_ONCE // values.shape[-1]))
         codes, scales = (
             torch.cat(each).unflatten(0, values.shape[:-1]) for each in zip(*map(self._encode, rows), strict=True)
@@ -73,6 +73,7 @@ class Codec:
 
 MXFP4 = Codec("mxfp4", 4, 32, torch.uint8)
 NF4 = Codec("nf4", 4, 64, torch.bfloat16)
+INT4 = Codec("int4", 4, 32, torch.bfloat16)
 
 
 def fp8(group: int) -> Codec:
@@ -84,6 +85,8 @@ def _levels(codec: Codec) -> Tensor:
     """By code."""
     if codec.name == "fp8":
         return torch.arange(256, dtype=torch.uint8).view(torch.float8_e4m3fn).float()
+    if codec.name == "int4":
+        return torch.arange(-8.0, 8.0)
     if codec.name == "mxfp4":
         return torch.tensor([*_E2M1, *(-each for each in _E2M1)], dtype=torch.float32)
     # QLoRA's: evenly spaced quantiles of the normal distribution, seven below zero and eight above.

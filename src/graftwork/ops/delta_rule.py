@@ -24,8 +24,11 @@ class DeltaInputs(NamedTuple):
     q: Tensor  # [T, N, K], normalised and scaled
     k: Tensor  # [T, N, K], normalised
     v: Tensor  # [T, N, V]
-    log_decay: Tensor  # [T, N, K], fp32
+    log_decay: Tensor  # [T, N, K], or [T, N, 1] for one decay a head; fp32
     beta: Tensor  # [T, N], fp32
+
+    def by_channel(self) -> Self:
+        return self._replace(log_decay=self.log_decay.expand_as(self.k).contiguous())
 
     def split(self, sizes: int | list[int]) -> list[Self]:
         return [type(self)(*parts) for parts in zip(*(each.split(sizes) for each in self), strict=True)]
@@ -34,7 +37,7 @@ class DeltaInputs(NamedTuple):
 def delta_step(inputs: DeltaInputs, states: Tensor, kernel: DeltaKernel) -> tuple[Tensor, Tensor]:
     """The recurrent form: one token for each of B sequences, whose `states` [B, N, K, V] it may overwrite."""
     if kernel == "fla":
-        batched = (each[:, None] for each in inputs)
+        batched = (each[:, None] for each in inputs.by_channel())
         step = import_module("fla.ops.kda").fused_recurrent_kda
         output, states = step(*batched, scale=1.0, initial_state=states, output_final_state=True)
         return output[:, 0], states
@@ -51,7 +54,7 @@ def delta_rule(
     """The chunked form, over sequences that lie end to end. Returns [T, N, V], and each one's last state."""
     if kernel == "fla":
         output, last = import_module("fla.ops.kda").chunk_kda(
-            *(each[None] for each in inputs),
+            *(each[None] for each in inputs.by_channel()),
             scale=1.0,
             initial_state=torch.stack(list(states)),
             output_final_state=True,
@@ -101,6 +104,9 @@ def _decayed_products(rows: Tensor, k: Tensor, log_decay: Tensor) -> tuple[Tenso
     Blocks double in size. Between a block's halves the decay splits at their boundary into two factors of at most 1,
     so the product is a GEMM and nothing overflows, however fast a channel forgets.
     """
+    if log_decay.shape[-1] == 1:  # each pair's decay is a sum of its own, where a difference of sums would cancel
+        between = log_decay.expand(*log_decay.shape[:-1], k.shape[-2]).tril(-1).cumsum(-2)
+        return rows @ k.mT * _decay(between).tril(), log_decay.cumsum(-2), between[..., -1, :, None]
     products = (rows * k).sum(-1)[..., None, None]  # [..., blocks, size, size]
     since, until, size = log_decay, torch.zeros_like(log_decay), 1
     while size < k.shape[-2]:

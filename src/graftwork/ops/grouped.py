@@ -71,6 +71,10 @@ class Routes:
         """[T, in] -> [N, in]. A repeat and a permutation, so that the backward pass adds in a fixed order."""
         return x.repeat_interleave(self.top_k, dim=0).index_select(0, self.order)
 
+    def totals(self, rows: Tensor) -> Tensor:
+        """[N, width] -> [E, width], each expert's sum."""
+        return rows.new_zeros(len(self.ends), rows.shape[1]).index_add_(0, self.experts, rows)
+
     def combine(self, rows: Tensor, gates: Tensor) -> Tensor:
         """[N, out] and fp32 gates [T, K] -> [T, out], summed in fp32."""
         by_token = rows.index_select(0, self.places).unflatten(0, gates.shape)

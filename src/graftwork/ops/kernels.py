@@ -72,8 +72,7 @@ class Kernels:
         self, q: Tensor, k: Tensor, v: Tensor, cache: CacheUse, layer: int, scale: float, window: int | None
     ) -> Tensor:
         cached, outputs = write_cache(k, v, cache, layer), []
-        lengths = sum(each.length for each in cache.prefills), *(len(each.cells) for each in cache.decodes)
-        prefilled, *decoded = q.split(lengths)
+        prefilled, *decoded = (q[rows] for rows in cache.rows)
         if cache.prefills:
             paths = cache.shared("prefills", lambda: cached_paths(cache.prefills, ()))
             outputs.append(self.prefill_attention(prefilled, *cached, paths, scale, window))
@@ -92,9 +91,16 @@ class Kernels:
         return decode_attention(q, keys, values, block, scale, window)
 
     def streamed_experts(
-        self, x: Tensor, gates: Tensor, routes: Routes, gate_up: Adapted, down: Adapted, activation: Activation
+        self,
+        x: Tensor,
+        gates: Tensor,
+        routes: Routes,
+        gate_up: Adapted,
+        down: Adapted,
+        activation: Activation,
+        bias: Tensor | None = None,
     ) -> Tensor:
-        return streamed_experts(x, gates, routes, gate_up, down, activation)
+        return streamed_experts(x, gates, routes, gate_up, down, activation, bias)
 
     def gather(self, x: Tensor, routes: Routes) -> Tensor:
         return routes.gather(x)

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 from torch.utils.checkpoint import checkpoint
 
-from graftwork.batch.targets import KeptTokens
+from graftwork.batch.targets import Exclusion
 from graftwork.ops.compact import Compact
 from graftwork.ops.kernels import PLAIN, Kernels
 from graftwork.parallel.group import ALONE, Group
@@ -27,7 +27,7 @@ def _chunks(rows: int, vocabulary: int, group: Group) -> list[slice]:
     return [slice(start, start + size) for start in range(0, rows, size)]
 
 
-def _restrict(logits: Tensor, kept: KeptTokens | None, rows: slice, columns: range) -> Tensor:
+def _restrict(logits: Tensor, kept: Exclusion | None, rows: slice, columns: range) -> Tensor:
     return logits if kept is None else logits.masked_fill_(kept.excluded(rows, columns), _EXCLUDED)
 
 
@@ -49,7 +49,7 @@ def recomputed_logprobs(
     hidden: Tensor,
     targets: Tensor,
     vocabulary: int,
-    kept: KeptTokens | None = None,
+    kept: Exclusion | None = None,
     group: Group = ALONE,
 ) -> Tensor:
     """For any `head(hidden[rows], rows) -> logits`. The backward pass computes each chunk's logits again."""
@@ -78,7 +78,7 @@ def frozen_head_logprobs(
     weight: Tensor | Compact,
     targets: Tensor,
     vocabulary: int,
-    kept: KeptTokens | None = None,
+    kept: Exclusion | None = None,
     group: Group = ALONE,
     kernels: Kernels = PLAIN,
 ) -> Tensor:
@@ -111,7 +111,7 @@ class _FrozenHead(torch.autograd.Function):
         weight: Tensor | Compact,
         targets: Tensor,
         vocabulary: int,
-        kept: KeptTokens | None,
+        kept: Exclusion | None,
         group: Group,
         kernels: Kernels,
         with_gradient: bool,

@@ -62,10 +62,11 @@ def streamed_experts(
     gate_up: Adapted,
     down: Adapted,
     activation: Activation,
+    bias: Tensor | None = None,
 ) -> Tensor:
-    """x [T, H] and fp32 gates [T, K] -> [T, H], summed in fp32."""
+    """x [T, H] and fp32 gates [T, K] -> [T, H], summed in fp32. `bias` [E, 2I] is that of gate and up."""
     sorted_gates = gates.flatten().index_select(0, routes.order)[:, None].to(x.dtype)
-    return _Streamed.apply(routes, gate_up, down, activation, x, sorted_gates, *gate_up.tensors, *down.tensors)
+    return _Streamed.apply(routes, gate_up, down, activation, x, sorted_gates, bias, *gate_up.tensors, *down.tensors)
 
 
 def _expert_rows(routes: Routes) -> Iterator[tuple[int, slice]]:
@@ -84,6 +85,7 @@ class _Streamed(torch.autograd.Function):
         activation: Activation,
         x: Tensor,
         gates: Tensor,
+        bias: Tensor | None,
         *parameters: Tensor | None,
     ) -> Tensor:
         pre = x.new_empty(len(gates), gate_up.matrices.shape[1])  # [N, 2I]
@@ -92,6 +94,8 @@ class _Streamed(torch.autograd.Function):
         for expert, rows in _expert_rows(routes):
             tokens = routes.tokens[rows]
             _forward(gate_up, expert, rows, x.index_select(0, tokens), up_products, out=pre[rows])
+            if bias is not None:
+                pre[rows] += bias[expert]
             # Gating before the down projection spares the backward pass that projection's output.
             hidden = activation(*pre[rows].chunk(2, dim=1)).mul_(gates[rows])
             total.index_add_(0, tokens, _forward(down, expert, rows, hidden, down_products).float())
@@ -108,11 +112,12 @@ class _Streamed(torch.autograd.Function):
         x, gates, pre = islice(saved, 3)
         up_products, down_products = list(islice(saved, len(gate_up.terms))), list(islice(saved, len(down.terms)))
         gate_up, down = gate_up.holding(saved), down.holding(saved)
-        wanted = zip([*gate_up.tensors, *down.tensors], ctx.needs_input_grad[6:], strict=True)
+        wanted = zip([*gate_up.tensors, *down.tensors], ctx.needs_input_grad[7:], strict=True)
         zeros = (torch.zeros_like(tensor) if needed else None for tensor, needed in wanted)
         up_grads, down_grads = gate_up.holding(zeros), down.holding(zeros)
 
         dx, d_gates = torch.zeros_like(x, dtype=torch.float32), torch.empty_like(gates)
+        d_bias = dx.new_zeros(gate_up.matrices.shape[:2]) if ctx.needs_input_grad[6] else None
         for expert, rows in _expert_rows(routes):
             tokens = routes.tokens[rows]
             hidden, pull_back = activation.replay(pre[rows])
@@ -120,6 +125,8 @@ class _Streamed(torch.autograd.Function):
             d_gated = _backward(down, expert, rows, hidden * gates[rows], down_products, dy, down_grads)
             torch.sum(hidden.mul_(d_gated), 1, keepdim=True, out=d_gates[rows])
             d_pre = pull_back(d_gated.mul_(gates[rows]))
+            if d_bias is not None:
+                d_bias[expert] = d_pre.sum(0, dtype=torch.float32)
             d_rows = _backward(gate_up, expert, rows, x.index_select(0, tokens), up_products, d_pre, up_grads)
             dx.index_add_(0, tokens, d_rows.float())
-        return None, None, None, None, dx.to(x.dtype), d_gates, *up_grads.tensors, *down_grads.tensors
+        return None, None, None, None, dx.to(x.dtype), d_gates, d_bias, *up_grads.tensors, *down_grads.tensors

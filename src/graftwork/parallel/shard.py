@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import product
+from itertools import accumulate, product
 from typing import NamedTuple, Self
 
 from torch import Tensor
@@ -32,11 +32,11 @@ class Region:
     def is_whole(self) -> bool:
         return self.local_shape == self.shape
 
-    def cut(self, axis: int, rank: int, ranks: int, blocks: int = 1) -> Self:
-        """A rank's share of an uncut axis. Where the axis packs equal `blocks`, that is its share of each."""
-        size = self.shape[axis] // blocks
-        share = Group(rank=rank, size=ranks).share(size)
-        spans = (range(block * size + share.start, block * size + share.stop) for block in range(blocks))
+    def cut(self, axis: int, rank: int, ranks: int, blocks: int | Sequence[int] = 1) -> Self:
+        """A rank's share of an uncut axis, or of each block that it packs: so many equal ones, or of these sizes."""
+        sizes = [self.shape[axis] // blocks] * blocks if isinstance(blocks, int) else blocks
+        shares = zip(accumulate(sizes, initial=0), map(Group(rank=rank, size=ranks).share, sizes), strict=False)
+        spans = (range(start + share.start, start + share.stop) for start, share in shares)
         return self if ranks == 1 else self.with_axis(axis, self.shape[axis], tuple(spans))
 
     def narrowed(self, axis: int, local: range) -> Self:

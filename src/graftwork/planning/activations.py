@@ -7,10 +7,12 @@ from graftwork.config.settings import Recompute
 from graftwork.models.spec import DecoderSpec
 from graftwork.nn.attention import AttentionSpec
 from graftwork.nn.delta_attention import DeltaAttentionSpec
+from graftwork.nn.gated_delta_net import GatedDeltaNetSpec
 from graftwork.nn.latent_attention import LatentAttentionSpec
 from graftwork.nn.mlp import MlpSpec
 from graftwork.nn.moe import MoeSpec
-from graftwork.ops.activation import SWIGLU, Activation, Situ
+from graftwork.nn.relative_attention import RelativeAttentionSpec
+from graftwork.ops.activation import SWIGLU, Activation, BoundedActivation
 from graftwork.ops.delta_rule import SPAN
 from graftwork.ops.runtime import Runtime
 from graftwork.parallel.degrees import Degrees
@@ -36,12 +38,17 @@ class Kept:
             total = 0.0
         elif isinstance(mixer, DeltaAttentionSpec):
             total = self._delta(mixer, selective)
+        elif isinstance(mixer, GatedDeltaNetSpec):
+            total = self._delta_net(mixer, selective)
         else:
             total = self._attention(mixer) if isinstance(mixer, AttentionSpec) else self._latent(mixer, selective)
         total += self._moe(block, selective) if isinstance(block, MoeSpec) else self._mlp(block, block.name, selective)
+        total += 2 * hidden * self._size * bool(layer.output_taps and self.tunes_base)
         return total + 2 * (self.norm(hidden) + hidden * self._size * bool(self.decoder.residual_block))
 
     def norm(self, width: float) -> float:
+        if self.decoder.norms_around_one:
+            return width * 4
         if self.runtime.compiled:
             return width * self._size
         return width * (4 + self._size * (self.tunes_base and self._size < 4))
@@ -62,15 +69,21 @@ class Kept:
             spec.cached(self.degrees.tp)[0][0] * spec.head_dim,
         )
         normed = 0 if spec.qk_norm_eps is None else self.norm(queries + keys)
-        inputs = self._input(self.decoder.hidden, spec.name, "q_proj", "k_proj", "v_proj")
-        output = self._input(queries, spec.name, "o_proj", is_kept=self.runtime.compiled)
-        return inputs + normed + (2 * queries + 2 * keys) * self._size + output
+        inputs = self._input(self.decoder.hidden, spec.name, "q_proj", "k_proj", "v_proj", "r_proj")
+        output = self._input(
+            queries, spec.name, "o_proj", is_kept=self.runtime.compiled and spec.is_plain and not spec.gated
+        )
+        widths = queries * (1 + spec.is_plain + spec.gated) + 2 * keys
+        if isinstance(spec, RelativeAttentionSpec):
+            widths += spec.heads // self.degrees.tp * spec.relative_dim + 2 * keys * self.tunes_base
+        return inputs + normed + widths * self._size + output
 
     def _latent(self, spec: LatentAttentionSpec, selective: bool) -> float:
         heads, name, query = spec.heads // self.degrees.tp, spec.name, spec.query_rank or 0
         values, latents = heads * spec.value_dim, spec.latent + spec.shared_key_dim
         total = self._input(self.decoder.hidden, name, "q_proj", "q_a_proj", "kv_a_proj_with_mqa", "g_proj")
         total += self.norm(query + latents) + self._input(values, name, "o_proj") + 2 * values * self._size * spec.gated
+        total += 4 * spec.indexer.top_k if spec.indexer and self.sequence_tokens > spec.indexer.top_k else 0
         if selective:
             return total + (query + latents) * self._size
         total += self._input(query, name, "q_b_proj") + self._input(latents, name, "kv_b_proj")
@@ -88,6 +101,17 @@ class Kept:
         total += wide * (11 * 4 + (2 + (size < 4)) * size + self.tunes_base * (3 * size + 4))
         return total + wide * spec.head_dim * 4 * (1 / SPAN if self.sequence_tokens > SPAN else 0)
 
+    def _delta_net(self, spec: GatedDeltaNetSpec, selective: bool) -> float:
+        tp, size = self.degrees.tp, self._size
+        qkv, keys, values = sum(spec.qkv) // tp, spec.heads // tp * spec.key_dim, spec.qkv[2] // tp
+        firsts = (f"in_proj_{each}" for each in ("qkvz", "ba", "qkv", "z", "b", "a"))
+        total = self._input(self.decoder.hidden, spec.name, *firsts) + self._input(values, spec.name, "out_proj")
+        if selective:
+            return total + (qkv + values) * size
+        # In fp32: q, k and v before and after SiLU, and four tensors of the gated norm.
+        total += 4 * (2 * qkv + 4 * values) + (2 * keys + values * (size < 4) + qkv * self.tunes_base) * size
+        return total + values * spec.key_dim * 4 * (1 / SPAN if self.sequence_tokens > SPAN else 0)
+
     def _mlp(self, spec: MlpSpec, name: str, selective: bool, input_is_kept: bool = False) -> float:
         if selective:
             return self.decoder.hidden * self._size * (not input_is_kept)
@@ -98,7 +122,7 @@ class Kept:
         return inputs + self._activation(spec.activation, width) + self._input(width, name, "down_proj")
 
     def _activation(self, activation: Activation, width: float) -> float:
-        return (2 if isinstance(activation, Situ) else 3) * width * self._size
+        return (2 if isinstance(activation, BoundedActivation) else 3) * width * self._size
 
     def _moe(self, spec: MoeSpec, selective: bool) -> float:
         degrees, hidden, size = self.degrees, self.decoder.hidden, self._size
@@ -110,7 +134,12 @@ class Kept:
             total += self.norm(inner) + self._input(inner, spec.name, "routed_expert_up_proj")
             total += inner * size * (not is_dispatched and (selective or is_streamed))
         if spec.shared:
-            total += self._mlp(spec.shared, f"{spec.name}.shared_experts", selective, input_is_kept=True)
+            total += self._mlp(spec.shared, f"{spec.name}.{spec.shared.name}", selective, input_is_kept=True)
+            total += hidden * size * spec.shared_is_gated
+        if spec.stacked_shared and not selective:
+            stack, narrow = f"{spec.name}.shared_experts", spec.width / degrees.tp
+            a_row = self._input(hidden, stack, "gate_proj", "up_proj") + self._activation(spec.activation, narrow)
+            total += spec.stacked_shared * (a_row + self._input(narrow, stack, "down_proj") + hidden * size)
         if is_dispatched:  # what arrives, and what comes back to be weighed
             total += (
                 inner

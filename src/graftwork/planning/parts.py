@@ -121,7 +121,7 @@ class Parts:
     def _widened(self, projection: Projection) -> int:
         """Elements. Experts go one at a time, but for the grouped kernel, and decoding takes a block more."""
         runtime, shape = self._blueprint.runtime, projection.shard.region.local_shape
-        if projection.storages.get("weight") in ("plain", runtime.dtype):
+        if projection.storages.get("weight") in ("plain", "fixed", runtime.dtype):
             return 0
         is_grouped = len(shape) == 3 and runtime.experts != "streamed"
         if runtime.compiled_on_cpu and not is_grouped and not self._blueprint.settings.lora.dropout:

@@ -7,12 +7,14 @@ from typing import NamedTuple
 
 from graftwork.engine.blueprint import Blueprint
 from graftwork.models.layouts import stage_layers
-from graftwork.models.spec import LayerSpec
+from graftwork.models.spec import DeltaSpec, LayerSpec
+from graftwork.nn.attention import AttentionSpec
 from graftwork.nn.delta_attention import DeltaAttentionSpec
 from graftwork.nn.moe import MoeSpec
 from graftwork.ops.delta_rule import SPAN
 from graftwork.ops.logprobs import CHUNK_ELEMENTS
 from graftwork.ops.runtime import Runtime
+from graftwork.ops.scored_attention import MOST_ROWS, block_rows
 from graftwork.parallel.degrees import Degrees
 from graftwork.planning.activations import Kept
 from graftwork.planning.parts import Part, Parts, others
@@ -23,6 +25,7 @@ from graftwork.rollout.cache import Capacity
 _PROCESS_BYTES = {"cpu": 450 * 2**20, "cuda": 2 * 2**30}
 _STRANDED = 0.2  # of what a recomputed layer frees, the share that malloc does not use again, as measured
 _SPAN_TENSORS = 50  # the size of q that a span of the delta rule holds during its backward pass
+_SCORE_TENSORS = 6  # the size of a block's scores that scored attention holds during its backward pass
 
 
 class Memory(NamedTuple):
@@ -132,11 +135,17 @@ class Estimator:
         return Kept(*sizes, blueprint.tunes_base, drops, self.work.sequence_tokens)
 
     def _span(self, layer: LayerSpec) -> int:
-        if not isinstance(mixer := layer.mixer, DeltaAttentionSpec):
-            return 0
-        return (
-            _SPAN_TENSORS * min(SPAN, self.work.sequence_tokens) * mixer.heads // self.degrees.tp * mixer.head_dim * 4
-        )
+        """What a mixer holds for the tokens that it works on at a time."""
+        mixer, tokens = layer.mixer, self.work.sequence_tokens
+        heads = mixer.heads // self.degrees.tp
+        if isinstance(mixer, DeltaSpec):
+            width = mixer.head_dim if isinstance(mixer, DeltaAttentionSpec) else mixer.value_dim // 2
+            return _SPAN_TENSORS * min(SPAN, tokens) * heads * width * 4
+        if isinstance(mixer, AttentionSpec):
+            keys = 0 if mixer.is_plain else min(tokens, (mixer.window or tokens) + MOST_ROWS)
+        else:
+            keys = tokens if mixer.indexer and tokens > mixer.indexer.top_k else 0
+        return keys and _SCORE_TENSORS * min(tokens, block_rows(heads, keys)) * heads * keys * 4
 
     def _sent(self, layers: range, held: Sequence[Part], ends: Part) -> Traffic:
         """By the update. A rollout's forward passes come on top."""

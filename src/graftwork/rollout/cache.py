@@ -34,7 +34,7 @@ class Capacity(NamedTuple):
     def of(cls, spec: DecoderSpec, runtime: Runtime, gib: float, tp: int) -> Self:
         numbers = sum(heads * width for layer in spec.layers for heads, width in layer.mixer.cached(tp))
         page_bytes = PAGE * max(1, numbers) * runtime.dtype.itemsize
-        carried = sum(layer.mixer.carried_bytes(tp, runtime.dtype) for layer in spec.layers)
+        carried = sum(layer.carried_bytes(spec.hidden, tp, runtime.dtype) for layer in spec.layers)
         return cls(int(gib * 2**30) // page_bytes, -(-carried // page_bytes), page_bytes)
 
     @property

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from graftwork.batch.layout import AdapterUse, CacheUse, DecodeBlock, Layout
 from graftwork.models.decoder import Decoder
+from graftwork.nn.attention import AttentionSpec
 from graftwork.ops.cuda.graphs import Pass, Recorder
 from graftwork.rollout.cache import PagedCache
 from graftwork.rollout.requests import Generation
@@ -24,11 +25,13 @@ _TOLERANCE = 0.02
 
 
 def can_replay(decoder: Decoder) -> bool:
-    """Recurrent states are Python objects, other ranks are met on the host, and so are the other kernels' experts."""
+    """Recurrent states are Python objects, other ranks are met on the host, and so are the other kernels' experts.
+
+    Only plain attention reads the cache in place.
+    """
     runtime, spec = decoder.runtime, decoder.spec
-    is_static = (
-        not spec.is_recurrent and decoder.mesh.world.size == 1 and (not spec.moe or runtime.experts == "torch_mm")
-    )
+    is_plain = all(isinstance(each.mixer, AttentionSpec) and each.mixer.is_plain for each in spec.layers)
+    is_static = is_plain and decoder.mesh.world.size == 1 and (not spec.moe or runtime.experts == "torch_mm")
     return is_static and runtime.compiled and runtime.device.type == "cuda"
 
 

@@ -119,8 +119,8 @@ class Runner:
         routes[slots] = -1
         on_host = torch.cat(choices).cpu().split([len(each) for each in choices])
         for layer, chosen in zip(self._decoder.spec.routed_layers, on_host, strict=True):
-            # The last layer routes the outputs alone.
-            routes[slots[outputs] if layer == len(self._decoder.spec.layers) - 1 else slots, layer] = chosen.numpy()
+            # The last layer may route the outputs alone.
+            routes[slots[outputs] if len(chosen) < len(slots) else slots, layer] = chosen.numpy()
 
     def _block(self, groups: list[list[Generation]]) -> DecodeBlock:
         samples = [each for group in groups for each in group]

@@ -45,7 +45,7 @@ def run_server(given: Settings) -> None:
     key, blueprint = startup.api_key(settings.serve), Blueprint(settings)
     first, family = startup.first_adapter(given, blueprint), blueprint.source.family
     encoder = RowEncoder(
-        blueprint.source.folder, settings.data, vocab_size=family.vocab_size, max_length=family.context
+        blueprint.source.folder, settings.data, vocab_size=family.token_count, max_length=family.context
     )
     with ExitStack() as stack:
         claimed: list[tuple[socket.socket, Store]] = []

@@ -20,7 +20,7 @@ class Orders:
     def __init__(self, blueprint: Blueprint, encoder: RowEncoder) -> None:
         self._blueprint, self._limits, family = blueprint, blueprint.settings.serve, blueprint.source.family
         self._tokenizer, self._stop_ids = encoder.optional_tokenizer, encoder.stop_ids
-        self.vocabulary, self.max_length = family.vocab_size, min(self._limits.max_length, family.context)
+        self.vocabulary, self.max_length = family.token_count, min(self._limits.max_length, family.context)
 
     def check_length(self, length: int, what: str) -> None:
         if length > self.max_length:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 
-from graftwork.nn.moe import GATE, UP
+from graftwork.nn.experts import GATE, UP
 from graftwork.targets.sizes import Sizes
 from graftwork.targets.weight import Group, Shape, Weight
 

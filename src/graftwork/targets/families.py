@@ -11,6 +11,7 @@ from graftwork.targets.weight import Group, Weight
 Layout = Literal["per_expert", "fused", "shared_outer", "inkling"]
 
 HF_LEAVES, NUMBERED_LEAVES = ("gate_proj", "up_proj", "down_proj"), ("w1", "w3", "w2")
+VISION, AUDIO, MTP = "the vision tower", "the audio tower", "multi-token prediction"
 
 
 class Stored(NamedTuple):
@@ -34,7 +35,8 @@ class Naming:
     head: str = "lm_head"
     is_multimodal: bool = False
     towers: Callable[[Sizes], Iterable[str]] = lambda vision: ()
-    skipped: tuple[str, ...] = ()  # the starts of the towers' tensors in checkpoints, which the decoder does not load
+    skipped: Mapping[str, str] = field(default_factory=dict)  # the start of a tensor that is not loaded -> its part
+    has_trailing_mtp: bool = False  # layers of multi-token prediction are numbered on from the model's
     padded: Mapping[str, int] = field(default_factory=dict)  # a vector's name -> the multiple that zeros fill it up to
     default_groups: tuple[Group, ...] = ("attn", "mlp")
     in_transformers: bool = True  # if not, its names are the checkpoint's, with a module an expert
@@ -55,10 +57,19 @@ def _split(gate: str, up: str, down: str) -> dict[str, Stored]:
 
 
 def _multimodal(text: Naming, towers: Callable[[Sizes], Iterable[str]]) -> Naming:
-    return replace(text, trunk="model.language_model", is_multimodal=True, towers=towers)
+    skipped = _TOWERS | dict(text.skipped)
+    return replace(text, trunk="model.language_model", is_multimodal=True, towers=towers, skipped=skipped)
 
 
+_TOWERS = {
+    f"{prefix}{name}.": AUDIO if "audio" in name else VISION
+    for prefix in ("", "model.")
+    for name in ("visual", "vision_tower", "mm_projector", "audio", "audio_tower")
+}
+_MTP = dict.fromkeys(("mtp.", "model.mtp."), MTP)
 _SPLIT = _split(*HF_LEAVES)
+_QWEN3_5, _QWEN3_5_MOE = Naming(layers.qwen3_5, skipped=_MTP), Naming(layers.qwen3_5_moe, stored=_SPLIT, skipped=_MTP)
+_AS_IN_MULTIMODAL = "model.", "model.language_model."
 _GRANITE = {
     "experts.gate_up_proj": Stored(("input_linear.weight",)),
     "experts.down_proj": Stored(("output_linear.weight",)),
@@ -66,6 +77,7 @@ _GRANITE = {
 }
 _GPT_OSS = {
     "experts.gate_up_proj": Stored(("experts.gate_up_proj",), is_transposed=True, is_interleaved=True),
+    "experts.gate_up_proj_bias": Stored(("experts.gate_up_proj_bias",), is_interleaved=True),
     "experts.down_proj": Stored(("experts.down_proj",), is_transposed=True),
 }
 _KIMI_K25_RENAMES = {"model.language_model.": "language_model.model.", "lm_head": "language_model.lm_head"}
@@ -87,26 +99,36 @@ _INKLING = {
     ),
     "shared_experts.down_proj": Stored(("shared_experts.shared_w2_weight",)),
 }
-_INKLING_RENAMES = {"model.language_model.": "model.llm.", "embed_tokens": "embed", "lm_head": "model.llm.unembed"}
-_INKLING_TEXT = Naming(layers.inkling, default_groups=("attn", "mlp", "unembed"), has_inkling_layout=True)
+_INKLING_RENAMES = {
+    "model.language_model.": "model.llm.",
+    "embed_tokens.embed_norm": "embed_norm",
+    "embed_tokens": "embed",
+    "lm_head": "model.llm.unembed",
+    "self_attn.": "attn.",
+    ".conv1d.": ".",
+    "input_layernorm": "attn_norm",
+    "post_attention_layernorm": "mlp_norm",
+    "e_score_correction_bias": "bias",
+}
+_INKLING_TEXT = Naming(layers.inkling, skipped=_MTP, default_groups=("attn", "mlp", "unembed"), has_inkling_layout=True)
 
 NAMINGS = {
     **dict.fromkeys(("llama", "mistral", "qwen2", "qwen3"), Naming(layers.dense)),
     "qwen3_moe": Naming(layers.qwen3_moe, "per_expert", _SPLIT),
     "granitemoe": Naming(layers.granitemoe, stored=_GRANITE, has_megatron_names=False),
     "gpt_oss": Naming(layers.gpt_oss, stored=_GPT_OSS),
-    "qwen3_next": Naming(layers.qwen3_next, "per_expert", _SPLIT),
-    "qwen3_5_text": Naming(layers.qwen3_5),
-    "qwen3_5": _multimodal(Naming(layers.qwen3_5), layers.qwen_towers),
-    "qwen3_5_moe_text": Naming(layers.qwen3_5_moe, stored=_SPLIT),
-    "qwen3_5_moe": _multimodal(Naming(layers.qwen3_5_moe, stored=_SPLIT), layers.qwen_towers),
-    "deepseek_v3": Naming(layers.deepseek_v3, "per_expert", _SPLIT),
+    "qwen3_next": Naming(layers.qwen3_next, "per_expert", _SPLIT, skipped=_MTP),
+    "qwen3_5_text": replace(_QWEN3_5, resaved=_AS_IN_MULTIMODAL),
+    "qwen3_5": _multimodal(_QWEN3_5, layers.qwen_towers),
+    "qwen3_5_moe_text": replace(_QWEN3_5_MOE, resaved=_AS_IN_MULTIMODAL),
+    "qwen3_5_moe": _multimodal(_QWEN3_5_MOE, layers.qwen_towers),
+    "deepseek_v3": Naming(layers.deepseek_v3, "per_expert", _SPLIT, has_trailing_mtp=True),
     "kimi_k25": _multimodal(
         Naming(layers.deepseek_v3, stored=_SPLIT, renames=_KIMI_K25_RENAMES, resaved=(".layers.", ".blocks.")),
         layers.kimi_towers,
     ),
-    "glm4_moe": Naming(layers.glm4_moe, "per_expert", _SPLIT),
-    "glm_moe_dsa": Naming(layers.glm_moe_dsa, "per_expert", _SPLIT),
+    "glm4_moe": Naming(layers.glm4_moe, "per_expert", _SPLIT, has_trailing_mtp=True),
+    "glm_moe_dsa": Naming(layers.glm_moe_dsa, "per_expert", _SPLIT, has_trailing_mtp=True),
     "kimi_linear": Naming(
         layers.kimi_linear,
         stored=_KIMI,
@@ -127,7 +149,7 @@ NAMINGS = {
         trunk="language_model.model",
         head="language_model.lm_head",
         is_multimodal=True,
-        skipped=("vision_tower.", "mm_projector."),
+        skipped=_TOWERS,
         padded={"A_log": 128},
         in_transformers=False,
     ),

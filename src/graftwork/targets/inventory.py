@@ -13,7 +13,7 @@ from graftwork.hub import locate, read_json
 from graftwork.models.families import FAMILIES
 from graftwork.models.quantization import Scheme
 from graftwork.nn.adapter import Site
-from graftwork.targets.families import HF_LEAVES, NAMINGS, Stored
+from graftwork.targets.families import HF_LEAVES, MTP, NAMINGS, Stored
 from graftwork.targets.sizes import Sizes
 from graftwork.targets.weight import Weight
 
@@ -40,7 +40,7 @@ class Inventory:
         self.naming = naming = NAMINGS[self.model_type]
         whole = Sizes(config, str(path))
         text = whole.section("text_config") if naming.is_multimodal else whole
-        self.sizes = sizes = Sizes({**_defaults(self.model_type), **text.fields}, text.origin)
+        self.sizes = sizes = Sizes({**_defaults(self.model_type, text.fields), **text.fields}, text.origin)
         weights = [
             each._replace(name=f"{naming.trunk}.layers.{index}.{each.name}")
             for index in range(sizes("num_hidden_layers"))
@@ -73,6 +73,13 @@ class Inventory:
     def top_k(self) -> int:
         return self.sizes("num_experts_per_tok", "num_experts_per_token")
 
+    def skipped_part(self, tensor: str, layers: int) -> str | None:
+        """What a tensor belongs to, if not to a text model of so many layers."""
+        if part := next((part for start, part in self.naming.skipped.items() if tensor.startswith(start)), None):
+            return part
+        further = self.sizes("num_nextn_predict_layers", "num_mtp_layers", default=1) * self.naming.has_trailing_mtp
+        return MTP if within_layer(tensor)[0] in range(layers, layers + further) else None
+
     def expert_leaf(self, site: Site) -> str:
         """What a part of a stack is called where each expert has its own tensors."""
         return self.naming.expert_leaves[HF_LEAVES.index(site.name.rpartition(".")[2])]
@@ -92,7 +99,10 @@ class Inventory:
         return usual if usual[0].tensors == own.tensors else [*usual, own]
 
 
-def _defaults(model_type: str) -> dict[str, Any]:
-    """The decoder's own, so that both read a config alike."""
-    fields = FAMILIES[model_type].model_fields if model_type in FAMILIES else {}
-    return {name: each.default for name, each in fields.items() if not each.is_required()}
+def _defaults(model_type: str, given: Mapping[str, Any]) -> dict[str, Any]:
+    """The decoder's own, so that both read a config alike, for the fields that are given in no spelling."""
+    return {
+        name: each.default
+        for name, each in FAMILIES[model_type].model_fields.items()
+        if not each.is_required() and not given.keys() & getattr(each.validation_alias, "choices", ())
+    }

@@ -42,6 +42,8 @@ def plan_adapter(inventory: Inventory, lora: LoraSettings) -> dict[Site, Size]:
     sites = catalogue.select(lora.targets, lora.exclude)
     for site in (site for site in sites if inventory.weights[site.projection].kind == "tower"):
         raise UserError(f"{site.name} is in a tower, which is not trained. Leave it out.")
+    for site in (site for site in sites if inventory.weights[site.projection].gets_no_gradient):
+        raise UserError(f"{site.name} is in an indexer, which no gradient reaches. Leave it out.")
     if lora.experts != "fused":
         sites = [part for site in sites for part in catalogue.parts(site) or [site]]
     return _sizes(inventory, catalogue, sites, lora)
@@ -56,6 +58,14 @@ def initialize(weight: Weight, site: Site, size: Size, seed: int) -> Factors:
     a_shape, b_shape = weight.factor_shapes(site.part, size.rank, size.is_shared)
     generator, bound = torch.Generator().manual_seed(key_of(seed, "lora", site.name)), a_shape[-1] ** -0.5
     return Factors(torch.empty(a_shape).uniform_(-bound, bound, generator=generator), torch.zeros(b_shape), size.alpha)
+
+
+def trainable_part(inventory: Inventory, adapter: Adapter) -> Adapter:
+    """PEFT's `all-linear` puts factors in indexers, where B stays zero."""
+    idle = [site for site in adapter if inventory.weights[site.projection].gets_no_gradient]
+    for site in (site for site in idle if adapter[site].b.any() or len(idle) == len(adapter)):
+        raise UserError(f"The adapter changes {site.name}, which no gradient reaches, so it cannot be trained further.")
+    return {site: factors for site, factors in adapter.items() if site not in idle}
 
 
 def check_warm_start(inventory: Inventory, lora: LoraSettings, adapter: Adapter) -> None:

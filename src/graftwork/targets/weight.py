@@ -33,6 +33,10 @@ class Weight(NamedTuple):
         return self.block.endswith(".experts")
 
     @property
+    def gets_no_gradient(self) -> bool:
+        return self.block.endswith(".indexer")
+
+    @property
     def outer_factor(self) -> Literal["A", "B"]:
         """The factor that faces the hidden state, which shared-outer experts have in common."""
         return "B" if self.leaf == "down_proj" else "A"

@@ -13,7 +13,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from graftwork.errors import UserError
 from graftwork.models.decoder import Decoder
-from graftwork.nn.moe import Experts
+from graftwork.nn.experts import Experts
 from graftwork.nn.weighted import Storage, declared
 from graftwork.parallel.group import Group
 from graftwork.parallel.shard import Held, Shard

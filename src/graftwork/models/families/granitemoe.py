@@ -8,7 +8,6 @@ from graftwork.models.family import RotaryFamily
 from graftwork.models.spec import DecoderSpec
 from graftwork.nn.attention import AttentionSpec
 from graftwork.nn.moe import MoeSpec
-from graftwork.ops.activation import ACTIVATIONS
 
 
 class GraniteMoe(RotaryFamily):
@@ -22,14 +21,14 @@ class GraniteMoe(RotaryFamily):
 
     def mixer(self, layer: int) -> AttentionSpec:
         bias = self.attention_bias
-        return replace(super().mixer(layer), scale=self.attention_multiplier, qkv_bias=bias, output_bias=bias)
+        return replace(self.attention(), scale=self.attention_multiplier, qkv_bias=bias, output_bias=bias)
 
     def feed_forward(self, layer: int) -> MoeSpec:
         return MoeSpec(
             self.num_local_experts,
             self.num_experts_per_tok,
             self.intermediate_size,
-            ACTIVATIONS[self.hidden_act],
+            self.activation,
             renormalize=True,
             name="block_sparse_moe",
             router_name="router",

@@ -15,6 +15,8 @@ from graftwork.ops.activation import Situ
 
 class KimiK3(KimiLinear):
     text_section: ClassVar[str | None] = "text_config"
+    trunk_name: ClassVar[str] = "language_model.model"
+    head_name: ClassVar[str] = "language_model.lm_head"
 
     hidden_act: Literal["situ"]  # type: ignore[assignment]
     activation_situ_beta: PositiveFloat
@@ -44,9 +46,4 @@ class KimiK3(KimiLinear):
         )
 
     def decoder(self) -> DecoderSpec:
-        return replace(
-            super().decoder(),
-            residual_block=self.attn_res_block_size,
-            trunk_name="language_model.model",
-            head_name="language_model.lm_head",
-        )
+        return replace(super().decoder(), residual_block=self.attn_res_block_size)

@@ -5,7 +5,6 @@ from dataclasses import replace
 from graftwork.models.family import RotaryFamily
 from graftwork.nn.attention import AttentionSpec
 from graftwork.nn.mlp import MlpSpec
-from graftwork.ops.activation import ACTIVATIONS
 
 
 class Llama(RotaryFamily):
@@ -13,7 +12,7 @@ class Llama(RotaryFamily):
     mlp_bias: bool = False
 
     def mixer(self, layer: int) -> AttentionSpec:
-        return replace(super().mixer(layer), qkv_bias=self.attention_bias, output_bias=self.attention_bias)
+        return replace(self.attention(), qkv_bias=self.attention_bias, output_bias=self.attention_bias)
 
     def feed_forward(self, layer: int) -> MlpSpec:
-        return MlpSpec(self.intermediate_size, ACTIVATIONS[self.hidden_act], bias=self.mlp_bias)
+        return MlpSpec(self.intermediate_size, self.activation, bias=self.mlp_bias)

@@ -16,4 +16,4 @@ class Mistral(RotaryFamily):
 
     def mixer(self, layer: int) -> AttentionSpec:
         slides = self.is_type("layer_types", layer, "sliding_attention", otherwise=True)
-        return replace(super().mixer(layer), window=self.sliding_window if slides else None)
+        return replace(self.attention(), window=self.sliding_window if slides else None)

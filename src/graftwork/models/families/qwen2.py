@@ -28,4 +28,4 @@ class Qwen2(RotaryFamily):
         return self.sliding_window if self.use_sliding_window and slides else None
 
     def mixer(self, layer: int) -> AttentionSpec:
-        return replace(super().mixer(layer), qkv_bias=True, window=self.window(layer))
+        return replace(self.attention(), qkv_bias=True, window=self.window(layer))

@@ -5,7 +5,6 @@ from pydantic import AliasChoices, Field, NonNegativeInt, PositiveInt
 from graftwork.models.families.qwen3 import Qwen3
 from graftwork.nn.mlp import MlpSpec
 from graftwork.nn.moe import MoeSpec
-from graftwork.ops.activation import ACTIVATIONS
 
 
 class Qwen3Moe(Qwen3):
@@ -29,6 +28,6 @@ class Qwen3Moe(Qwen3):
             self.num_experts,
             self.num_experts_per_tok,
             self.moe_intermediate_size,
-            ACTIVATIONS[self.hidden_act],
+            self.activation,
             renormalize=self.norm_topk_prob,
         )

@@ -34,11 +34,18 @@ class CpuKernels(Kernels):
         return projection.project_swiglu(gate, up, down)
 
     def streamed_experts(
-        self, x: Tensor, gates: Tensor, routes: Routes, gate_up: Adapted, down: Adapted, activation: Activation
+        self,
+        x: Tensor,
+        gates: Tensor,
+        routes: Routes,
+        gate_up: Adapted,
+        down: Adapted,
+        activation: Activation,
+        bias: Tensor | None = None,
     ) -> Tensor:
         is_covered = not any(each.drops or each.trains_weight for each in (gate_up, down))
         run = projection.experts if is_covered else super().streamed_experts
-        return run(x, gates, routes, gate_up, down, activation)
+        return run(x, gates, routes, gate_up, down, activation, bias)
 
     def grouped_frozen(self, x: Tensor, weight: Tensor | Compact, routes: Routes, kernel: GroupedKernel) -> Tensor:
         return mixed.GroupedFrozen.apply(x, weight, routes)

@@ -91,12 +91,18 @@ class _SwigluProjection(torch.autograd.Function):
 
 
 def experts(
-    x: Tensor, gates: Tensor, routes: Routes, gate_up: Adapted, down: Adapted, activation: Activation
+    x: Tensor,
+    gates: Tensor,
+    routes: Routes,
+    gate_up: Adapted,
+    down: Adapted,
+    activation: Activation,
+    bias: Tensor | None,
 ) -> Tensor:
     """As `streamed_experts`, for frozen weights. Rows are gathered as they are read, and summed as they are written."""
     sorted_gates = gates.flatten().index_select(0, routes.order)
     parameters = *gate_up.tensors, *down.tensors
-    return _Experts.apply(routes, gate_up, down, activation, x.contiguous(), sorted_gates, *parameters)
+    return _Experts.apply(routes, gate_up, down, activation, x.contiguous(), sorted_gates, bias, *parameters)
 
 
 class _Experts(torch.autograd.Function):
@@ -109,11 +115,14 @@ class _Experts(torch.autograd.Function):
         activation: Activation,
         x: Tensor,
         gates: Tensor,
+        bias: Tensor | None,
         *parameters: Tensor | None,
     ) -> Tensor:
         pre = x.new_empty(len(gates), gate_up.matrices.shape[1])  # [N, 2I]
         total = x.new_zeros(len(x), down.matrices.shape[1])
         lows = products.forward(Rows(x, routes.tokens), [gate_up], [Rows(pre)], routes.ends)
+        if bias is not None:
+            pre += bias.index_select(0, routes.experts)
         hidden = rowwise.gated(activation, pre, gates)
         lows += products.forward(Rows(hidden), [down], [Rows(total, routes.tokens)], routes.ends)
         ctx.save_for_backward(x, gates, pre, *parameters, *lows)
@@ -138,4 +147,5 @@ class _Experts(torch.autograd.Function):
         del hidden
         d_pre, d_gates = rowwise.gated_backward(activation, pre, gates, d_hidden)
         d_up = products.backward(Rows(x, tokens), [gate_up], up_lows, [Rows(d_pre)], Rows(dx, tokens), ends)
-        return None, None, None, None, dx, d_gates, None, *d_up, None, *d_down
+        d_bias = routes.totals(d_pre) if ctx.needs_input_grad[6] else None
+        return None, None, None, None, dx, d_gates, d_bias, None, *d_up, None, *d_down

@@ -1,0 +1,45 @@
+"""gpt-oss: attention with sinks, a window on every other layer, and biased experts with a clamped activation."""
+
+from dataclasses import replace
+from typing import Any, ClassVar, Literal
+
+from pydantic import PositiveFloat, PositiveInt
+
+from graftwork.models.family import LayerType, RotaryFamily
+from graftwork.models.traits import ExpertCount
+from graftwork.nn.attention import AttentionSpec
+from graftwork.nn.moe import MoeSpec
+from graftwork.ops.activation import ClampedSwiglu
+
+
+class GptOss(RotaryFamily):
+    default_theta: ClassVar[float] = 150_000.0
+    default_scaling: ClassVar[dict[str, Any]] = {
+        "rope_type": "yarn",
+        "factor": 32.0,
+        "truncate": False,
+        "original_max_position_embeddings": 4096,
+    }
+
+    hidden_act: Literal["silu"] = "silu"
+    head_dim: PositiveInt | None = 64
+    num_key_value_heads: PositiveInt | None = 8
+    max_position_embeddings: PositiveInt = 131_072
+    rms_norm_eps: PositiveFloat = 1e-5
+    attention_bias: bool = True
+    sliding_window: PositiveInt | None = 128
+    layer_types: list[LayerType] | None = None
+    num_experts: ExpertCount = 128
+    num_experts_per_tok: PositiveInt = 4
+    swiglu_alpha: float = 1.702
+    swiglu_limit: PositiveFloat = 7.0
+
+    def mixer(self, layer: int) -> AttentionSpec:
+        slides = self.is_type("layer_types", layer, "sliding_attention", otherwise=layer % 2 == 0)
+        window, bias = self.sliding_window if slides else None, self.attention_bias
+        return replace(self.attention(), window=window, qkv_bias=bias, output_bias=bias, sinks=True)
+
+    def feed_forward(self, layer: int) -> MoeSpec:
+        sizes = self.num_experts, self.num_experts_per_tok, self.intermediate_size
+        activation = ClampedSwiglu(self.swiglu_alpha, self.swiglu_limit)
+        return MoeSpec(*sizes, activation, renormalize=True, router_name="router", bias=True)

@@ -1,0 +1,90 @@
+"""Inkling: attention by relative position, a short convolution after every block, and gated shared experts."""
+
+from dataclasses import replace
+from typing import Literal
+
+from pydantic import AliasChoices, Field, NonNegativeInt, PositiveFloat, PositiveInt
+
+from graftwork.models.family import Family, Multimodal
+from graftwork.models.spec import DecoderSpec, LayerSpec
+from graftwork.models.traits import Context, ExpertCount
+from graftwork.nn.mlp import MlpSpec
+from graftwork.nn.moe import MoeSpec
+from graftwork.nn.relative_attention import RelativeAttentionSpec
+from graftwork.nn.router import SigmoidRouting
+
+
+class InklingText(Family):
+    hidden_act: Literal["silu"] = "silu"
+    max_position_embeddings: Context = 131_072
+    tie_word_embeddings: Literal[False] = False
+    unpadded_vocab_size: PositiveInt | None = None
+    logits_mup_width_multiplier: PositiveFloat = 24.0
+    conv_kernel_size: PositiveInt = Field(4, validation_alias=AliasChoices("sconv_kernel_size", "conv_kernel_size"))
+
+    layer_types: list[Literal["hybrid", "hybrid_sliding"]] | None = None
+    local_layer_ids: list[int] | None = None
+    num_key_value_heads: PositiveInt = 8
+    head_dim: PositiveInt = 128
+    swa_num_attention_heads: PositiveInt = 64
+    swa_num_key_value_heads: PositiveInt = 16
+    swa_head_dim: PositiveInt = 128
+    sliding_window_size: PositiveInt = 512
+    d_rel: PositiveInt = 16
+    rel_extent: PositiveInt = 1024
+    log_scaling_n_floor: PositiveInt | None = None
+    log_scaling_alpha: float = 0.1
+
+    mlp_layer_types: list[Literal["dense", "sparse"]] | None = None
+    dense_mlp_idx: NonNegativeInt = 0
+    dense_intermediate_size: PositiveInt | None = None  # with it, intermediate_size is the experts' width
+    moe_intermediate_size: PositiveInt = 3072
+    num_experts: ExpertCount = 256
+    num_experts_per_tok: PositiveInt = 6
+    n_shared_experts: PositiveInt = 2
+    route_scale: float = 8.0
+    shared_expert_sink: Literal[True] = True
+    norm_after_topk: Literal[True] = True
+    gate_activation: Literal["sigmoid"] = "sigmoid"
+
+    @property
+    def token_count(self) -> int:
+        return min(self.vocab_size, self.unpadded_vocab_size or self.vocab_size)
+
+    def mixer(self, layer: int) -> RelativeAttentionSpec:
+        slides = (layer + 1) % 6 > 0 if self.local_layer_ids is None else layer in self.local_layer_ids
+        slides = self.is_type("layer_types", layer, "hybrid_sliding", otherwise=slides)
+        heads, kv_heads, width = self.num_attention_heads, self.num_key_value_heads, self.head_dim
+        if slides:
+            heads, kv_heads, width = self.swa_num_attention_heads, self.swa_num_key_value_heads, self.swa_head_dim
+        if heads % kv_heads:
+            raise ValueError(f"{'swa_' * slides}num_key_value_heads does not divide the attention heads")
+        return RelativeAttentionSpec(
+            *(heads, kv_heads, width),
+            scale=1 / width,
+            rope=None,
+            window=self.sliding_window_size if slides else None,
+            qk_norm_eps=self.rms_norm_eps,
+            relative_dim=self.d_rel,
+            reach=self.sliding_window_size if slides else self.rel_extent,
+            taps=self.conv_kernel_size,
+            sharpens_after=None if slides else self.log_scaling_n_floor,
+            sharpening=self.log_scaling_alpha,
+        )
+
+    def feed_forward(self, layer: int) -> MlpSpec | MoeSpec:
+        if self.is_type("mlp_layer_types", layer, "dense", otherwise=layer < self.dense_mlp_idx):
+            return MlpSpec(self.dense_intermediate_size or self.intermediate_size, self.activation, scaled=True)
+        width = self.intermediate_size if self.dense_intermediate_size else self.moe_intermediate_size
+        routing = SigmoidRouting(self.route_scale, shared=self.n_shared_experts)
+        return MoeSpec(self.num_experts, self.num_experts_per_tok, width, self.activation, True, sigmoid=routing)
+
+    def layer(self, index: int) -> LayerSpec:
+        return replace(super().layer(index), output_taps=self.conv_kernel_size)
+
+    def decoder(self) -> DecoderSpec:
+        return replace(super().decoder(), normalizes_embedding=True, logit_scale=1 / self.logits_mup_width_multiplier)
+
+
+class Inkling(Multimodal, InklingText):
+    pass

@@ -1,0 +1,157 @@
+"""How a config.json is read."""
+
+import shutil
+
+import pytest
+import tiny
+from families import MULTIMODAL
+
+from graftwork import UserError
+from graftwork.models.families import FAMILIES
+
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 16}
+LLAMA3 = {
+    "rope_type": "llama3",
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 96,
+}
+
+
+def edited(source, folder, remove=(), **changes):
+    shutil.copytree(source, folder)
+    tiny.edit_json(folder / "config.json", remove, **changes)
+    return folder
+
+
+@pytest.mark.parametrize("spelling", ["new", "old", "oldest"])
+@pytest.mark.parametrize(
+    "rope",
+    [
+        {"rope_type": "default"},
+        {"rope_type": "linear", "factor": 3.0},
+        {"rope_type": "dynamic", "factor": 2.0},
+        LLAMA3,
+        YARN,
+        YARN | {"original_max_position_embeddings": 700, "beta_fast": 8.0, "beta_slow": 2.0, "truncate": False},
+        YARN | {"mscale": 0.7, "mscale_all_dim": 1.2},
+        YARN | {"attention_factor": 0.8},
+    ],
+    ids=str,
+)
+def test_rope_in_every_spelling(model, tmp_path, rope, spelling):
+    changes = {
+        "new": {"rope_parameters": rope | {"rope_theta": 300.0}},
+        "old": {"rope_theta": 300.0, "rope_scaling": rope},
+        "oldest": {"rope_theta": 300.0, "rope_scaling": {k.replace("rope_type", "type"): v for k, v in rope.items()}},
+    }[spelling]
+    folder = edited(model("llama", head_dim=16), tmp_path / "model", ["rope_parameters"], **changes)
+    tiny.assert_same_scores(tiny.engine(folder), tiny.oracle(folder))
+
+
+@pytest.mark.parametrize("family", [*tiny.FAMILIES, *(each for each in tiny.FRONTIER if each not in MULTIMODAL)])
+def test_absent_fields_take_the_defaults_of_transformers(model, tmp_path, family):
+    optional = (
+        "rope_parameters rms_norm_eps hidden_act tie_word_embeddings attention_bias mlp_bias sliding_window "
+        "use_sliding_window norm_topk_prob decoder_sparse_step mlp_only_layers max_position_embeddings "
+        "embedding_multiplier attention_multiplier residual_multiplier logits_scaling"
+    )
+    optional += (
+        " routed_scaling_factor n_shared_experts swiglu_limit swiglu_alpha partial_rotary_factor rope_interleave"
+    )
+    optional += " index_topk route_scale logits_mup_width_multiplier log_scaling_alpha conv_kernel_size"
+    if family in tiny.FAMILIES:
+        optional += " n_group topk_group mlp_layer_types" + " layer_types" * (family != "kimi_linear")
+    elif family == "glm4_moe":  # its weights have biases
+        optional = optional.replace("attention_bias", "")
+    folder = edited(model(family), tmp_path / "model", optional.split())
+    tiny.assert_same_scores(tiny.engine(folder), tiny.oracle(folder))
+
+
+def test_the_released_spelling_of_the_expert_count(model, tmp_path):
+    folder = edited(model("qwen3_moe"), tmp_path / "model", ["num_local_experts"], num_experts=tiny.EXPERTS)
+    tiny.assert_same_scores(tiny.engine(folder), tiny.oracle(folder))
+
+
+def test_kimi_linear_in_moonshots_spelling(model, tmp_path):
+    delta = {"kda_layers": [1], "full_attn_layers": [2], "num_heads": 4, "head_dim": 6, "short_conv_kernel_size": 4}
+    own = {"num_experts": tiny.EXPERTS, "num_experts_per_token": 3, "moe_renormalize": False, "num_shared_experts": 1}
+    theirs = "num_local_experts num_experts_per_tok norm_topk_prob n_shared_experts"
+    theirs += " layer_types linear_num_heads linear_head_dim"
+    folder = edited(model("kimi_linear"), tmp_path / "model", theirs.split(), linear_attn_config=delta, **own)
+    tiny.assert_same_scores(tiny.engine(folder), tiny.oracle(folder))
+
+
+def test_mistral_with_windows_on_some_layers(model, tmp_path):
+    layer_types = ["full_attention", "sliding_attention"]
+    folder = edited(model("mistral", sliding_window=5, head_dim=10), tmp_path / "model", layer_types=layer_types)
+    tiny.assert_same_scores(tiny.engine(folder), tiny.oracle(folder))
+
+
+@pytest.mark.parametrize(
+    ("changes", "named"),
+    [
+        ({"model_type": "gpt2"}, "'gpt2' is not supported.*qwen3_moe"),
+        ({"rope_scaling": {"rope_type": "longrope"}}, "longrope"),
+        ({"rope_scaling": {"rope_type": "llama3", "factor": 2}}, "low_freq_factor"),
+        ({"rope_parameters": {"full_attention": {"rope_theta": 10.0}}}, "rope_parameters"),
+        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ({"rope_interleaved": True}, "rope_interleaved"),
+        ({"quantization_config": {"quant_method": "awq"}}, "quantization_config"),
+        ({"hidden_act": "mish"}, "hidden_act"),
+        ({"attention_dropout": 0.1}, "attention_dropout"),
+        ({"layer_types": ["linear_attention"] * 2}, "layer_types"),
+        ({"layer_types": ["full_attention"]}, "layer_types"),
+        ({"num_key_value_heads": 3}, "num_key_value_heads"),
+        ({"hidden_size": None}, "hidden_size"),
+    ],
+    ids=str,
+)
+def test_what_is_not_honoured_is_refused_by_name(model, tmp_path, changes, named):
+    with pytest.raises(UserError, match=named):
+        tiny.engine(edited(model("qwen3"), tmp_path / "model", **changes))
+
+
+def test_inkling_in_its_vendors_spelling(model, tmp_path):
+    theirs = "layer_types mlp_layer_types moe_intermediate_size conv_kernel_size max_position_embeddings"
+    own = {"dense_mlp_idx": 1, "dense_intermediate_size": 28, "intermediate_size": 10, "model_max_length": 99}
+    source = model("inkling_text", conv_kernel_size=3)
+    live = tiny.engine(edited(source, tmp_path / "model", theirs.split(), sconv_kernel_size=3, **own))
+    tiny.assert_same_scores(live, tiny.oracle(source))
+    with pytest.raises(UserError, match=f"has {tiny.VOCABULARY} ids"):
+        live.score([tiny.Example([1, tiny.VOCABULARY])])
+
+
+@pytest.mark.parametrize(
+    "spelling", [{"index_topk_pattern": "FSF"}, {"index_topk_freq": 2, "index_skip_topk_offset": 1}], ids=str
+)
+def test_shared_indexers_in_every_spelling(model, tmp_path, spelling):
+    folder = edited(model("glm_moe_dsa"), tmp_path / "model", ["indexer_types"], **spelling)
+    tiny.assert_same_scores(tiny.engine(folder), tiny.oracle(folder))
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "named"),
+    [
+        ("deepseek_v3", {"scoring_func": "softmax"}, "scoring_func"),
+        ("deepseek_v3", {"n_group": 3}, "n_group"),
+        ("glm4_moe", {"rope_parameters": {"partial_rotary_factor": 0.25}}, "even share of head_dim"),
+        ("glm_moe_dsa", {"indexer_types": ["shared", "full", "full"]}, "first layer"),
+        ("qwen3_next", {"linear_num_key_heads": 3}, "linear_num_key_heads"),
+        ("inkling_text", {"gate_activation": "softmax"}, "gate_activation"),
+    ],
+    ids=str,
+)
+def test_a_frontier_config_that_is_not_honoured(model, tmp_path, family, changes, named):
+    with pytest.raises(UserError, match=named):
+        tiny.engine(edited(model(family), tmp_path / "model", **changes))
+
+
+@pytest.mark.parametrize("family", MULTIMODAL)
+def test_a_text_section_has_its_familys_defaults(family):
+    outer, text = (
+        {name: repr(each) for name, each in FAMILIES[key].model_fields.items()}
+        for key in (family, MULTIMODAL[family][0])
+    )
+    assert outer == text
