@@ -44,7 +44,8 @@ FAMILIES = {
     "qwen3_5_think": _QWEN,
     "deepseekv3": {"special": "<｜User｜> <｜Assistant｜>", "bos": "<s>", "eos": "<｜end▁of▁sentence｜>"},
     "inkling": {
-        "special": "<|message_user|> <|message_model|> <|message_system|> <|content_text|> <|content_thinking|> <|end_message|>",
+        "special": "<|message_user|> <|message_model|> <|message_system|> "
+        "<|content_text|> <|content_thinking|> <|end_message|>",
         "eos": "<|content_model_end_sampling|>",
     },
     "gptoss": {"special": "<|start|> <|end|> <|message|> <|channel|>", "eos": "<|return|> <|endoftext|> <|call|>"},

@@ -3,6 +3,7 @@
 import json
 import warnings
 from functools import cache
+from pathlib import Path
 
 import torch
 from peft import PeftModel
@@ -33,6 +34,7 @@ _MLA = {
 }
 _GDN = {"head_dim": 16, "layer_types": ["linear_attention", "full_attention"], "linear_num_key_heads": 2}
 _GDN |= {"linear_num_value_heads": 4, "linear_key_head_dim": 6, "linear_value_head_dim": 6}
+_GDN |= {"rms_norm_eps": 1e-3}  # so narrow a head's output can be near zero, where its norm would magnify rounding
 _SHARED = _MOE | {"num_experts": EXPERTS, "shared_expert_intermediate_size": 12}
 _INKLING = _MOE | {
     "n_routed_experts": EXPERTS,
@@ -115,7 +117,7 @@ def unsettled(model):
 
 
 def load(folder, adapter=None):
-    family = json.loads((folder / "config.json").read_text())["model_type"]
+    family = json.loads(Path(folder, "config.json").read_text())["model_type"]
     base = auto_class(family).from_pretrained(folder, dtype=torch.float32, experts_implementation="eager").eval()
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")

@@ -279,7 +279,7 @@ def test_inkling_trains_into_its_native_adapter(model, tmp_path, family):
 def test_the_table_of_families_says_what_is_tested():
     page = (Path(__file__).parents[2] / "docs/families.md").read_text()
     table = page.partition("## Features")[2].partition("\n## ")[0]
-    rows = [[cell.strip() for cell in line.split("|")[1:-1]] for line in table.splitlines() if line.startswith("| `")]
+    rows = [[cell.strip() for cell in line.split("|")[1:-1]] for line in table.splitlines() if "✓" in line]
     cells = {family: row[1:] for row in rows for family in re.findall(r"`(\w+)`", row[0])}
     assert cells == {
         family: [

@@ -68,7 +68,8 @@ def test_recurrent_states_fork_and_count_against_the_budget(model, lengths, page
         assert tiny.gap(tight, tiny.flat(found)) < 1e-4
         cache = scheduler_of(tight).cache
         assert 0 < cache.used + 2 * cache.states <= pages
-        kept = [each for end in scheduler_of(tight)._prefixes._ends.values() for each in end.carried[0]]
+        ends = scheduler_of(tight)._prefixes._ends.values()
+        kept = [each for end in ends for state in end.carried.values() for each in state]
         assert sum(each.untyped_storage().nbytes() for each in kept) == 1440 * cache.states
         prompts = [group[-1].prompt_ids + group[-1].completion_ids + [40] for group in found]
     while scheduler_of(tight)._prefixes.evict():

@@ -4,10 +4,17 @@ import openai
 import pytest
 import tiny
 import torch
+from chat_models import sentencepiece_model
 from servers import WAIT, assert_near, datum, step
 from transformers import AutoTokenizer
 
 from graftwork import Example
+from graftwork.config.settings import SamplingSettings
+from graftwork.data.tokenizer import Tokenizer
+from graftwork.engine.host_sampler import Order, Token
+from graftwork.rollout.draw import Drawn
+from graftwork.rollout.text import TextRules
+from graftwork.server.openai.choices import TextChoice
 
 HELLO = [{"role": "user", "content": "Hello"}]
 TOOLS = [{"type": "function", "function": {"name": "f", "parameters": {"properties": {"x": {"type": "integer"}}}}}]
@@ -61,10 +68,34 @@ def test_a_stream_adds_up_to_the_whole_and_a_seed_repeats(server):
         own = [each for chunk in chunks for each in chunk.choices if each.index == choice.index]
         assert "".join(each.delta.content or "" for each in own) == choice.message.content
         assert [each.finish_reason for each in own] == [None] * (len(own) - 1) + [choice.finish_reason]
-        streamed = [entry.logprob for each in own for entry in each.logprobs.content]
+        streamed = [entry.logprob for each in own[1:] for entry in each.logprobs.content]
         assert streamed == pytest.approx([entry.logprob for entry in choice.logprobs.content], abs=1e-4)
     other = server.openai.chat.completions.create(**request | {"seed": 6})
     assert len({each.message.content for each in (*whole.choices, *other.choices)}) == 6
+
+
+def test_the_clients_own_accumulator_gets_each_token_once_with_its_bytes(server):
+    request = {"model": "mine", "messages": HELLO, "n": 2, "seed": 5, "max_tokens": 30, "logprobs": True}
+    with server.openai.chat.completions.stream(**request) as stream:
+        for _ in stream:
+            pass
+        streamed = stream.current_completion_snapshot.choices
+    for found, whole in zip(streamed, server.openai.chat.completions.create(**request).choices, strict=True):
+        assert [each.bytes for each in found.logprobs.content] == [each.bytes for each in whole.logprobs.content]
+        assert any(each.bytes[0] > 127 and len(each.bytes) == 1 for each in whole.logprobs.content if each.bytes)
+
+
+def test_a_completion_keeps_the_space_that_sentencepiece_drops():
+    tokenizer = Tokenizer(sentencepiece_model(tiny.CHATML))
+    prompt, own = tokenizer.encode("Yes"), tokenizer.encode("You Y")
+    order = Order(prompt, SamplingSettings(), frozenset(), (), len(own), 1, 0, 0, len(prompt) - 1)
+    choice = TextChoice(0, order, TextRules(tokenizer, (), ()), with_logprobs=True, echo=True, echo_alone=False)
+    for place, token in enumerate(own):
+        scores = [Drawn(each, -1, 0, None) for each in prompt[1:] if not place]
+        choice.add(Token(0, 0, Drawn(token, -1, 0, None), "length" if place == len(own) - 1 else None, scores))
+    answer = choice.news(is_chunk=False)
+    assert answer["text"] == "".join(answer["logprobs"]["tokens"]) == "Yes You Y"
+    assert answer["logprobs"]["text_offset"] == [0, 1, 2, 3, 5, 6, 7]
 
 
 @pytest.mark.parametrize("stream", [False, True])

@@ -212,6 +212,7 @@ def test_a_refused_call_names_its_cause_and_later_ones_go_on(new):
         (lambda: client.forward_backward(DATA, "ppo"), "needs logprobs"),
         (lambda: client.forward_backward(DATA, "cross_entropy", {"beta": 1.0}), "beta"),
         (lambda: client.forward_backward([overflowing], "importance_sampling"), "not finite"),
+        (lambda: client.optim_step(types.AdamParams()), "no step was taken"),
         (lambda: client.optim_step(types.AdamParams()), "no gradient"),
         (lambda: client.optim_step(types.AdamParams(learning_rate=-1)), "learning_rate"),
         (lambda: client.save_state("../out"), "name"),
@@ -219,6 +220,22 @@ def test_a_refused_call_names_its_cause_and_later_ones_go_on(new):
         with pytest.raises(tinker.TinkerError, match=cause):
             call().result(WAIT)
     assert torch.equal(forward(client, TOKENS), before)
+
+
+def test_no_step_is_taken_on_a_part_of_a_batch(new):
+    client, data, bad = new(), [datum(each) for each in tiny.prompts([3] * 1030)], datum([1, tiny.VOCABULARY])
+    before = forward(client, TOKENS)
+    with pytest.raises(tinker.TinkerError, match="vocabulary"):
+        client.forward_backward([*data, bad], "cross_entropy").result(WAIT)
+    with pytest.raises(tinker.TinkerError, match="no step was taken"):
+        client.optim_step(types.AdamParams()).result(WAIT)
+    assert torch.equal(forward(client, TOKENS), before)
+
+    with pytest.raises(tinker.TinkerError, match="vocabulary"):  # which leaves nothing behind
+        client.forward_backward([bad], "cross_entropy").result(WAIT)
+    step(client, DATA)
+    step(twin := new(), DATA)
+    assert torch.equal(forward(client, TOKENS), forward(twin, TOKENS))
 
 
 @pytest.mark.parametrize(

@@ -69,6 +69,9 @@ class TiktokenVocabulary:
         size, hidden = self._size, frozenset() if special else self._silent
         return self._encoding.decode([token for token in tokens if 0 <= token < size and token not in hidden])
 
+    def spelling(self, token: int) -> bytes:
+        return self._encoding.decode_single_token_bytes(token) if self.knows(token) else b""
+
     def knows(self, token: int) -> bool:
         return 0 <= token < self._size
 

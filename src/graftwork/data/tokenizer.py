@@ -3,7 +3,7 @@
 import re
 from array import array
 from collections.abc import Callable, Iterator, Sequence
-from functools import lru_cache
+from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -46,6 +46,7 @@ class Tokenizer:
         self.markers, self.opening, self.templates = vocabulary.markers, vocabulary.opening, vocabulary.templates
         own = [] if vocabulary.eos_id is None else [vocabulary.eos_id]
         self.eos_ids: tuple[int, ...] = tuple(dict.fromkeys(own + configured_eos_ids(folder)))
+        self.spelling = cache(vocabulary.spelling)  # a token's bytes in the middle of a text
         self.writes_tags = all(marker in self.markers for marker in MARKERS)  # as Kimi K3 does
 
     @property

@@ -1,5 +1,6 @@
 """A vocabulary that transformers loads and the tokenizers library runs."""
 
+import re
 from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
@@ -34,6 +35,19 @@ class TransformersVocabulary:
 
     def decode(self, tokens: Sequence[int], special: bool) -> str:
         return self._backend.decode(tokens, skip_special_tokens=not special)
+
+    def spelling(self, token: int) -> bytes:
+        from transformers.convert_slow_tokenizer import bytes_to_unicode
+
+        before = self.encode("a")
+        text = self.decode([*before, token], special=True).removeprefix(self.decode(before, special=True))
+        if "\ufffd" not in text:
+            return text.encode()
+        # A part of a character: SentencePiece's <0xAB>, or a byte-level vocabulary's letters.
+        piece, values = self._backend.id_to_token(token), {letter: byte for byte, letter in bytes_to_unicode().items()}
+        if re.fullmatch(r"<0x[0-9A-F]{2}>", piece):
+            return bytes.fromhex(piece[3:5])
+        return bytes(map(values.__getitem__, piece)) if values.keys() >= set(piece) else text.encode()
 
     def knows(self, token: int) -> bool:
         return self._backend.id_to_token(token) is not None

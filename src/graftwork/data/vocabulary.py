@@ -25,6 +25,9 @@ class Vocabulary(Protocol):
     def decode(self, tokens: Sequence[int], special: bool) -> str:
         """Unknown ids are skipped, and a part of a character is U+FFFD."""
 
+    def spelling(self, token: int) -> bytes:
+        """What it adds in the middle of a text."""
+
     def knows(self, token: int) -> bool: ...
 
 

@@ -100,6 +100,7 @@ class Host:
             self._optimizers[slot] = Optimizer(self._slots[slot].parameters, OptimSettings())
 
     def snapshot(self, slot: str, of: str) -> None:
+        self._slots[of].parameters.require_finite()  # or else it could never make room by going to disk
         self._slots[slot] = _Slot(self._slots[of].plan, Holdings(self.world, self._model.snapshot(of, slot)))
 
     def drop(self, slot: str) -> None:
@@ -151,6 +152,9 @@ class Host:
             raise UserError("There is no gradient. Call forward_backward first.")
         optimizer.retune(settings)
         return optimizer.step(settings.lr or 0)
+
+    def clear_gradients(self, slot: str) -> None:
+        self._optimizers[slot].clear_gradients()
 
     def sample(self, new: Mapping[int, Order], cancelled: Sequence[int]) -> Progress:
         return self._sampler.step(new, cancelled)

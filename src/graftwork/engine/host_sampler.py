@@ -111,7 +111,8 @@ class HostSampler:
         for each, token in drawn:
             if each in self._places:
                 scores = each.request.scores if len(each.tokens) == 1 else ()
-                tokens.append(Token(*self._places[each], token, each.sample.finish if each.sample else None, scores))
+                finish = each.sample.finish if each.sample else None
+                tokens.append(Token(*self._places[each], token._replace(kept=None), finish, scores))
         for number in {each.order for each in tokens if each.finish}:
             if not self._orders[number][0].request.unfinished:
                 self._cancel(number)

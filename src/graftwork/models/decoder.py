@@ -93,9 +93,9 @@ class Decoder(nn.Module):
         """From tokens, or the stage before's hidden states, to this stage's, and each MoE layer's routing.
 
         The last stage gives those of the tokens `outputs` alone, or with `targets` their log-probabilities. Its last
-        feed-forward block skips the other tokens, unless `route_all`, or a convolution follows it.
+        feed-forward block skips the other tokens, where it can, unless `route_all`.
         """
-        route_all = route_all or bool(self.spec.layers[-1].output_taps)
+        route_all = route_all or not self.spec.prunes_last_block
         x = self.model.embed_tokens(inputs, self.runtime.dtype) if self.mesh.is_first_stage else inputs
         bank: Bank = ()
         if x.shape[1] > self.spec.hidden:

@@ -64,6 +64,11 @@ class DecoderSpec:
     def is_recurrent(self) -> bool:
         return self.has_delta_rule or any(layer.output_taps for layer in self.layers)
 
+    @property
+    def prunes_last_block(self) -> bool:
+        """The last feed-forward block can skip the tokens that are not asked for, unless a convolution follows it."""
+        return not self.layers[-1].output_taps
+
     def banked(self, layer: int) -> int:
         """Entries in the residual bank as a layer begins."""
         return -(-layer // self.residual_block) if self.residual_block else 0

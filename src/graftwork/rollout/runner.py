@@ -116,11 +116,11 @@ class Runner:
     def _note_routes(self, slots: Slots, outputs: list[int], choices: list[Tensor]) -> None:
         if (routes := self._cache.routes) is None:
             return
-        routes[slots] = -1
+        spec, routes[slots] = self._decoder.spec, -1
         on_host = torch.cat(choices).cpu().split([len(each) for each in choices])
-        for layer, chosen in zip(self._decoder.spec.routed_layers, on_host, strict=True):
-            # The last layer may route the outputs alone.
-            routes[slots[outputs] if len(chosen) < len(slots) else slots, layer] = chosen.numpy()
+        for layer, chosen in zip(spec.routed_layers, on_host, strict=True):
+            is_pruned = layer == len(spec.layers) - 1 and spec.prunes_last_block
+            routes[slots[outputs] if is_pruned else slots, layer] = chosen.numpy()
 
     def _block(self, groups: list[list[Generation]]) -> DecodeBlock:
         samples = [each for group in groups for each in group]

@@ -37,7 +37,7 @@ from graftwork.server.worker import Worker
 log = logging.getLogger(__name__)
 
 _FIRST_SLOT = "first"
-_GRACE_SECONDS = 5  # for open requests, after a signal
+_GRACE_SECONDS = 5  # after a signal: for open requests, and then for calls that were acknowledged
 
 
 def run_server(given: Settings) -> None:
@@ -51,6 +51,7 @@ def run_server(given: Settings) -> None:
         claimed: list[tuple[socket.socket, Store]] = []
 
         def claim() -> None:
+            startup.allow_many_sockets(settings.serve)
             listener = stack.enter_context(startup.listen(settings.serve))
             claimed.append((listener, stack.enter_context(Store.claim(startup.state_folder(settings)))))
 
@@ -105,6 +106,7 @@ def _application(service: Service, key: str | None) -> FastAPI:
         sweeper = asyncio.create_task(sessions.sweep_forever())
         yield
         sweeper.cancel()
+        await sessions.futures.close(_GRACE_SECONDS)
 
     async def refuse(request: Request, error: Exception) -> Response:
         if isinstance(error, HTTPException):

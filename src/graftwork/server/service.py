@@ -1,5 +1,6 @@
 """What both APIs' routes work with."""
 
+import asyncio
 from collections.abc import AsyncGenerator, Iterator, Sequence
 from contextlib import aclosing, contextmanager
 from dataclasses import replace
@@ -40,9 +41,22 @@ class Service:
             self._queued -= 1
 
     async def sample(self, choose: Choice, orders: Sequence[Order]) -> AsyncGenerator[Token]:
-        async with (
-            self.residents.using(choose) as slot,
-            aclosing(self.worker.sample([replace(each, slot=slot) for each in orders])) as tokens,
-        ):
-            async for token in tokens:
+        """The adapter is free once the tokens are drawn, however slowly they are read."""
+        unread: asyncio.Queue[Token | None] = asyncio.Queue()
+
+        async def draw() -> None:
+            async with (
+                self.residents.using(choose) as slot,
+                aclosing(self.worker.sample([replace(each, slot=slot) for each in orders])) as tokens,
+            ):
+                async for token in tokens:
+                    unread.put_nowait(token)
+
+        (drawing := asyncio.create_task(draw())).add_done_callback(lambda _: unread.put_nowait(None))
+        try:
+            while token := await unread.get():
                 yield token
+            drawing.result()
+        finally:
+            drawing.cancel()
+            await asyncio.gather(drawing, return_exceptions=True)

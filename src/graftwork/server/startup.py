@@ -3,7 +3,9 @@
 import logging
 import os
 import re
+import resource
 import socket
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -21,6 +23,7 @@ from graftwork.targets.names import tinker_flags
 log = logging.getLogger(__name__)
 
 KEY_VARIABLE = "GRAFTWORK_API_KEY"
+_MOST_FILES = 2**16
 
 
 class FirstAdapter(NamedTuple):
@@ -77,6 +80,20 @@ def api_key(serve: ServeSettings) -> str | None:
     if key and not key.startswith("tml-"):
         log.warning("The Tinker SDK sends only keys that start with tml-, and this one does not.")
     return key
+
+
+def allow_many_sockets(serve: ServeSettings) -> None:
+    """Each queued call holds one, and so does each that is told to try again."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = _MOST_FILES if hard == resource.RLIM_INFINITY else hard
+    if soft != resource.RLIM_INFINITY and soft < wanted:
+        with suppress(ValueError, OSError):
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+            soft = wanted
+    if soft != resource.RLIM_INFINITY and soft < 2 * serve.max_queue:
+        log.warning(
+            "Only %d files may be open, too few for serve.max_queue=%d. Raise ulimit -n.", soft, serve.max_queue
+        )
 
 
 def listen(serve: ServeSettings) -> socket.socket:

@@ -48,8 +48,11 @@ class Answer(Response):
     async def _whole(self, scope: Scope, receive: Receive, send: Send) -> None:
         async for token in self._tokens:
             self._add(token)
+        await (await asyncio.to_thread(self._response))(scope, receive, send)  # with log-probabilities it can be long
+
+    def _response(self) -> Response:
         choices = [each.news(is_chunk=False) for each in self._choices]
-        await json_response(self._head | {"choices": choices, "usage": self._usage()})(scope, receive, send)
+        return json_response(self._head | {"choices": choices, "usage": self._usage()})
 
     async def _stream(self, send: Send) -> None:
         async def event(data: Json | None) -> None:
@@ -58,6 +61,8 @@ class Answer(Response):
 
         await send({"type": "http.response.start", "status": 200, "headers": _EVENT_HEADERS})
         try:
+            for opening in filter(None, (each.opening() for each in self._choices)):
+                await event(self._head | {"choices": [opening]})
             async for token in self._tokens:
                 if news := self._add(token).news(is_chunk=True):
                     await event(self._head | {"choices": [news]})

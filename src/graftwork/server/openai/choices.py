@@ -1,5 +1,6 @@
 """One sample of a response, as a whole or as what each token adds."""
 
+import codecs
 import json
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -31,6 +32,10 @@ class Choice(ABC):
         if self._with_logprobs and token.drawn.token not in self._order.stop_ids:
             self._unsent.append(token.drawn)
 
+    def opening(self) -> Json | None:
+        """A stream's first chunk, before any token."""
+        return None
+
     @abstractmethod
     def news(self, is_chunk: bool) -> Json | None:
         """What came since the last call, which for a finished sample is never None."""
@@ -42,6 +47,12 @@ class Choice(ABC):
         tokenizer = self._rules.tokenizer
         return tokenizer.decode(tokens) if tokenizer else "".join(f"<{each}>" for each in tokens)
 
+    def _bytes(self, token: int) -> bytes:
+        return self._rules.tokenizer.spelling(token) if self._rules.tokenizer else f"<{token}>".encode()
+
+    def _name(self, token: int) -> str:
+        return self._bytes(token).decode(errors="replace")
+
 
 class ChatChoice(Choice):
     def __init__(
@@ -51,6 +62,11 @@ class ChatChoice(Choice):
         self._tools, self._most_calls = tools, None if many_calls else 1
         self._starts_thinking = self._spelt(order.prompt[-16:]).rstrip().endswith(THINK)
         self._sent: Message | None = None
+
+    def opening(self) -> Json:
+        """With no log-probabilities, which the official client would count twice."""
+        self._sent = Message("assistant")
+        return {"index": self._index, "delta": {"role": "assistant"}, "logprobs": None, "finish_reason": None}
 
     def news(self, is_chunk: bool) -> Json | None:
         reply = read_reply(
@@ -76,8 +92,7 @@ class ChatChoice(Choice):
 
     def _entry(self, drawn: Drawn) -> Json:
         def described(token: int, logprob: float) -> Json:
-            text = self._spelt([token])
-            return {"token": text, "logprob": logprob, "bytes": None if "\ufffd" in text else list(text.encode())}
+            return {"token": self._name(token), "logprob": logprob, "bytes": list(self._bytes(token))}
 
         return described(drawn.token, drawn.logprob) | {"top_logprobs": [described(*each) for each in drawn.likeliest]}
 
@@ -89,7 +104,8 @@ class TextChoice(Choice):
         super().__init__(index, order, rules, with_logprobs)
         self._echo, self._echo_alone = self._spelt(order.prompt) if echo else "", echo_alone
         self._sent = self._offset = 0
-        self._opening = order.prompt[:1] if echo else []  # nothing predicts it
+        self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        self._unscored = order.prompt[:1] if echo else []  # nothing predicts it
 
     def add(self, token: Token) -> None:
         self._unsent += token.prompt_scores
@@ -99,28 +115,33 @@ class TextChoice(Choice):
             super().add(token)
 
     def news(self, is_chunk: bool) -> Json | None:
-        text = self._echo + (self._text() if self.tokens else "")
+        text = self._echo + (self._continuation() if self.tokens else "")
         if len(text) <= self._sent and not self._finish:
             return None
         text, self._sent = text[self._sent :], len(text)
         logprobs = self._logprobs() if self._with_logprobs else None
         return {"index": self._index, "text": text, "logprobs": logprobs, "finish_reason": self._finish}
 
+    def _continuation(self) -> str:
+        """With the space that SentencePiece drops from the start of a text."""
+        is_dropped = self._bytes(self.tokens[0]) == f" {self._spelt(self.tokens[:1])}".encode()
+        return " " * is_dropped + self._text()
+
     def _logprobs(self) -> Json:
-        unknown: list[Any] = [None] * len(self._opening)
-        texts = [self._spelt([token]) for token in (*self._opening, *(each.token for each in self._unsent))]
-        offsets = []
-        for text in texts:
+        unknown: list[Any] = [None] * len(self._unscored)
+        tokens, offsets = (*self._unscored, *(each.token for each in self._unsent)), []
+        texts = list(map(self._name, tokens))
+        if self._unscored:  # a text's first token has no space before it
+            texts[0] = self._spelt(self._unscored)
+        for index, token in enumerate(tokens):
             offsets.append(self._offset)
-            self._offset += len(text)
+            is_first = index < len(self._unscored) and "\ufffd" not in texts[0]
+            self._offset += len(texts[0] if is_first else self._decoder.decode(self._bytes(token)))
         likeliest = [  # of tokens that are spelt alike, the likelier stays
-            {
-                self._spelt([token]): logprob
-                for token, logprob in reversed([*each.likeliest, (each.token, each.logprob)])
-            }
+            {self._name(token): logprob for token, logprob in reversed([*each.likeliest, (each.token, each.logprob)])}
             for each in self._unsent
         ]
-        logprobs, self._opening, self._unsent = [each.logprob for each in self._unsent], [], []
+        logprobs, self._unscored, self._unsent = [each.logprob for each in self._unsent], [], []
         return {
             "tokens": texts,
             "token_logprobs": unknown + logprobs,

@@ -50,7 +50,12 @@ class Prompts:
         conversation = Conversation(tuple(read_messages(body.messages, "messages")), tools)
         variables = body.chat_template_kwargs | body.model_dump(include={"reasoning_effort"}, exclude_none=True)
         encoder = self._variant(json.dumps(variables, sort_keys=True), date.today())
-        return encoder.chat_format(conversation).prompt(conversation), conversation
+        try:
+            return encoder.chat_format(conversation).prompt(conversation), conversation
+        except UserError as error:  # worded for a data file
+            raise UserError(
+                str(error).replace("data.template_args", "the request").replace("the row", "the request")
+            ) from None
 
     def _text(self, text: str) -> list[int]:
         return self._encoder.encode_document(text) if text else []

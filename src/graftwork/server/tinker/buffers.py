@@ -42,7 +42,7 @@ def read_data(request: pb.ForwardBackwardRequest, slot: str, service: Service) -
         try:
             data.append(_datum(message, slot, loss, service))
         except UserError as error:
-            raise UserError(f"Datum {index}: {error}") from None
+            raise UserError(f"Datum {index} of this request's {len(request.data):,}: {error}") from None
         if (room := room - data[-1].query.targets.size) < 0:
             raise UserError("The call's sparse targets are larger than serve.max_body_mib once they are dense.")
     return data

@@ -4,7 +4,7 @@ import asyncio
 import json
 import time
 from collections.abc import Awaitable, Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -96,6 +96,15 @@ class Futures:
             self.cancel(key)
         if own:
             await asyncio.wait(own.values())
+
+    async def close(self, seconds: float) -> None:
+        """Calls other than samples get so long to end."""
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self.finish(""), seconds)
+        tasks = [each.task for each in self._pending.values()]
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
 
     async def _run(self, key: str, work: Callable[[], Awaitable[Outcome]]) -> None:
         try:

@@ -5,7 +5,7 @@ import logging
 import time
 from collections import deque
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 from uuid import uuid4
 
 from fastapi import APIRouter, Request, Response
@@ -30,6 +30,8 @@ class Run:
     turns: Turns = field(default_factory=Turns)
     snapshots: deque[Frozen] = field(default_factory=deque)
     inflight: Frozen | None = None
+    # The SDK sends a large batch as several calls, so one that fails may leave the gradient of a part.
+    gradient: Literal["none", "whole", "partial"] = "none"
 
 
 class Sampler(NamedTuple):

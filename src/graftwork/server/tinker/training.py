@@ -54,7 +54,7 @@ def training_routes(service: Service, sessions: Sessions) -> APIRouter:
 
             return work
 
-        return _in_turn(sessions, message.model_id, message.seq_id, prepare)
+        return _in_turn(sessions, message.model_id, message.seq_id, prepare, adds_gradient=not message.forward_only)
 
     def numbered(path: str, prepare: Callable[[bytes, Run], Work]) -> None:
         @router.post(path)
@@ -66,6 +66,13 @@ def training_routes(service: Service, sessions: Sessions) -> APIRouter:
         settings = parse(bodies.OptimStep, content).adam_params.settings()
 
         async def work() -> Outcome:
+            gradient, run.gradient = run.gradient, "none"
+            if gradient == "partial":
+                await worker.call(Host.clear_gradients, run.slot)
+                raise UserError(
+                    "A forward_backward failed, so no step was taken, and the gradient since the last one was dropped. "
+                    "Send this step's data again."
+                )
             return {"metrics": {"grad_norm:mean": await worker.call(Host.optim_step, run.slot, settings)}}
 
         return work
@@ -106,7 +113,9 @@ def _start_run(
     return json_response({"request_id": key, "model_id": key})
 
 
-def _in_turn(sessions: Sessions, model: str, number: int, prepare: Callable[[Run], Work]) -> Response:
+def _in_turn(
+    sessions: Sessions, model: str, number: int, prepare: Callable[[Run], Work], adds_gradient: bool = False
+) -> Response:
     """A call that is refused takes its turn too, so that later ones go on, and a retry hears the same."""
     run, key = sessions.run(model), f"{model}:{number}"
     if number < 1:
@@ -120,9 +129,15 @@ def _in_turn(sessions: Sessions, model: str, number: int, prepare: Callable[[Run
 
         async def ordered() -> Outcome:
             async with run.turns.turn(number):
+                before = run.gradient
+                if adds_gradient and not (before == "none" and isinstance(work, UserError)):
+                    run.gradient = "partial"  # unless the call succeeds
                 if isinstance(work, UserError):
                     raise work
-                return await work()
+                outcome = await work()
+                if adds_gradient and before != "partial":
+                    run.gradient = "whole"
+                return outcome
 
         sessions.futures.start(key, ordered)
         run.turns.claim(number)
