@@ -45,7 +45,7 @@ FAMILIES = {
     "deepseekv3": {"special": "<｜User｜> <｜Assistant｜>", "bos": "<s>", "eos": "<｜end▁of▁sentence｜>"},
     "inkling": {
         "special": "<|message_user|> <|message_model|> <|message_system|> "
-        "<|content_text|> <|content_thinking|> <|end_message|>",
+        "<|content_text|> <|content_thinking|> <|end_message|> <|content_invoke_tool_json|>",
         "eos": "<|content_model_end_sampling|>",
     },
     "gptoss": {"special": "<|start|> <|end|> <|message|> <|channel|>", "eos": "<|return|> <|endoftext|> <|call|>"},

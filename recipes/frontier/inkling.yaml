@@ -13,7 +13,7 @@ lora:
   rank: 32
   alpha: 32
   experts: shared_outer
-  export: inkling # its native format, which holds only shared-outer experts
+  export: inkling # its native format, which holds only shared-outer experts, and is written at rank 64
 
 data:
   train: openai/gsm8k:main@train

@@ -7,6 +7,7 @@ import tiny
 from families import MULTIMODAL
 
 from graftwork import UserError
+from graftwork.data.tokenizer import configured_eos_ids
 from graftwork.models.families import FAMILIES
 
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 16}
@@ -136,9 +137,10 @@ def test_shared_indexers_in_every_spelling(model, tmp_path, spelling):
     [
         ("deepseek_v3", {"scoring_func": "softmax"}, "scoring_func"),
         ("deepseek_v3", {"n_group": 3}, "n_group"),
-        ("glm4_moe", {"rope_parameters": {"partial_rotary_factor": 0.25}}, "even share of head_dim"),
+        ("glm4_moe", {"rope_parameters": {"partial_rotary_factor": 0.01}}, "even share of head_dim"),
         ("glm_moe_dsa", {"indexer_types": ["shared", "full", "full"]}, "first layer"),
         ("qwen3_next", {"linear_num_key_heads": 3}, "linear_num_key_heads"),
+        ("inkling_text", {"final_logit_softcapping": 30.0}, "final_logit_softcapping"),
         ("inkling_text", {"gate_activation": "softmax"}, "gate_activation"),
     ],
     ids=str,
@@ -155,3 +157,11 @@ def test_a_text_section_has_its_familys_defaults(family):
         for key in (family, MULTIMODAL[family][0])
     )
     assert outer == text
+
+
+def test_a_text_sections_default_eos_is_no_stop(model, tmp_path):
+    folder = edited(model("inkling_mm_model"), tmp_path / "model", eos_token_id=77)
+    (folder / "generation_config.json").unlink()
+    assert configured_eos_ids(folder) == [77]
+    tiny.edit_json(folder / "config.json", ["eos_token_id"])
+    assert configured_eos_ids(folder) == [2]

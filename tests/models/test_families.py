@@ -49,7 +49,7 @@ VARIANTS = [
     ),
     ("qwen3_5_text", {"tie_word_embeddings": True, "partial_rotary_factor": 0.5, "linear_conv_kernel_dim": 2}),
     ("deepseek_v3", {"q_lora_rank": None, "rope_interleave": False, "norm_topk_prob": False, "attention_bias": True}),
-    ("glm4_moe", {"attention_bias": False, "use_qk_norm": False, "n_shared_experts": 2}),
+    ("glm4_moe", {"attention_bias": False, "use_qk_norm": False, "partial_rotary_factor": 0.25, "n_shared_experts": 2}),
     ("inkling_text", {"n_shared_experts": 1, "dense_mlp_idx": 0, "log_scaling_n_floor": None, "conv_kernel_size": 2}),
 ]
 
@@ -274,6 +274,8 @@ def test_inkling_trains_into_its_native_adapter(model, tmp_path, family):
     )
     again = tiny.engine(model(family), adapter=tmp_path / "native")
     torch.testing.assert_close(again.score(tiny.examples()), live.score(tiny.examples()), atol=1e-4, rtol=0)
+    shapes = [{name: each.shape for name, each in side.trainable_parameters().items()} for side in (again, live)]
+    assert shapes[0] == shapes[1]
 
 
 def test_the_table_of_families_says_what_is_tested():

@@ -1,5 +1,6 @@
 """Each family's names and shapes, against transformers' own models and the files that it saves."""
 
+import json
 import re
 
 import families
@@ -46,3 +47,13 @@ def test_checkpoint_names_are_those_that_transformers_saves(command, named_model
     names = set(command("targets --names checkpoint", {"model": folder, "lora.targets": "*"}).out.split())
     assert names <= saved or (family.endswith("_text") and set(map(unwrapped, names)) <= set(map(unwrapped, saved)))
     assert len(names) > 8
+
+
+def test_a_model_that_cannot_be_trained_still_has_names(model, tmp_path):
+    config = json.loads((model("qwen3") / "config.json").read_text())
+    refused = {
+        "quantization_config": {"quant_method": "awq"},
+        "rope_scaling": {"type": "longrope"},
+        "hidden_act": "mish",
+    }
+    assert Inventory(config | refused, tmp_path).weights == Inventory(config, tmp_path).weights

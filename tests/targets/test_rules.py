@@ -181,14 +181,18 @@ def test_refusals(targets, selection, exclude, names, named):
 @pytest.mark.parametrize(
     ("config", "named"),
     [
-        ({"model_type": "gpt2"}, "'gpt2' is not known"),
-        ({"model_type": "gpt_oss", "num_hidden_layers": 2}, "hidden_size is missing"),
-        ({"model_type": "gpt_oss", "num_hidden_layers": 10**9}, "num_hidden_layers should be"),
+        ({"model_type": "gpt2"}, "'gpt2' is not supported"),
+        ({"model_type": "gpt_oss", "vocab_size": 8, "num_hidden_layers": 2}, "hidden_size is missing"),
+        (
+            {"model_type": "gpt_oss", "num_hidden_layers": 10**9}
+            | dict.fromkeys(("vocab_size", "hidden_size", "intermediate_size"), 8),
+            "num_hidden_layers.*1024",
+        ),
     ],
 )
 def test_a_config_that_cannot_be_read(command, tmp_path, config, named):
     (tmp_path / "config.json").write_text(json.dumps(config))
-    assert named in command("targets", {"model": tmp_path}, expect=2).err
+    assert re.search(named, command("targets", {"model": tmp_path}, expect=2).err)
 
 
 def test_kimi_k3_has_the_published_number_of_trainable_parameters(tmp_path):

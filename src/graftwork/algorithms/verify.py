@@ -86,7 +86,10 @@ def _toy(settings: Settings, folder: Path) -> _Toy:
 def _verdict(toy: _Toy, expected: Mapping[str, Tensor], found: Mapping[str, Tensor]) -> Verdict:
     errors: dict[str, float] = {}
     for name, tensor in expected.items():
-        kind, error = within_layer(name)[1], float((found[name] - tensor).norm() / tensor.norm().clamp(min=1e-12))
+        kind, size = within_layer(name)[1], tensor.norm()
+        if tensor.numel() == 1:  # one layer's may cancel to nearly nothing
+            size = torch.stack([each.norm() for key, each in expected.items() if within_layer(key)[1] == kind]).max()
+        error = float((found[name] - tensor).norm() / size.clamp(min=1e-12))
         errors[kind] = max(errors.get(kind, 0.0), math.inf if math.isnan(error) else error)
     layout = f"{Degrees.of(toy.spread.parallel)}{', FSDP' * toy.spread.parallel.fsdp}"
     return Verdict(f"{len(toy.spec.layers)} layers in fp32 on {toy.spread.device}, under {layout}", errors)

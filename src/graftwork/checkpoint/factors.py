@@ -78,6 +78,17 @@ def joined(pairs: Sequence[Factors]) -> Factors:
     return Factors(torch.cat([each.a for each in pairs], dim=-2), torch.cat(rows, dim=-2), first.scale * rank)
 
 
+def apart(pairs: Sequence[Factors], may_be_empty: bool = False) -> list[Factors] | None:
+    """For blocks of one pair, undoes `joined`: in a block-diagonal B, each rank index serves exactly one of them."""
+    used = torch.stack([each.b.flatten(0, -2).any(0) for each in pairs])  # [pairs, r]
+    if (used.sum(0) != 1).any() or not (may_be_empty or used.any(1).all()):
+        return None
+    return [
+        Factors(each.a[..., ranks, :], each.b[..., ranks], each.scale * int(ranks.sum()))
+        for each, ranks in zip(pairs, used, strict=True)
+    ]
+
+
 def whole(weight: Weight, parts: Parts) -> Factors:
     """One pair for a stack's whole weight, for each expert."""
     parts = {part: expanded(weight, each) for part, each in parts.items()}
@@ -130,13 +141,9 @@ def _unpadded(factors: Factors) -> Factors:
 
 
 def _separated(weight: Weight, pair: Factors) -> Parts:
-    """In a block-diagonal B, each rank index serves exactly one part."""
-    blocks = {part: pair.b[:, weight.rows(part)] for part in weight.parts}
-    used = {part: block.flatten(0, 1).any(0) for part, block in blocks.items()}  # [r] each
-    if (torch.stack(list(used.values())).sum(0) != 1).any():
-        return {WHOLE: pair}
-    return {
-        part: Factors(pair.a[:, ranks], blocks[part][..., ranks], pair.scale * int(ranks.sum()))
-        for part, ranks in used.items()
-        if ranks.any()
-    }
+    pairs = apart(list(split(weight, {WHOLE: pair}).values()), may_be_empty=True)
+    return (
+        {WHOLE: pair}
+        if pairs is None
+        else {part: each for part, each in zip(weight.parts, pairs, strict=True) if each.rank}
+    )

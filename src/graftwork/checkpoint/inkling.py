@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 
 from graftwork.checkpoint.adapter_tensors import AdapterTensors
-from graftwork.checkpoint.factors import Parts, is_blank, joined, split, with_shared_outer, zeros
+from graftwork.checkpoint.factors import Parts, apart, is_blank, joined, split, with_shared_outer, zeros
 from graftwork.checkpoint.peft_config import PeftConfig
 from graftwork.errors import UserError
 from graftwork.nn.adapter import Factors, Site
@@ -44,6 +44,7 @@ def read_native(tensors: AdapterTensors, config: PeftConfig, inventory: Inventor
                 tensors.take(module, "B", (_kept_rows(inventory, weight, height), rank), (height, rank)),
             )
             pairs = [Factors(a, each, alpha) for each in F.pad(b, (0, 0, 0, height - len(b))).chunk(len(pieces))]
+            pairs = apart(pairs) or pairs
         for piece, pair in zip(pieces, pairs, strict=True):
             found.setdefault(piece.projection, {})[piece.part] = pair
     return found
@@ -101,4 +102,4 @@ def _modules(inventory: Inventory) -> dict[str, list[Site]]:
 
 def _kept_rows(inventory: Inventory, weight: Weight, rows: int) -> int:
     """The head's rows past the true vocabulary are padding, whose logits the model cuts off."""
-    return min(rows, inventory.sizes("unpadded_vocab_size", default=rows)) if weight.group == "unembed" else rows
+    return inventory.family.token_count if weight.group == "unembed" else rows

@@ -58,7 +58,7 @@ def merge(
         model = model.decoded()
     roundings = dict(_roundings(model, inventory, quantize))
     sources = {name: name for name in model.tensors}
-    if unties := inventory.is_tied and Site(inventory.naming.head) in adapter:
+    if unties := inventory.is_tied and Site(inventory.head) in adapter:
         sources = _untied(model, inventory)
     updates: dict[str, list[_Update]] = defaultdict(list)
     for name, update in _updates(model, inventory, adapter, sources):
@@ -130,7 +130,7 @@ def _rounded(holding: Holding, is_transposed: bool, tensor: Tensor) -> Tensor:
 
 def _untied(model: StoredModel, inventory: Inventory) -> dict[str, str]:
     """Each tensor to write with the one it is read from. A tied model stores the head, the embedding or both."""
-    names = inventory.embedding, inventory.naming.head
+    names = inventory.embedding, inventory.head
     found = [model.find(name, is_stack=False) for name in names]
     stored = next((each.tensors[0] for each in found if each), None)
     missing = [

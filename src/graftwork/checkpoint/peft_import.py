@@ -126,7 +126,7 @@ def _check_targets(tensors: AdapterTensors, config: PeftConfig, inventory: Inven
 
 def _check_saved_embeddings(tensors: AdapterTensors, inventory: Inventory, read_base: Callable[[str], Tensor]) -> None:
     """With the head among its targets, PEFT also saves the base's head and embedding."""
-    head, embedding = inventory.naming.head, inventory.embedding
+    head, embedding = inventory.head, inventory.embedding
     for name, module in ((f"{head}.base_layer", head), (head, head), (embedding, embedding)):
         if found := tensors.unread.pop(f"{unwrapped(name)}.weight", None):
             key, saved = found

@@ -36,7 +36,7 @@ class _Facts:
         self.file, self.config, self.inventory, self.naming = file, file.config, inventory, inventory.naming
         self.pairs = {Site(name, part): each for name, parts in file.stored.items() for part, each in parts.items()}
         self.stacks = {site: each for site, each in self.pairs.items() if inventory.weights[site.projection].is_stack}
-        self.has_head = self.naming.head in file.stored
+        self.has_head = inventory.head in file.stored
 
     def peft(self) -> Verdict:
         if not self.naming.in_transformers:
@@ -142,7 +142,7 @@ class _Facts:
         if self.has_head and self.inventory.is_tied and config.ensure_weight_tying:
             yield "ensure_weight_tying also adapts the embedding"
         for key in (key for key in self.file.keys if ".lora_" in key and "inkling" not in layouts):
-            own = self.naming.head if within_layer(key)[0] is None else f"{self.naming.trunk}.layers."
+            own = self.inventory.head if within_layer(key)[0] is None else f"{self.inventory.family.trunk_name}.layers."
             is_renamed = self.naming.renames and unwrapped(key).rpartition(".lora_")[0] in self._renamed_modules
             if not key.startswith(KEY_PREFIX + own) or ".default." in key or is_renamed:
                 yield "its keys have other names or another prefix than this model's modules"

@@ -67,7 +67,7 @@ class StoredModel:
     def read(self, name: str) -> Tensor:
         """The embedding or the head, as it is stored. Where they are tied, either stands for both."""
         inventory = self._inventory
-        for each in (name, inventory.embedding, inventory.naming.head)[: 3 if inventory.is_tied else 1]:
+        for each in (name, inventory.embedding, inventory.head)[: 3 if inventory.is_tied else 1]:
             if stored := self.find(each, is_stack=False):
                 return self.tensors[stored.tensors[0]].read()
         raise UserError(f"The weights of {self._model} lack {name}.")
@@ -81,7 +81,7 @@ class StoredModel:
             return kept | older | dict(changes)
 
         config = changed(self._inventory.config)
-        if self._inventory.naming.is_multimodal:
+        if self._inventory.is_multimodal:
             config["text_config"] = changed(config["text_config"])
         (folder / "config.json").write_text(json.dumps(config, indent=2))
 

@@ -7,6 +7,7 @@ from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any
 
+from graftwork.data.channels import channel_roles, channel_text
 from graftwork.data.k3_tags import MARKERS, Tag, as_text, read_tags
 from graftwork.data.tiktoken_files import RANKS_FILE
 from graftwork.data.tiktoken_vocabulary import TiktokenVocabulary
@@ -28,12 +29,12 @@ def uses_tiktoken(folder: Path) -> bool:
 
 def configured_eos_ids(folder: Path) -> list[int]:
     """The ids that generation_config.json and config.json stop on."""
-    ids: list[Any] = []
-    for path in (folder / "generation_config.json", folder / "config.json"):
-        config = read_json(path) if path.is_file() else {}
-        for section in (config, config.get("text_config") or {}):
-            value = section.get("eos_token_id")
-            ids += value if isinstance(value, list) else [value]
+    paths = folder / "generation_config.json", folder / "config.json"
+    configs = [read_json(path) if path.is_file() else {} for path in paths]
+    values = [each.get("eos_token_id") for each in configs]
+    if values == [None, None]:  # beside the outer ones, a text section's may be a default of transformers
+        values = [(configs[1].get("text_config") or {}).get("eos_token_id")]
+    ids = [token for value in values for token in (value if isinstance(value, list) else [value])]
     return [token for token in ids if isinstance(token, int) and token >= 0]
 
 
@@ -48,6 +49,8 @@ class Tokenizer:
         self.eos_ids: tuple[int, ...] = tuple(dict.fromkeys(own + configured_eos_ids(folder)))
         self.spelling = cache(vocabulary.spelling)  # a token's bytes in the middle of a text
         self.writes_tags = all(marker in self.markers for marker in MARKERS)  # as Kimi K3 does
+        self._channel_roles = channel_roles(self.markers)
+        self.rewrites_markers = self.writes_tags or bool(self._channel_roles)  # in the text for people
 
     @property
     def pretrained(self) -> Any:
@@ -72,6 +75,8 @@ class Tokenizer:
         """Without `special`, the text for people and rewards."""
         if self.writes_tags and not special:  # with only their markers dropped, tags would run into the text
             return as_text(self.tags(tokens))
+        if self._channel_roles and not special:
+            return channel_text(tokens, self._channel_roles, self._vocabulary)
         return self._vocabulary.decode(tokens, special)
 
     def tags(self, tokens: Sequence[int]) -> Iterator[str | Tag]:

@@ -128,7 +128,9 @@ class Blueprint:
         """As the config implies. Loading goes by the tensors themselves."""
         scheme, config = self.source.family.quantization_config, self.source.config
         codec = scheme.expected(module) if scheme and ".layers." in module else None
-        return codec or ("bfloat16" if (config.get("dtype") or config.get("torch_dtype")) == "bfloat16" else None)
+        sections = config, config.get("text_config") or {}
+        types = (section.get(key) for section in sections for key in ("dtype", "torch_dtype"))
+        return codec or ("bfloat16" if next(filter(None, types), None) == "bfloat16" else None)
 
     def start_factors(self, site: Site) -> Factors:
         """Whole, so that no layout changes them."""

@@ -8,7 +8,7 @@ from abc import abstractmethod
 from functools import cached_property
 from typing import Any, ClassVar, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, PositiveFloat, PositiveInt, field_validator, model_validator
+from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, PositiveInt, field_validator, model_validator
 
 from graftwork.models.quantization import Scheme
 from graftwork.models.rope import RopeParameters
@@ -27,6 +27,7 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "rope_interleaved": (None, False),
     "is_causal": (None, True),
 }
+_MOST_EXPERTS = 2**14
 _OUTER_FIELDS = ("model_type", "tie_word_embeddings", "quantization_config")  # these hold over a text section's
 
 
@@ -40,7 +41,7 @@ class Family(BaseModel):
     vocab_size: PositiveInt
     hidden_size: PositiveInt
     intermediate_size: PositiveInt
-    num_hidden_layers: PositiveInt
+    num_hidden_layers: int = Field(gt=0, le=1024)
     num_attention_heads: PositiveInt
     num_key_value_heads: PositiveInt | None = None
     hidden_act: str = "silu"
@@ -67,6 +68,8 @@ class Family(BaseModel):
     def _check_sizes(self) -> Self:
         if (moe := self.decoder().moe) and moe.top_k > moe.experts:
             raise ValueError(f"num_experts_per_tok is {moe.top_k}, with only {moe.experts} experts")
+        if moe and moe.experts > _MOST_EXPERTS:
+            raise ValueError(f"there are {moe.experts:,} experts, and at most {_MOST_EXPERTS:,} are supported")
         return self
 
     @classmethod
@@ -81,6 +84,11 @@ class Family(BaseModel):
     def token_count(self) -> int:
         """Ids that the model can give. Further rows of the head only pad it."""
         return self.vocab_size
+
+    @property
+    def trailing_layers(self) -> int:
+        """Of multi-token prediction, which checkpoints number on from the model's own."""
+        return 0
 
     @property
     def activation(self) -> Activation:
@@ -174,7 +182,8 @@ class RotaryFamily(Family):
 
     @cached_property
     def rope(self) -> Rope:
-        if self.rotary_dim % 2 or not self.rotary_dim:
+        is_whole = self.rotated_share is None or self.rotary_dim == self._head_dim  # an odd part takes a column more
+        if not self.rotary_dim or (self.rotary_dim % 2 and is_whole):
             raise ValueError(f"rotary positions need an even share of head_dim, not {self.rotary_dim}")
         return self.rope_parameters.build(self.rotary_dim, self.max_position_embeddings)
 

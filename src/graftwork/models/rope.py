@@ -78,7 +78,7 @@ class RopeParameters(BaseModel):
         if self.truncate:
             first, last = math.floor(first), math.ceil(last)
         first, last = max(first, 0), min(last, head_dim - 1)
-        return ((torch.arange(head_dim // 2) - first) / (last - first or 1e-3)).clamp(0, 1)
+        return ((torch.arange((head_dim + 1) // 2) - first) / (last - first or 1e-3)).clamp(0, 1)
 
     def _yarn_magnitude(self, factor: float) -> float:
         growth = 0.1 * math.log(max(factor, 1))

@@ -1,5 +1,6 @@
 """A model as its config.json describes it, before any weight is fetched."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -34,10 +35,14 @@ class ModelSource:
             )
             raise UserError(f"model={name} is a run's folder. Give {mend}.")
         config = read_json(path)
-        model_type = config.get("model_type")
-        if not isinstance(model_type, str) or model_type not in FAMILIES:
-            raise UserError(f"{path}: model_type {model_type!r} is not supported. These are: {', '.join(FAMILIES)}.")
-        try:
-            return cls(name, folder, config, FAMILIES[model_type].model_validate(config))
-        except ValidationError as error:
-            raise UserError(f"{path}: {describe_error(error)}") from None
+        return cls(name, folder, config, read_family(config, path))
+
+
+def read_family(config: Mapping[str, Any], path: Path) -> Family:
+    model_type = config.get("model_type")
+    if not isinstance(model_type, str) or model_type not in FAMILIES:
+        raise UserError(f"{path}: model_type {model_type!r} is not supported. These are: {', '.join(FAMILIES)}.")
+    try:
+        return FAMILIES[model_type].model_validate(config)
+    except ValidationError as error:
+        raise UserError(f"{path}: {describe_error(error)}") from None

@@ -55,6 +55,7 @@ class SigmoidExperts(Family):
     n_group: GroupCount = 1
     topk_group: PositiveInt = 1
     routed_scaling_factor: float = 2.5
+    num_nextn_predict_layers: NonNegativeInt = 1
 
     @model_validator(mode="after")
     def _check_groups(self) -> Self:
@@ -64,6 +65,10 @@ class SigmoidExperts(Family):
                 "n_group (num_expert_group) should give equal groups of 2 or more, and topk_group enough to choose from"
             )
         return self
+
+    @property
+    def trailing_layers(self) -> int:
+        return self.num_nextn_predict_layers
 
     def feed_forward(self, layer: int) -> MlpSpec | MoeSpec:
         is_dense = self.is_type("mlp_layer_types", layer, "dense", otherwise=layer < self.first_k_dense_replace)

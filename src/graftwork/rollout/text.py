@@ -27,7 +27,7 @@ class TextRules:
         # A token is at least a byte. A few more give the decoder its context.
         reach = max(len(stop.encode()) for stop in self.stop_strings) + 4
         tail = self.tokenizer.decode(tokens[-reach:])
-        if not self.tokenizer.writes_tags:
+        if not self.tokenizer.rewrites_markers:
             return any(stop in tail for stop in self.stop_strings)
         # Tags read differently in `text`, so only a stop string that spells a marker is looked for in the raw tail.
         if any(stop in tail for stop in self.stop_strings if "<|" in stop):

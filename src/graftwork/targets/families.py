@@ -4,9 +4,8 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple
 
-from graftwork.targets import layers
-from graftwork.targets.sizes import Sizes
-from graftwork.targets.weight import Group, Weight
+from graftwork.targets import towers
+from graftwork.targets.weight import Group
 
 Layout = Literal["per_expert", "fused", "shared_outer", "inkling"]
 
@@ -24,19 +23,15 @@ class Stored(NamedTuple):
 
 @dataclass(frozen=True)
 class Naming:
-    layer: Callable[[Sizes, int], Iterable[Weight]]
     auto_layout: Layout = "fused"  # the one that PEFT loads exactly, and that most servers take
     # The end of a weight's name -> the ends of its tensors' names, where they differ.
     stored: Mapping[str, Stored] = field(default_factory=dict)
     renames: Mapping[str, str] = field(default_factory=dict)  # of any part of a name, in checkpoints
     resaved: tuple[str, str] | None = None  # a further rename, in checkpoints that transformers wrote
     expert_leaves: tuple[str, ...] = HF_LEAVES  # of gate, up and down, where each expert has its own tensors
-    trunk: str = "model"
-    head: str = "lm_head"
-    is_multimodal: bool = False
-    towers: Callable[[Sizes], Iterable[str]] = lambda vision: ()
+    towers: Callable[[int], Iterable[str]] = lambda layers: ()
+    ungrouped: tuple[str, ...] = ()  # the ends of projections' names that are in no group
     skipped: Mapping[str, str] = field(default_factory=dict)  # the start of a tensor that is not loaded -> its part
-    has_trailing_mtp: bool = False  # layers of multi-token prediction are numbered on from the model's
     padded: Mapping[str, int] = field(default_factory=dict)  # a vector's name -> the multiple that zeros fill it up to
     default_groups: tuple[Group, ...] = ("attn", "mlp")
     in_transformers: bool = True  # if not, its names are the checkpoint's, with a module an expert
@@ -56,9 +51,8 @@ def _split(gate: str, up: str, down: str) -> dict[str, Stored]:
     }
 
 
-def _multimodal(text: Naming, towers: Callable[[Sizes], Iterable[str]]) -> Naming:
-    skipped = _TOWERS | dict(text.skipped)
-    return replace(text, trunk="model.language_model", is_multimodal=True, towers=towers, skipped=skipped)
+def _multimodal(text: Naming, tower: Callable[[int], Iterable[str]]) -> Naming:
+    return replace(text, towers=tower, skipped=_TOWERS | dict(text.skipped))
 
 
 _TOWERS = {
@@ -68,7 +62,7 @@ _TOWERS = {
 }
 _MTP = dict.fromkeys(("mtp.", "model.mtp."), MTP)
 _SPLIT = _split(*HF_LEAVES)
-_QWEN3_5, _QWEN3_5_MOE = Naming(layers.qwen3_5, skipped=_MTP), Naming(layers.qwen3_5_moe, stored=_SPLIT, skipped=_MTP)
+_QWEN3_5, _QWEN3_5_MOE = Naming(skipped=_MTP), Naming(stored=_SPLIT, skipped=_MTP)
 _AS_IN_MULTIMODAL = "model.", "model.language_model."
 _GRANITE = {
     "experts.gate_up_proj": Stored(("input_linear.weight",)),
@@ -86,6 +80,11 @@ _KIMI_LINEAR_RENAMES = {
     "forget_gate.": "",
     **{f"mlp.{each}": f"block_sparse_moe.{each}" for each in ("experts", "shared_", "gate.")},
 }
+# What its reference recipes leave alone.
+_K3_UNGROUPED = (
+    *(f"self_attn.{each}_proj" for each in ("q", "k", "v", "b", "g", "q_b", "kv_b", "f_a", "f_b", "g_a", "g_b")),
+    *("routed_expert_down_proj", "routed_expert_up_proj"),
+)
 INKLING_ATTENTION = {"q_proj": "wq_du", "k_proj": "wk_dv", "v_proj": "wv_dv", "r_proj": "wr_du", "o_proj": "wo_ud"}
 _INKLING = {
     **{f"self_attn.{leaf}": Stored((f"attn.{own}.weight",)) for leaf, own in INKLING_ATTENTION.items()},
@@ -110,27 +109,26 @@ _INKLING_RENAMES = {
     "post_attention_layernorm": "mlp_norm",
     "e_score_correction_bias": "bias",
 }
-_INKLING_TEXT = Naming(layers.inkling, skipped=_MTP, default_groups=("attn", "mlp", "unembed"), has_inkling_layout=True)
+_INKLING_TEXT = Naming(skipped=_MTP, default_groups=("attn", "mlp", "unembed"), has_inkling_layout=True)
 
 NAMINGS = {
-    **dict.fromkeys(("llama", "mistral", "qwen2", "qwen3"), Naming(layers.dense)),
-    "qwen3_moe": Naming(layers.qwen3_moe, "per_expert", _SPLIT),
-    "granitemoe": Naming(layers.granitemoe, stored=_GRANITE, has_megatron_names=False),
-    "gpt_oss": Naming(layers.gpt_oss, stored=_GPT_OSS),
-    "qwen3_next": Naming(layers.qwen3_next, "per_expert", _SPLIT, skipped=_MTP),
+    **dict.fromkeys(("llama", "mistral", "qwen2", "qwen3"), Naming()),
+    "qwen3_moe": Naming("per_expert", _SPLIT),
+    "granitemoe": Naming(stored=_GRANITE, has_megatron_names=False),
+    "gpt_oss": Naming(stored=_GPT_OSS),
+    "qwen3_next": Naming("per_expert", _SPLIT, skipped=_MTP),
     "qwen3_5_text": replace(_QWEN3_5, resaved=_AS_IN_MULTIMODAL),
-    "qwen3_5": _multimodal(_QWEN3_5, layers.qwen_towers),
+    "qwen3_5": _multimodal(_QWEN3_5, towers.qwen),
     "qwen3_5_moe_text": replace(_QWEN3_5_MOE, resaved=_AS_IN_MULTIMODAL),
-    "qwen3_5_moe": _multimodal(_QWEN3_5_MOE, layers.qwen_towers),
-    "deepseek_v3": Naming(layers.deepseek_v3, "per_expert", _SPLIT, has_trailing_mtp=True),
+    "qwen3_5_moe": _multimodal(_QWEN3_5_MOE, towers.qwen),
+    "deepseek_v3": Naming("per_expert", _SPLIT),
     "kimi_k25": _multimodal(
-        Naming(layers.deepseek_v3, stored=_SPLIT, renames=_KIMI_K25_RENAMES, resaved=(".layers.", ".blocks.")),
-        layers.kimi_towers,
+        Naming(stored=_SPLIT, renames=_KIMI_K25_RENAMES, resaved=(".layers.", ".blocks.")),
+        towers.kimi,
     ),
-    "glm4_moe": Naming(layers.glm4_moe, "per_expert", _SPLIT, has_trailing_mtp=True),
-    "glm_moe_dsa": Naming(layers.glm_moe_dsa, "per_expert", _SPLIT, has_trailing_mtp=True),
+    "glm4_moe": Naming("per_expert", _SPLIT),
+    "glm_moe_dsa": Naming("per_expert", _SPLIT),
     "kimi_linear": Naming(
-        layers.kimi_linear,
         stored=_KIMI,
         renames=_KIMI_LINEAR_RENAMES,
         resaved=(".mlp.", ".block_sparse_moe."),
@@ -138,17 +136,12 @@ NAMINGS = {
         has_megatron_names=False,
     ),
     "inkling_text": _INKLING_TEXT,
-    "inkling_mm_model": _multimodal(
-        replace(_INKLING_TEXT, stored=_INKLING, renames=_INKLING_RENAMES), layers.inkling_towers
-    ),
+    "inkling_mm_model": _multimodal(replace(_INKLING_TEXT, stored=_INKLING, renames=_INKLING_RENAMES), towers.inkling),
     "kimi_k3": Naming(
-        layers.kimi_k3,
         "per_expert",
         _KIMI,
         expert_leaves=NUMBERED_LEAVES,
-        trunk="language_model.model",
-        head="language_model.lm_head",
-        is_multimodal=True,
+        ungrouped=_K3_UNGROUPED,
         skipped=_TOWERS,
         padded={"A_log": 128},
         in_transformers=False,

@@ -8,16 +8,21 @@ from typing import Any, Self
 
 from pydantic import TypeAdapter, ValidationError
 
+from graftwork.config.parse import describe_error
 from graftwork.errors import UserError
 from graftwork.hub import locate, read_json
-from graftwork.models.families import FAMILIES
 from graftwork.models.quantization import Scheme
+from graftwork.models.source import read_family
 from graftwork.nn.adapter import Site
 from graftwork.targets.families import HF_LEAVES, MTP, NAMINGS, Stored
-from graftwork.targets.sizes import Sizes
+from graftwork.targets.layers import text_weights
+from graftwork.targets.towers import VisionConfig
 from graftwork.targets.weight import Weight
 
 _WRAPPERS = re.compile(r"^((base_model|model|language_model|llm)\.)*")
+_SHAPELESS = re.compile(
+    r"quantization_config|rope_\w+|partial_rotary_factor|hidden_act|is_causal|scoring_func|topk_method"
+)
 _LAYER = re.compile(r"(?:^|\.)layers\.(\d+)\.(.*)")
 
 
@@ -34,23 +39,17 @@ def within_layer(name: str) -> tuple[int | None, str]:
 
 class Inventory:
     def __init__(self, config: Mapping[str, Any], path: Path) -> None:
-        self.model_type, self.config, self.path = config.get("model_type"), config, path
-        if not isinstance(self.model_type, str) or self.model_type not in NAMINGS:
-            raise UserError(f"{path}: model_type {self.model_type!r} is not known. These are: {', '.join(NAMINGS)}.")
-        self.naming = naming = NAMINGS[self.model_type]
-        whole = Sizes(config, str(path))
-        text = whole.section("text_config") if naming.is_multimodal else whole
-        self.sizes = sizes = Sizes({**_defaults(self.model_type, text.fields), **text.fields}, text.origin)
-        weights = [
-            each._replace(name=f"{naming.trunk}.layers.{index}.{each.name}")
-            for index in range(sizes("num_hidden_layers"))
-            for each in naming.layer(sizes, index)
-        ]
-        weights.append(Weight(naming.head, (sizes("vocab_size"), sizes.hidden), "unembed"))
-        weights += [Weight(name, (), kind="tower") for name in naming.towers(whole.section("vision_config"))]
-        self.weights = {each.name: each for each in weights}
-        self.embedding = f"{naming.trunk}.embed_tokens"
-        self.is_tied = bool(config.get("tie_word_embeddings", sizes.fields.get("tie_word_embeddings")))
+        self.config, self.path, self.family = config, path, read_family(_shapes_alone(config), path)
+        self.model_type, spec = self.family.model_type, self.family.decoder()
+        self.naming, self.is_multimodal = NAMINGS[self.model_type], self.family.text_section is not None
+        try:
+            vision = VisionConfig.model_validate(config.get("vision_config") or {})
+        except ValidationError as error:
+            raise UserError(f"{path}, in vision_config: {describe_error(error)}") from None
+        towers = (Weight(name, (), kind="tower") for name in self.naming.towers(vision.layers))
+        self.weights = {each.name: each for each in (*text_weights(spec, self.naming.ungrouped), *towers)}
+        self.embedding, self.head, self.is_tied = f"{spec.trunk_name}.embed_tokens", spec.head_name, spec.tied
+        self.top_k = spec.moe.top_k if spec.moe else 0
 
     @classmethod
     def open(cls, model: str) -> Self:
@@ -59,7 +58,8 @@ class Inventory:
 
     @property
     def quantization_config(self) -> Any:
-        return self.config.get("quantization_config") or self.sizes.fields.get("quantization_config")
+        text = self.config["text_config"] if self.is_multimodal else {}
+        return self.config.get("quantization_config") or text.get("quantization_config")
 
     @cached_property
     def scheme(self) -> Scheme | None:
@@ -69,16 +69,11 @@ class Inventory:
         except ValidationError:
             return None
 
-    @property
-    def top_k(self) -> int:
-        return self.sizes("num_experts_per_tok", "num_experts_per_token")
-
     def skipped_part(self, tensor: str, layers: int) -> str | None:
         """What a tensor belongs to, if not to a text model of so many layers."""
         if part := next((part for start, part in self.naming.skipped.items() if tensor.startswith(start)), None):
             return part
-        further = self.sizes("num_nextn_predict_layers", "num_mtp_layers", default=1) * self.naming.has_trailing_mtp
-        return MTP if within_layer(tensor)[0] in range(layers, layers + further) else None
+        return MTP if within_layer(tensor)[0] in range(layers, layers + self.family.trailing_layers) else None
 
     def expert_leaf(self, site: Site) -> str:
         """What a part of a stack is called where each expert has its own tensors."""
@@ -99,10 +94,10 @@ class Inventory:
         return usual if usual[0].tensors == own.tensors else [*usual, own]
 
 
-def _defaults(model_type: str, given: Mapping[str, Any]) -> dict[str, Any]:
-    """The decoder's own, so that both read a config alike, for the fields that are given in no spelling."""
+def _shapes_alone(config: Mapping[str, Any]) -> dict[str, Any]:
+    """So that the adapter tools also take a model whose maths or quantisation the decoder refuses."""
     return {
-        name: each.default
-        for name, each in FAMILIES[model_type].model_fields.items()
-        if not each.is_required() and not given.keys() & getattr(each.validation_alias, "choices", ())
+        key: _shapes_alone(value) if key == "text_config" and isinstance(value, dict) else value
+        for key, value in config.items()
+        if not _SHAPELESS.fullmatch(key)
     }

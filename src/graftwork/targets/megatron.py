@@ -97,7 +97,7 @@ def _path(inventory: Inventory, piece: Site, leaf: str) -> str:
         if layer is None
         else [f"decoder.layers.{layer}", *(_BLOCKS.get(each, each) for each in rest.split(".")[:-1])]
     )
-    return ".".join(["language_model"] * inventory.naming.is_multimodal + [*blocks, leaf])
+    return ".".join(["language_model"] * inventory.is_multimodal + [*blocks, leaf])
 
 
 def _check_k3(inventory: Inventory, pieces: set[Site]) -> None:

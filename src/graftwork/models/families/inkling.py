@@ -46,6 +46,13 @@ class InklingText(Family):
     shared_expert_sink: Literal[True] = True
     norm_after_topk: Literal[True] = True
     gate_activation: Literal["sigmoid"] = "sigmoid"
+    use_gate_bias: Literal[True] = True
+    use_global_scale: Literal[True] = True
+    use_embed_norm: Literal[True] = True
+    use_sconv: Literal[True] = True
+    q_bias: Literal[False] = False
+    o_bias: Literal[False] = False
+    final_logit_softcapping: None = None
 
     @property
     def token_count(self) -> int:

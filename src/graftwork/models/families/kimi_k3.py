@@ -18,7 +18,7 @@ class KimiK3(KimiLinear):
     trunk_name: ClassVar[str] = "language_model.model"
     head_name: ClassVar[str] = "language_model.lm_head"
 
-    hidden_act: Literal["situ"]  # type: ignore[assignment]
+    hidden_act: Literal["situ"] = "situ"  # type: ignore[assignment]
     activation_situ_beta: PositiveFloat
     activation_situ_linear_beta: PositiveFloat
     attn_res_block_size: PositiveInt

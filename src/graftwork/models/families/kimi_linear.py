@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from pydantic import BaseModel, NegativeFloat, PositiveFloat, PositiveInt
+from pydantic import BaseModel, NegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from graftwork.models.traits import Context, LatentHeads, SigmoidExperts
 from graftwork.nn.delta_attention import DeltaAttentionSpec
@@ -27,6 +27,7 @@ class KimiLinear(LatentHeads, SigmoidExperts):
     mla_use_nope: Literal[True] = True
     moe_intermediate_size: PositiveInt = 1024
     routed_scaling_factor: float = 2.446
+    num_nextn_predict_layers: NonNegativeInt = 0
 
     layer_types: list[Literal["full_attention", "linear_attention"]] | None = None
     linear_attn_config: LinearAttentionConfig | None = None
