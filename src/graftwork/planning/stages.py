@@ -23,7 +23,9 @@ from graftwork.rollout.cache import Capacity
 
 # Python and the libraries, as measured; and an allowance for CUDA's context and the collectives' buffers.
 _PROCESS_BYTES = {"cpu": 450 * 2**20, "cuda": 2 * 2**30}
-_STRANDED = 0.2  # of what a recomputed layer frees, the share that malloc does not use again, as measured
+_STRANDED = (
+    0.4  # of what a layer frees between tensors that it keeps, the share that malloc does not use again, as measured
+)
 _SPAN_TENSORS = 50  # the size of q that a span of the delta rule holds during its backward pass
 _SCORE_TENSORS = 6  # the size of a block's scores that scored attention holds during its backward pass
 
@@ -115,7 +117,7 @@ class Estimator:
             is_lowest = number == 0 and not kept
             whole, own = (self._kept(part).layer(index, each, is_lowest) * tokens for each in ("none", recompute))
             kept += own + part.cast * (recompute == "none")
-            freed += whole - own
+            freed += whole - own + self._passing(spec.layers[index], part) * (recompute == "none")
             again = (whole - own + part.cast) * (recompute != "none")
             transient = max(transient, again + whole / 2 + self._span(spec.layers[index]))
         received, passed = self._crossing(layers)
@@ -128,6 +130,14 @@ class Estimator:
         # 1F1B fills the pipeline before its first backward pass. Each micro-batch has buffers to receive into.
         in_flight, buffers = min(self.degrees.pp - number, work.micro_batches), work.micro_batches * (received + passed)
         return in_flight * (kept + tokens * (received + passed)) + tokens * buffers, transient
+
+    def _passing(self, layer: LayerSpec, part: Part) -> float:
+        """The large tensors of an MoE block that no backward pass keeps: a widened stack, and rows on their way."""
+        if not isinstance(block := layer.feed_forward, MoeSpec):
+            return 0
+        rows = self.work.micro_batch_tokens * block.top_k * (self.degrees.dispatch > 1)
+        width = (block.latent or self.blueprint.decoder.spec.hidden) * self.runtime.dtype.itemsize
+        return part.widened * (self.runtime.experts == "torch_mm") + 2 * rows * width
 
     def _kept(self, part: Part) -> Kept:
         blueprint, drops = self.blueprint, bool(self.blueprint.settings.lora.dropout)
