@@ -1,8 +1,11 @@
 """Cuts clients' training calls into passes, which small calls share and long ones take in turns."""
 
+import math
+import time
 from collections import deque
 from collections.abc import Sequence
 from concurrent.futures import Future
+from itertools import accumulate, chain
 
 from graftwork.batch.packing import Packer
 from graftwork.engine.blueprint import Blueprint
@@ -11,10 +14,12 @@ from graftwork.errors import UserError
 from graftwork.server.metrics import Metrics
 from graftwork.server.ranks import Ranks
 
+_PATIENCE = 0.3  # of the last pass's time, for which the next waits for recent clients to come back
+
 
 class _Call:
     def __init__(self, data: Sequence[Datum], backward: bool, future: Future[list[Scored]], packer: Packer) -> None:
-        self.data, self.backward, self.future = data, backward, future
+        self.data, self.backward, self.future, self.slot = data, backward, future, data[0].query.slot
         order = sorted(range(len(data)), key=lambda index: data[index].query.tokens.tobytes())  # to share prefixes
         self.left = deque(zip(order, packer.costs([data[index].query for index in order]), strict=True))
         self.scored: dict[int, Scored] = {}
@@ -25,10 +30,20 @@ class TrainingQueue:
         self._ranks, self._metrics, self._device = ranks, metrics, blueprint.runtime.device
         self._budget = blueprint.micro_batch_tokens * blueprint.degrees.dp
         self._calls: deque[_Call] = deque()
+        self._recent: deque[set[str]] = deque(maxlen=2)  # the slots of the last passes
+        self._deadline = 0.0
 
     @property
-    def busy(self) -> bool:
-        return bool(self._calls)
+    def due_in(self) -> float:
+        """Seconds until the next pass. Without the wait, small clients fall out of step and take turns for ever."""
+        if not self._calls:
+            return math.inf
+        if (left := self._deadline - time.monotonic()) <= 0 or {each.slot for each in self._calls}.issuperset(
+            chain.from_iterable(self._recent)
+        ):
+            return 0
+        tokens = accumulate(cost.alone for call in self._calls for _, cost in call.left)
+        return 0 if any(total >= self._budget for total in tokens) else left
 
     def add(self, data: Sequence[Datum], backward: bool, future: Future[list[Scored]]) -> None:
         """The data are all of one slot."""
@@ -37,12 +52,15 @@ class TrainingQueue:
     def run_pass(self) -> None:
         backward, taken = self._calls[0].backward, self._take()
         data = [call.data[index] for call, indices in taken.items() for index in indices]
+        start = time.monotonic()
         try:
             results = iter(self._ranks.run(Host.run, data, backward))
         except self._ranks.survivable as error:
             for call in taken:
                 call.future.set_exception(error)
             return
+        self._recent.append({call.slot for call in taken})
+        self._deadline = start + (1 + _PATIENCE) * (time.monotonic() - start)
         self._metrics.shared.labels("training").observe(len(taken))
         self._metrics.tokens.labels("trained" if backward else "scored").inc(
             sum(len(each.query.tokens) for each in data)

@@ -68,7 +68,7 @@ class Worker:
         owed = 0.0  # to sampling, in seconds
         while is_wanted():
             self._read_inbox()
-            if self._training.busy and (owed <= 0 or not self._sampling.busy):
+            if not self._training.due_in and (owed <= 0 or not self._sampling.busy):
                 owed = self._timed("training", self._training.run_pass)
             elif self._sampling.busy:
                 owed -= self._timed("sampling", self._step)
@@ -76,9 +76,9 @@ class Worker:
                 self._ranks.keep_waiting()
 
     def _read_inbox(self) -> None:
-        if not (self._training.busy or self._sampling.busy):
+        if not self._sampling.busy and (wait := min(self._training.due_in, _IDLE_SECONDS)):
             with suppress(Empty):
-                self._inbox.get(timeout=_IDLE_SECONDS)()
+                self._inbox.get(timeout=wait)()
         for _ in range(self._inbox.qsize()):
             self._inbox.get()()
 
