@@ -188,3 +188,11 @@ def test_mistakes_are_named(model, tmp_path):
         tiny.edit_json(stored / "config.json", quantization_config={"quant_method": "fp8"} | scheme)
         with pytest.raises(UserError, match=named):
             tiny.engine(stored)
+
+
+def test_narrow_experts_of_an_unaligned_width_train_on_the_grouped_kernel(model):
+    folder = model("qwen3_moe", moe_intermediate_size=11)
+    grouped, looped = (
+        tiny.randomized(tiny.engine(folder, quantize="nf4", moe={"experts": each})) for each in ("torch_mm", "loop")
+    )
+    tiny.assert_close(tiny.gradients(grouped, tiny.examples()), tiny.gradients(looped, tiny.examples()))

@@ -120,7 +120,8 @@ def _compact_product(x: Tensor, weight: Compact, routes: Routes, kernel: Grouped
         return matrices.mT if backward else matrices
 
     if kernel == "torch_mm":
-        return grouped_linear(x, turned(weight.widened()), routes, kernel)
+        y = grouped_linear(x, turned(weight.widened()), routes, kernel)
+        return y.clone() if y._is_view() else y  # a custom function's view cannot take an update in place
     y = x.new_empty(len(x), weight.shape[2 if backward else 1])
     for expert, (rows, out) in enumerate(zip(x.split(routes.sizes), y.split(routes.sizes), strict=True)):
         if len(rows):
