@@ -111,6 +111,8 @@ def unsettled(model):
     for name, each in model.named_parameters():
         if each.ndim == 1 or name.endswith("_bias"):
             each.add_(torch.randn_like(each), alpha=0.3)
+        if name.endswith("linear_attn.A_log"):  # as it starts, a state is forgotten within a token
+            each.sub_(3)
     for bias in (each for name, each in model.named_buffers() if name.endswith("e_score_correction_bias")):
         bias.normal_(std=0.1)
     return model

@@ -138,8 +138,8 @@ def test_packed_examples_do_not_leak(model, family):
 def test_a_shared_prompt_gives_the_gradients_of_rows_apart(model, family, settings):
     batch, lora = tiny.examples(prefix=18), {"targets": "*", "rank": 3, "dropout": 0.1 * ("kernels" in settings)}
     experts = {} if family in DENSE else {"moe": {"experts": "torch_mm"}}
-    apart = tiny.randomized(tiny.engine(model(family), lora=lora, train={"micro_batch_tokens": 1}, **experts))
-    shared = tiny.randomized(tiny.engine(model(family), lora=lora, **settings))
+    apart = tiny.randomized(tiny.engine(model(family, **STEADY), lora=lora, train={"micro_batch_tokens": 1}, **experts))
+    shared = tiny.randomized(tiny.engine(model(family, **STEADY), lora=lora, **settings))
     tiny.assert_close(tiny.gradients(shared, batch), tiny.gradients(apart, batch))
 
 
