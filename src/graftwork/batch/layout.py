@@ -6,6 +6,7 @@ from functools import cached_property
 from itertools import accumulate, pairwise
 from typing import Any, NamedTuple, Self, TypeVar
 
+import torch
 from torch import Tensor
 
 Result = TypeVar("Result")
@@ -99,6 +100,16 @@ class DecodeBlock(NamedTuple):
     distances: Tensor  # [B, P + C] from the new token back to each of those slots; negative at padding
     grid: Tensor  # [G * N] the sample in each cell
     cells: Tensor  # [B] the cell of each sample
+
+    @property
+    def prompts(self) -> Tensor:
+        """[B] each sample's row of the grid."""
+        return self.cells // (len(self.grid) // len(self.prompt_slots))
+
+    @property
+    def slots(self) -> Tensor:
+        """[B, P + C] each sample's path, in the order of `distances`."""
+        return torch.cat([self.prompt_slots[self.prompts], self.own_slots], dim=1)
 
 
 # What one sequence carries, by recurrent module. A shallow copy forks it, since the tensors are never written to.

@@ -15,7 +15,7 @@ from graftwork.ops.grouped import Routes, grouped_linear
 from graftwork.ops.low_rank import Adapted, LowRankTerm
 from graftwork.ops.mixed import Updates, add_mixed_updates
 from graftwork.ops.norm import rms_norm
-from graftwork.ops.paths import Paths, cached_paths
+from graftwork.ops.paths import Paths, prefill_paths
 from graftwork.ops.rotary import rotate
 from graftwork.ops.runtime import GroupedKernel
 from graftwork.ops.streamed_experts import streamed_experts
@@ -74,7 +74,7 @@ class Kernels:
         cached, outputs = write_cache(k, v, cache, layer), []
         prefilled, *decoded = (q[rows] for rows in cache.rows)
         if cache.prefills:
-            paths = cache.shared("prefills", lambda: cached_paths(cache.prefills, ()))
+            paths = prefill_paths(cache)
             outputs.append(self.prefill_attention(prefilled, *cached, paths, scale, window))
         for queries, block in zip(decoded, cache.decodes, strict=True):
             outputs.append(self.decode_attention(queries, *cached, block, scale, window))

@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from graftwork.batch.layout import DecodeBlock, Prefill, Segment
+from graftwork.batch.layout import CacheUse, DecodeBlock, Prefill, Segment
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,14 +35,17 @@ def tree_paths(segments: Sequence[Segment], device: torch.device) -> Paths:
     return Paths(queries, lengths, np.array(roots), torch.from_numpy(np.concatenate(paths)).to(device))
 
 
+def prefill_paths(cache: CacheUse) -> Paths:
+    return cache.shared("prefills", lambda: cached_paths(cache.prefills, ()))
+
+
 def cached_paths(prefills: Sequence[Prefill], decodes: Sequence[DecodeBlock]) -> Paths:
     """Reads the decode blocks on the host."""
     queries, steps = [each.length for each in prefills], [each.path for each in prefills]
     lengths, families = [len(each) for each in steps], list(range(len(steps)))
     for block in decodes:
-        prompts = block.cells // (len(block.grid) // len(block.prompt_slots))
-        is_real = block.distances >= 0
-        steps.append(torch.cat([block.prompt_slots[prompts], block.own_slots], dim=1)[is_real])
+        prompts, is_real = block.prompts, block.distances >= 0
+        steps.append(block.slots[is_real])
         families += (prompts + len(queries)).tolist()
         queries, lengths = queries + [1] * len(prompts), lengths + is_real.sum(1).tolist()
     return Paths(np.array(queries), np.array(lengths), np.array(families), torch.cat(steps))

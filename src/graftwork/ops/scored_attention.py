@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 from graftwork.batch.layout import CacheUse, Segment
 from graftwork.ops.cached_attention import decode_attention, write_cache
-from graftwork.ops.paths import Paths, cached_paths, tree_paths
+from graftwork.ops.paths import Paths, prefill_paths, tree_paths
 from graftwork.ops.scoring import Scoring, distances_of_last
 
 BLOCK_SCORES, MOST_ROWS = 2**25, 128
@@ -28,7 +28,7 @@ def scored_cached_attention(
 ) -> Tensor:
     cached, (prefilled, *decoded), outputs = write_cache(k, v, cache, layer), cache.rows, []
     if cache.prefills:
-        paths = cache.shared("prefills", lambda: cached_paths(cache.prefills, ()))
+        paths = prefill_paths(cache)
         keys, values = (each.transpose(0, 1) for each in cached)
         outputs.append(_along(q[prefilled], keys, values, paths, scale, window, scoring.at(prefilled)))
     for rows, block in zip(decoded, cache.decodes, strict=True):

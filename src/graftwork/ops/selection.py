@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from graftwork.batch.layout import CacheUse, Segment
-from graftwork.ops.paths import Paths, cached_paths, tree_paths
+from graftwork.ops.paths import Paths, prefill_paths, tree_paths
 from graftwork.ops.scored_attention import block_rows
 from graftwork.ops.scoring import distances_of_last
 
@@ -29,10 +29,9 @@ def select(q: Tensor, weights: Tensor, keys: Tensor, context: Sequence[Segment] 
         return torch.cat(list(_along(q, weights, keys, tree_paths(tuple(context), q.device), count)))
     found, (_, *decoded) = list[Tensor](), context.rows
     if context.prefills:
-        found += _along(q, weights, keys, context.shared("prefills", lambda: cached_paths(context.prefills, ())), count)
+        found += _along(q, weights, keys, prefill_paths(context), count)
     for rows, block in zip(decoded, context.decodes, strict=True):
-        prompts = block.cells // (len(block.grid) // len(block.prompt_slots))
-        slots, height = torch.cat([block.prompt_slots[prompts], block.own_slots], dim=1), q.shape[1] + q.shape[2]
+        slots, height = block.slots, q.shape[1] + q.shape[2]
         parts = (
             each.split(block_rows(height, slots.shape[1])) for each in (q[rows], weights[rows], slots, block.distances)
         )

@@ -23,9 +23,8 @@ from graftwork.rollout.cache import Capacity
 
 # Python and the libraries, as measured; and an allowance for CUDA's context and the collectives' buffers.
 _PROCESS_BYTES = {"cpu": 450 * 2**20, "cuda": 2 * 2**30}
-_STRANDED = (
-    0.4  # of what a layer frees between tensors that it keeps, the share that malloc does not use again, as measured
-)
+# Of what a layer frees between tensors that it keeps, the share that malloc does not use again, as measured.
+_STRANDED = 0.4
 _SPAN_TENSORS = 50  # the size of q that a span of the delta rule holds during its backward pass
 _SCORE_TENSORS = 6  # the size of a block's scores that scored attention holds during its backward pass
 
