@@ -14,6 +14,7 @@ from graftwork.checkpoint.hf_checkpoint import write_index
 from graftwork.checkpoint.tensor_files import write_tensors
 from graftwork.checkpoint.weight_mapping import _slices
 from graftwork.engine.model_config import ModelConfig
+from graftwork.kernels.quantization import MXFP4
 from graftwork.layers.linear import GroupedLinear
 
 _QWEN = {"dtype": "bfloat16", "rope_theta": 1e6, "max_position_embeddings": 32768, "tie_word_embeddings": False}
@@ -97,14 +98,22 @@ def random_config(config: dict[str, Any], folder: Path, **settings: Any) -> Mode
     return ModelConfig(load_settings(model=folder, **settings))
 
 
-def write_random_checkpoint(config: dict[str, Any], folder: Path) -> None:
-    """Writes bf16 safetensors shards and their index, with the names and shapes of a released checkpoint."""
+def write_random_checkpoint(config: dict[str, Any], folder: Path, mxfp4: bool = False) -> None:
+    """Writes bf16 safetensors shards and their index, with the names and shapes of a released checkpoint.
+
+    With `mxfp4`, the experts are in that format, as compressed-tensors stores it.
+    """
+    if mxfp4:
+        config = config | {
+            "quantization_config": {"quant_method": "compressed-tensors", "format": "mxfp4-pack-quantized"}
+        }
     folder.mkdir(exist_ok=True)
     shapes = _stored_shapes(random_config(config, folder, device="cpu", kernels="torch"))
+    packed = {name for name in shapes if mxfp4 and ".experts." in name}
     shard_of, total = {}, 0
     for name, shape in shapes.items():
         shard_of[name] = f"model-{total // _SHARD_BYTES:05}.safetensors"
-        total += 2 * math.prod(shape)
+        total += math.prod(shape) * 17 // 32 if name in packed else 2 * math.prod(shape)
     if total > (free := shutil.disk_usage(folder).free):
         raise OSError(f"The weights need {total / 1e9:.0f} GB, and {free / 1e9:.0f} are free. Give another --scratch.")
 
@@ -120,9 +129,21 @@ def write_random_checkpoint(config: dict[str, Any], folder: Path) -> None:
         # A large embedding keeps tokens apart through the layers, so that routing stays spread.
         return window * (1 if "embed_tokens" in name else 0.02)
 
+    def draw_packed(name: str) -> dict[str, torch.Tensor]:
+        """Quantizing every expert would take minutes too, so each has random groups of one quantized draw."""
+        height, groups = shapes[name][0], shapes[name][1] // MXFP4.group_size
+        chosen = torch.randint(len(codes), (height * groups,), generator=generator)
+        return {f"{name}_packed": codes[chosen].view(height, -1), f"{name}_scale": scales[chosen].view(height, -1)}
+
+    codes, scales = MXFP4.quantize(0.02 * torch.randn(2**12, MXFP4.group_size, generator=generator))
+    weight_map: dict[str, str] = {}
     for shard, names in groupby(shard_of, shard_of.get):
-        write_tensors(folder / shard, {name: draw(name) for name in names})
-    write_index(folder, shard_of, total)
+        tensors: dict[str, torch.Tensor] = {}
+        for name in names:
+            tensors |= draw_packed(name) if name in packed else {name: draw(name)}
+        write_tensors(folder / shard, tensors)
+        weight_map |= dict.fromkeys(tensors, shard)
+    write_index(folder, weight_map, total)
 
 
 def _stored_shapes(config: ModelConfig) -> dict[str, tuple[int, ...]]:

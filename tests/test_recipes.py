@@ -42,6 +42,11 @@ MODELS = {
     ),
     "Qwen/Qwen3-8B": (_config("qwen3", 151936, 4096, 12288, 36, 32, 8), 8_190_735_360),
     "Qwen/Qwen3-30B-A3B": (_config("qwen3_moe", 151936, 2048, 6144, 48, 32, 4, head_dim=128), 30_532_122_624),
+    "Qwen/Qwen3-235B-A22B-FP8": (
+        _config("qwen3_moe", 151936, 4096, 12288, 94, 64, 4, head_dim=128, moe_intermediate_size=1536)
+        | {"quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]}},
+        235_093_634_560,
+    ),
     "moonshotai/Kimi-K3": (kimi_k3.config(**kimi_k3.RELEASED), 2_779_484_476_000),
 }
 # Where a model differs from the defaults of its config in transformers, which is then the judge of its size.
@@ -92,7 +97,8 @@ def test_a_recipe_loads_names_its_data_and_fits_its_cards(planned, recipe):
     settings = for_training(load_settings(ROOT / "recipes" / recipe))
     for source in filter(None, (settings.data.train, settings.data.eval)):
         assert HUB_SOURCE.fullmatch(source) if "@" in source else (ROOT / source).is_file()
-    plan = planned(recipe, "gb200" if "full" in recipe else "h100")
+    plan = planned(recipe, "gb200" if "full" in recipe else 15 if "16gb" in recipe else "h100")
+    assert bool(plan["offload"]) == recipe.startswith("offload")
     assert plan["fits"] and plan["parameters"] == released(settings.model)[1]
 
 

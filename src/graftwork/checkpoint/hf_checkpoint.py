@@ -64,7 +64,7 @@ class HfCheckpoint:
         """Makes these tensors readable on this rank. `names` is not iterated if the node has every shard anyway."""
         if not self._is_partial:
             return
-        paths = {part.path for name in names for part in _stored_parts(self.tensors[name])}
+        paths = {part.path for name in names for part in stored_parts(self.tensors[name])}
         shards = [name for name in self._shards if self.folder / name in paths]
         download_on_each_node(self._model, self.folder, shards, self._world)
         self._world.run_on_all(lambda: self._check_headers(shards))
@@ -199,7 +199,7 @@ class HfCheckpoint:
         return UserError(f"{self.folder / name} is missing. {hint}.")
 
 
-def _stored_parts(weight: StoredWeight) -> tuple[StoredTensor, ...]:
+def stored_parts(weight: StoredWeight) -> tuple[StoredTensor, ...]:
     """A quantized weight's codes and scales may be in different shards."""
     if isinstance(weight, StoredTensor):
         return (weight,)

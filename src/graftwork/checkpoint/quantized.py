@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from graftwork.checkpoint.tensor_files import FLOAT_DTYPES, StoredTensor
@@ -50,12 +49,24 @@ class StoredQuantizedMatrix(NamedTuple):
 
     def read_quantized(self, rows: slice, groups: range) -> tuple[Tensor, Tensor]:
         """Returns codes and scales in the codec's form: codes padded to whole groups, and scales for every row."""
+        height = len(range(self.shape[0])[rows])
+        codes = torch.empty(height, len(groups) * self.codec.bytes_per_group, dtype=torch.uint8)
+        scales = torch.empty(height, len(groups), dtype=self.codec.scale_dtype)
+        self.read_quantized_into(rows, groups, codes, scales)
+        return codes, scales
+
+    def read_quantized_into(self, rows: slice, groups: range, codes: Tensor, scales: Tensor) -> None:
         size, height = self.codec.bytes_per_group, self.rows_per_scale
-        codes = self.codes.read((rows, slice(groups.start * size, groups.stop * size))).view(torch.uint8)
-        scale_rows = slice(rows.start // height, math.ceil(rows.stop / height))
-        scales = self.scales.read((scale_rows, slice(groups.start, groups.stop)))
-        scales = scales.repeat_interleave(height, dim=0)[rows.start % height :][: len(codes)]
-        return F.pad(codes, (0, len(groups) * size - codes.shape[1])), scales.to(self.codec.scale_dtype)
+        width = min(groups.stop * size, self.codes.shape[1]) - groups.start * size
+        stored_codes = self.codes._replace(dtype_name="U8")
+        stored_codes.read((rows, slice(groups.start * size, groups.stop * size)), codes[:, :width])
+        if width < codes.shape[1]:
+            codes[:, width:].zero_()
+        index = slice(rows.start // height, math.ceil(rows.stop / height)), slice(groups.start, groups.stop)
+        if height == 1:
+            self.scales.read(index, scales)
+        else:
+            scales.copy_(self.scales.read(index).repeat_interleave(height, dim=0)[rows.start % height :][: len(codes)])
 
     def read_raw(self, index: Index) -> list[Tensor]:
         """Reads the codes and scales whose first weight lies in a slice, so that disjoint slices share no byte."""

@@ -44,11 +44,17 @@ class StoredTensor(NamedTuple):
         entry_bytes = math.prod(self.shape[1:]) * DTYPES[self.dtype_name].itemsize
         return self._replace(shape=self.shape[1:], offset=self.offset + index * entry_bytes)
 
-    def read(self, index: Index | None = None) -> Tensor:
-        """Reads a slice and no byte outside it. The library's own slices read, or keep mapped, the whole tensor."""
+    def read(self, index: Index | None = None, out: Tensor | None = None) -> Tensor:
+        """Reads a slice and no byte outside it. The library's own slices read, or keep mapped, the whole tensor.
+
+        The bytes go straight into `out` if it is laid out as they are. Otherwise they are copied there.
+        """
+        dtype = DTYPES[self.dtype_name]
+        if out is not None and not (out.is_cpu and out.dtype == dtype and out.is_contiguous()):
+            return out.copy_(self.read(index))
         slices = index or [slice(None)] * len(self.shape)
         box = [range(size)[part] for size, part in zip(self.shape, slices, strict=True)]
-        block = torch.empty([len(span) for span in box], dtype=DTYPES[self.dtype_name])
+        block = torch.empty([len(span) for span in box], dtype=dtype) if out is None else out
         strides = [math.prod(self.shape[axis + 1 :]) * block.itemsize for axis in range(len(box))]
         # From the last sliced axis onward, the bytes form one contiguous run in the file.
         last_sliced = max((axis for axis, span in enumerate(box) if len(span) < self.shape[axis]), default=0)

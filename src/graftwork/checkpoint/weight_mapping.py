@@ -71,6 +71,20 @@ class MatrixReader:
         codes, scales = self._stored.read_quantized(self._stored_span(rows), groups)
         return codes[:: self._rows.step], scales[:: self._rows.step]
 
+    def read_into(self, index: Index, target: Tensor) -> None:
+        if isinstance(self._stored, StoredTensor) and not self._is_transposed and self._rows.step == 1:
+            self._stored.read((self._stored_span(index[0]), *index[1:]), target)
+        else:
+            target.copy_(self.read(index))
+
+    def read_quantized_into(self, rows: slice, groups: range, codes: Tensor, scales: Tensor) -> None:
+        assert isinstance(self._stored, StoredQuantizedMatrix) and not self._is_transposed
+        if self._rows.step == 1:
+            self._stored.read_quantized_into(self._stored_span(rows), groups, codes, scales)
+        else:
+            for target, stored in zip((codes, scales), self.read_quantized(rows, groups), strict=True):
+                target.copy_(stored)
+
     def read_raw(self, index: Index) -> list[Tensor]:
         assert isinstance(self._stored, StoredQuantizedMatrix)
         blocks = self._stored.read_raw((self._stored_span(index[0]), *index[1:]))
@@ -107,8 +121,8 @@ class WeightMapping:
         self.skipped = {name: tensors[name] for name, part in parts.items() if part}
         self.skipped_parts = Counter(filter(None, parts.values()))
         self.stored = {name: tensors[name] for name, part in parts.items() if not (part or name.endswith(_INV_FREQ))}
-        shapes = {name: tuple(parameter.shape) for name, parameter in decoder.base_parameters().items()}
-        self._by_parameter = {name: self._find_slices(name, shape) for name, shape in shapes.items()}
+        self._shapes = {name: tuple(parameter.shape) for name, parameter in decoder.base_parameters().items()}
+        self._by_parameter = {name: self._find_slices(name, shape) for name, shape in self._shapes.items()}
         self.by_tensor: dict[str, list[ParameterSlice]] = {}
         for piece in chain.from_iterable(self._by_parameter.values()):
             self.by_tensor.setdefault(piece.tensor, []).append(piece)
@@ -120,6 +134,14 @@ class WeightMapping:
             for piece in self.by_tensor[name]:
                 if piece.parameter in parameters:
                     yield piece, MatrixReader(stored, piece.location)
+
+    def readers_of(self, parameter: str, expert: int | None) -> Iterator[tuple[ParameterSlice, MatrixReader]]:
+        """Yields the slices of one parameter, or of one expert of a stack, each with its reader."""
+        pieces = self._by_parameter[parameter]
+        if expert is not None:  # `_slices` lists all experts for each block of rows
+            pieces = pieces[expert :: self._shapes[parameter][0]]
+        for piece in pieces:
+            yield piece, MatrixReader(self._validated[piece.tensor], piece.location)
 
     def stored_format(self, module: str) -> WeightFormat | None:
         """The quantized format, or bf16, that all tensors of a module's weight share. Otherwise None."""

@@ -7,7 +7,8 @@ from typing import Any
 from graftwork.config.settings import Settings
 from graftwork.engine import summarize
 from graftwork.engine.estimator import StageMemory, StageTraffic
-from graftwork.planning.plan import WORLD_SIZES, ParallelLayout, RunPlan, make_plan
+from graftwork.engine.sizing import DISK_BYTES_PER_SECOND, HOST_BYTES_PER_SECOND
+from graftwork.planning.plan import WORLD_SIZES, ParallelLayout, PlannedOffload, RunPlan, make_plan
 
 _GIB = 2**30
 _LABEL_WIDTH = 11
@@ -33,10 +34,16 @@ def _fields(plan: RunPlan) -> dict[str, Any]:
         "cache_gib": plan.layout.rollout and plan.layout.sizes.cache_gib,
         "samples_at_once": plan.layout.rollout and plan.layout.rollout.concurrent_samples,
         **_layout_fields(plan.layout),
+        "offload": plan.offload and _offload_fields(plan.offload),
         "card_bytes": plan.card_bytes,
         "fits": plan.fits,
         "smallest_layout": plan.smallest and _layout_fields(plan.smallest),
     }
+
+
+def _offload_fields(offload: PlannedOffload) -> dict[str, Any]:
+    fields = offload._asdict()
+    return {f"{name}_bytes": size for name, size in fields.pop("sizes")._asdict().items()} | fields
 
 
 def _layout_fields(layout: ParallelLayout) -> dict[str, Any]:
@@ -69,6 +76,8 @@ def _text(plan: RunPlan, has_card: bool) -> str:
         facts["A rollout"] = (
             f"{rollout.samples:,} samples per replica, {rollout.concurrent_samples:,} at a time{limits}"
         )
+    if plan.offload:
+        facts |= _offload_facts(plan, plan.offload)
     lines = [label.ljust(_LABEL_WIDTH) + text.replace("\n", "\n" + " " * _LABEL_WIDTH) for label, text in facts.items()]
     labels = [f"{stage.layers.start}-{stage.layers.stop - 1}" for stage in stages]
     lines += _table("Memory of a rank, GiB", StageMemory._fields, labels, [stage.memory for stage in stages])
@@ -78,6 +87,29 @@ def _text(plan: RunPlan, has_card: bool) -> str:
     if plan.card_bytes is not None:
         lines += ["", _verdict(plan, plan.card_bytes, has_card)]
     return "\n".join(lines)
+
+
+def _offload_facts(plan: RunPlan, offload: PlannedOffload) -> dict[str, str]:
+    spec, sizes = plan.model.config.decoder.spec, offload.sizes
+    resident = f"{sizes.resident / _GIB:,.2f} of {sizes.total / _GIB:,.2f} GiB of frozen weights: the head, and "
+    resident += f"{offload.resident_layers} of {spec.num_layers} layers"
+    if spec.moe:
+        experts = spec.moe.experts // plan.layout.dims.ep * len(spec.moe_layers)
+        resident += f" without their routed experts\n{offload.resident_experts:,} of {experts:,} routed experts"
+    facts = {"Resident": resident}
+    if sizes.on_host:
+        adapters = ", with the experts' adapters, gradients and moments" * offload.adapters_on_host
+        facts["Host"] = f"{sizes.on_host / _GIB:,.1f} GiB per rank{adapters}"
+    sources = {"the host": sizes.read_from_host, "disk": sizes.read_from_disk}
+    rates = {"the host": HOST_BYTES_PER_SECOND, "disk": DISK_BYTES_PER_SECOND}
+    if reads := [
+        f"{size / _GIB:,.2f} GiB from {name} (at {rates[name] / 1e9:g} GB/s)" for name, size in sources.items() if size
+    ]:
+        facts["Reading"] = (
+            f"{' and '.join(reads)} in a step\nIt hides behind computing from about "
+            f"{offload.tokens_that_hide_reading:,} tokens per replica, and this step has {plan.layout.work.tokens:,}"
+        )
+    return facts
 
 
 def _table(title: str, columns: Sequence[str], labels: Sequence[str], rows: Sequence[Sequence[int]]) -> list[str]:
@@ -92,6 +124,11 @@ def _verdict(plan: RunPlan, card_bytes: int, has_card: bool) -> str:
     is_setting = memory_gib and int(memory_gib * _GIB) == card_bytes
     limit = f"memory_gib={memory_gib:g}" if is_setting else f"the card's {card_bytes / _GIB:g}"
     sizes = f"{plan.layout.peak / _GIB:,.1f} GiB of {limit}"
+    if plan.fits and plan.offload and plan.smallest:
+        return (
+            f"It fits by offloading: {sizes}. The smallest layout that holds all weights is on "
+            f"{plan.smallest.dims.world_size:,}, with {plan.smallest.peak / _GIB:,.1f} GiB per rank:\n  {plan.smallest}"
+        )
     if plan.fits:
         return f"It fits: {sizes}."
     if not has_card:

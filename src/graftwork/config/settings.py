@@ -233,12 +233,17 @@ class SamplingSettings(Section, read_by=_SAMPLING, on_resume="logged"):
     top_k: Count = _setting(0, "Sample among this many of the most probable tokens; 0 is off")
     stop: Texts = _setting((), "A text, or a list of texts, that ends a completion")
     max_batch: PositiveCount = _setting(256, "Samples decoded together", read_by=f"{_SAMPLING} serve")
-    cache_gib: PositiveAmount | None = _setting(
-        None,
+    cache_gib: PositiveAmount = _setting(
+        4.0,
         "Memory limit of the KV cache, which grows as needed. Unset: what memory_gib leaves; at most 4 on a CPU",
         read_by=f"{_SAMPLING} serve",
         on_resume="free",
     )
+
+    @property
+    def cache_limit(self) -> float | None:
+        """`cache_gib` if it was given. Otherwise the engine sizes the cache."""
+        return self.cache_gib if "cache_gib" in self.model_fields_set else None
 
     @field_validator("temperature")
     @classmethod
@@ -352,6 +357,12 @@ class Settings(Section):
         read_by=_MODEL,
         on_resume="free",
     )
+    offload: Literal["auto", "none", "host", "disk"] = _setting(
+        "auto",
+        "Where frozen weights wait between uses; auto moves only what does not fit, to the host and then to disk",
+        read_by=_MODEL,
+        on_resume="free",
+    )
     kernels: Literal["auto", "compiled", "torch"] = _setting(
         "auto",
         "graftwork's own kernels (C++ for fp32 on a CPU, Triton for bf16 on CUDA), or PyTorch's alone",
@@ -414,6 +425,25 @@ class Settings(Section):
         if self.is_rl and self.parallel.pp > 1:
             raise ValueError(
                 f"algorithm={self.algorithm} samples, which parallel.pp above 1 cannot; use tp, ep or fsdp"
+            )
+        return self
+
+    @model_validator(mode="after")
+    def _check_offload(self) -> Self:
+        if self.offload not in ("host", "disk"):
+            return self
+        offload = f"offload={self.offload}"
+        if self.tuning == "full":
+            raise ValueError(
+                f"{offload} streams frozen weights and never writes them back, and tuning=full changes every weight; "
+                "use tuning=lora, or shard the weights with parallel.fsdp"
+            )
+        if self.parallel.fsdp:
+            raise ValueError(f"{offload} and parallel.fsdp both bring in a layer's weights as it runs; remove one")
+        if self.parallel.pp > 1:
+            raise ValueError(
+                f"{offload} takes a whole batch through one layer at a time, which would leave all but one pipeline "
+                "stage idle; use parallel.dp, tp or ep in place of parallel.pp"
             )
         return self
 

@@ -40,8 +40,8 @@ class BatchRunner:
 
         def run(batches: list[MicroBatch]) -> dict[int, Tensor]:
             try:
-                with self._first_pass.during("forward"):
-                    return passes.score(model.decoder, batches)
+                with self._first_pass.during("forward"), model.streaming():
+                    return passes.score(model.decoder, batches, model.streamer)
             finally:
                 model.finalize_grads()
 
@@ -101,7 +101,9 @@ class BatchRunner:
                 for adapter in adapters:
                     stack.enter_context(reduce_gradients(adapter.parameters))
                 stack.callback(model.finalize_grads)
-                return passes.forward_backward(model.decoder, batches, loss, normalizer, recompute, aux_coef)
+                stack.enter_context(model.streaming())
+                options = normalizer, recompute, aux_coef, model.streamer
+                return passes.forward_backward(model.decoder, batches, loss, *options)
         except BaseException:
             for adapter in adapters:
                 adapter.zero_grad()

@@ -33,6 +33,7 @@ from graftwork.engine.sampler_pool import SamplerPool
 from graftwork.engine.sizing import Sizer
 from graftwork.errors import NotFiniteError, UserError
 from graftwork.files import user_path
+from graftwork.offload.reader import ReadTotals
 from graftwork.rng import derive_key
 from graftwork.sampling.detokenizer import Detokenizer
 from graftwork.sampling.request import Request, Sample
@@ -102,6 +103,11 @@ class Engine:
     def fingerprint(self) -> str:
         """A digest of the model's config and weights as they were loaded."""
         return self._model.fingerprint
+
+    @property
+    def weight_reads(self) -> ReadTotals | None:
+        """The `bytes` of offloaded weights that this rank has read and its `seconds_waited`, or None if it has none."""
+        return self._model.streamer and self._model.streamer.reader.totals()
 
     # Adapters
 

@@ -5,7 +5,8 @@ the collectives inside a pass are measured by `MetaModel`. Where shards are unev
 """
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import accumulate
 from math import ceil
 from typing import NamedTuple
@@ -90,14 +91,30 @@ class Estimator:
         self.model, self.dims, self._process_bytes = model, model.dims, process_bytes
         self.settings, self.spec = model.config.settings, model.config.decoder.spec
 
-    def stages(self, work: Workload, recompute: Recompute, measure: bool = True) -> list[StagePlan]:
-        """With `measure=False` no pass is run, which gives quick lower bounds."""
+    @cached_property
+    def frozen_bytes(self) -> int:
+        """A rank's base weights under LoRA, in a layout of one stage."""
+        model, no_adapters = self.model, nn.Identity()
+        built = {i: self._parameter_bytes(parameter_infos(layer), no_adapters) for i, layer in model.layers.items()}
+        outside = {info.parameter: info for info in parameter_infos(model.decoder) if ".layers." not in info.name}
+        parts = [self._parameter_bytes(outside.values(), no_adapters), *(built[i] for i in model.representatives)]
+        return sum(part.weights for part in parts)
+
+    def stages(
+        self, work: Workload, recompute: Recompute, measure: bool = True, is_layerwise: bool = False
+    ) -> list[StagePlan]:
+        """With `measure=False` no pass is run, which gives quick lower bounds.
+
+        With `is_layerwise`, what a layer saves counts only while it runs, since the caller puts its input away.
+        """
         model = self.model
         costs = without_recompute = [PassCost()] * (len(self.spec.layers) + 2)
         if measure:
             sizes = work.micro_batch_tokens, work.sequence_tokens
             costs = without_recompute = model.measure(*sizes, recompute)
-            if model.runtime.device.type == "cpu" and model.config.trainable:
+            if is_layerwise:
+                costs = without_recompute = [replace(c, saved=0, transient=c.saved + c.transient) for c in costs]
+            elif model.runtime.device.type == "cpu" and model.config.trainable:
                 without_recompute = model.measure(*sizes, "none")
         built = {index: self._parameter_bytes(parameter_infos(layer), layer) for index, layer in model.layers.items()}
 

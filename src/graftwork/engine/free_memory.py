@@ -28,6 +28,7 @@ _CGROUP_FILES = {
 class MemoryBudget(NamedTuple):
     limit: float  # in bytes, for one rank
     process: int  # the part of the limit that the process takes without this engine's tensors
+    host: float = math.inf  # beside a GPU, a rank's share of the host's free memory
 
     @classmethod
     def assumed(cls, device: torch.device, limit: float) -> Self:
@@ -38,11 +39,11 @@ class MemoryBudget(NamedTuple):
     def at_hand(cls, device: torch.device, memory_gib: float | None, world: RankGroup = SINGLE_RANK) -> Self:
         """Call it before the weights load. All ranks get the budget of the one that has least."""
         process = cls.assumed(device, 0).process
+        host = free_host_bytes() / world.all_gather_object(socket.gethostname()).count(socket.gethostname())
         if device.type == "cpu":
             resident = psutil.Process().memory_info().rss
             process = max(process, resident + _CPU_GROWTH_BYTES)
-            ranks_here = world.all_gather_object(socket.gethostname()).count(socket.gethostname())
-            free = resident + free_host_bytes() / ranks_here
+            free = resident + host
         elif device.type == "meta":
             free = math.inf
         else:
@@ -54,8 +55,8 @@ class MemoryBudget(NamedTuple):
             # one it would fill the card, and NCCL or the driver would be the one to fail.
             cap = (memory_gib * GIB if memory_gib else free) - _GPU_UNTRACKED_BYTES
             gpu.set_per_process_memory_fraction(min(_callers_fraction(gpu), max(cap, 0) / total))
-        limits, processes = zip(*world.all_gather_object((free, process)), strict=True)
-        return cls(memory_gib * GIB if memory_gib else min(limits), max(processes))
+        limits, processes, hosts = zip(*world.all_gather_object((free, process, host)), strict=True)
+        return cls(memory_gib * GIB if memory_gib else min(limits), max(processes), min(hosts))
 
 
 @cache

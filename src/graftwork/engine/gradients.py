@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import reduce
 
 import torch
 from torch import Tensor
@@ -32,20 +33,21 @@ def gradient_norm(parameters: ShardedStateDict) -> Tensor:
     """The global L2 norm, on the host. Replicated elements count once."""
     owned = (tensor.grad for name, (tensor, _) in parameters.local.items() if name in parameters.owned)
     gradients = [grad for grad in owned if grad is not None and grad.numel()]
-    norms = torch.stack(torch._foreach_norm(gradients)) if gradients else torch.zeros(1)
-    norm = torch.linalg.vector_norm(norms).cpu()
+    by_device = (list(filter(keep, gradients)) for keep in (lambda grad: grad.is_cpu, lambda grad: not grad.is_cpu))
+    norms = [torch.linalg.vector_norm(torch.stack(torch._foreach_norm(part))).cpu() for part in by_device if part]
+    norm = reduce(torch.hypot, norms, torch.zeros(()))  # of two, if some adapters wait on the host
     if parameters.world.size == 1:
         return norm
     return parameters.world.all_reduce(norm.double().square()).sqrt().float()
 
 
 def _all_reduce_grads(parameters: list[ShardedTensor], group_of: Callable[[ShardSpec], RankGroup]) -> None:
-    by_group: dict[RankGroup, list[Tensor]] = {}
+    by_group: dict[tuple[RankGroup, torch.device], list[Tensor]] = {}
     for tensor, shard in parameters:
         if group_of(shard).size > 1:
             assert tensor.grad is not None, "every rank runs the same graph"
-            by_group.setdefault(group_of(shard), []).append(tensor.grad)
-    for group, gradients in by_group.items():
+            by_group.setdefault((group_of(shard), tensor.device), []).append(tensor.grad)
+    for (group, _), gradients in by_group.items():
         for bucket in _buckets(gradients):
             flat = group.all_reduce(torch.cat([grad.flatten() for grad in bucket]))
             totals = flat.split([grad.numel() for grad in bucket])

@@ -18,6 +18,7 @@ from graftwork.layers.base import WeightFormat, parameter_infos, storage_dtype
 from graftwork.layers.joined import join_weights
 from graftwork.lora.weights import LoraTarget
 from graftwork.models.decoder import Decoder
+from graftwork.offload.streamer import WeightStreamer
 
 
 class LocalModel:
@@ -32,13 +33,19 @@ class LocalModel:
         decoder.set_weight_formats(config.quantize, stored_format)
         unallocated = set(decoder.parameters())
         self._fsdp = Fsdp(decoder, parallel.reshard_after_forward, tunes_base) if parallel.fsdp else None
+        self.streamer = WeightStreamer(decoder, config.offload) if config.offload else None
+        self._offloaded = self.streamer.modules if self.streamer else {}
+        offloaded = {parameter for module in self._offloaded.values() for parameter in module.stored_parameters}
         # Layer by layer, so that FSDP shards each before the next is allocated.
         for module in (*decoder.model.layers.values(), decoder):
             for _, parameter, _, storage in parameter_infos(module):
                 if parameter in unallocated:
                     unallocated.remove(parameter)
                     dtype = storage_dtype(storage, runtime.dtype, tunes_base)
-                    empty = torch.empty_like(parameter, dtype=dtype, device=runtime.device)
+                    if parameter in offloaded:  # one element stands in for it, until the streamer has a place for it
+                        empty = torch.empty(1, dtype=dtype, device=runtime.device).expand(parameter.shape)
+                    else:
+                        empty = torch.empty_like(parameter, dtype=dtype, device=runtime.device)
                     # Swapping in place keeps a tied head tied.
                     torch.utils.swap_tensors(parameter, nn.Parameter(empty, tunes_base and storage != "fp32_frozen"))
             for owner in module.modules():
@@ -46,7 +53,7 @@ class LocalModel:
                     setattr(owner, name, buffer.to(runtime.device))
             if self._fsdp:
                 self._fsdp.shard(module)
-            else:
+            elif not self.streamer:
                 join_weights(module, runtime.dtype)
         shards = decoder.base_shards()
         plain = {name: ShardedTensor(weight, shards[name]) for name, weight in decoder.base_parameters().items()}
@@ -69,7 +76,11 @@ class LocalModel:
                 weights[f"{name}.weight"] = ShardedTensor(codes, replace(shard, region=region))
                 quantized[f"{name}.weight"] = QuantState(projection.codec, weights.pop(f"{name}.scales").tensor)
         self.base = ShardedStateDict(self.decoder.mesh.world, weights)
-        self.fingerprint = config.base.load(self.base, quantized)
+        self.fingerprint, source = config.base.load(self.base, quantized, self._offloaded)
+        if streamer := self.streamer:
+            device, host_bytes = self.decoder.runtime.device, streamer.plan.host_weight_bytes
+            self.base.world.run_on_all(lambda: source.prepare(device, host_bytes))
+            streamer.start(source)
 
     def add_lora(self, lora_id: str, adapter: AdapterConfig) -> dict[str, ShardedTensor]:
         """Puts this rank's shard of an adapter on the projections, and returns those parameters by name."""
@@ -77,8 +88,11 @@ class LocalModel:
         dropout, parameters = adapter.settings.lora.dropout, dict[str, ShardedTensor]()
         for target in adapter.specs:
             if projection := projections.get(target.projection):  # otherwise it is in another pipeline stage
-                layer = projection.add_lora(lora_id, target, adapter.initial_weights(target), dropout, device)
+                home = torch.device("cpu") if projection.offloads_lora else device
+                layer = projection.add_lora(lora_id, target, adapter.initial_weights(target), dropout, home)
                 layer.requires_grad_(adapter.trainable)
+                if self.streamer and projection.offloads_lora:
+                    self.streamer.host_adapters.adopt(layer)
                 parameters.update(zip(target.parameter_names, layer.sharded_tensors, strict=True))
         return parameters
 
@@ -100,6 +114,10 @@ class LocalModel:
     def unsharded(self) -> AbstractContextManager[None]:
         """Under FSDP, keeps all weights all-gathered until the context ends."""
         return self._fsdp.unsharded() if self._fsdp else nullcontext()
+
+    def streaming(self) -> AbstractContextManager[None]:
+        """Every pass runs in this context, which fails if offloaded weights could not be read as they were loaded."""
+        return self.streamer.running() if self.streamer else nullcontext()
 
     def finalize_grads(self) -> None:
         """Ends a batch. Under FSDP, hands the gradients to the local shards and frees the all-gathered weights."""

@@ -25,6 +25,7 @@ from graftwork.models.partition import check_parallel_dims
 from graftwork.models.registry import ModelSource
 from graftwork.models.schema import ModelSchema
 from graftwork.models.spec import DecoderSpec
+from graftwork.offload.plan import OffloadPlan
 from graftwork.sampling.kv_cache import PAGE_SIZE, CacheCapacity, pages_for
 
 log = logging.getLogger(__name__)
@@ -62,7 +63,8 @@ class ModelConfig:
             self._check_trainable()
         # Where the settings leave these two open, `Sizer` replaces them by what suits the memory.
         self.micro_batch_tokens = settings.train.micro_batch_tokens or self.default_micro_batch_tokens
-        self.cache_gib = settings.sampling.cache_gib or _NO_CACHE_LIMIT_GIB
+        self.cache_gib = settings.sampling.cache_limit or _NO_CACHE_LIMIT_GIB
+        self.offload: OffloadPlan | None = None  # `Sizer` sets this too, if weights are offloaded
         self._capacity_of = cache(partial(CacheCapacity.of, spec, self.runtime, tp=self.parallel_dims.tp))
         self.file_pool: Path | None = None  # if set, saved adapters share one copy of a vocabulary, which is kept here
 

@@ -30,7 +30,8 @@ class Optimizer:
         if settings.name == "sgd":
             self._torch = torch.optim.SGD(groups)
             return
-        is_fused = all(tensor.is_cpu or _SELF_CHECK.passes(probe_fused_adamw, tensor) for tensor in self._tensors[:1])
+        on_gpu = [tensor for tensor in self._tensors if not tensor.is_cpu]
+        is_fused = not on_gpu or _SELF_CHECK.passes(probe_fused_adamw, on_gpu[0])
         self._torch = torch.optim.AdamW(groups, fused=is_fused)
         # The moments are made now and not at the first step, so that a checkpoint can be read straight into them.
         for tensor in self._tensors:

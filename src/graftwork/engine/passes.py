@@ -12,11 +12,13 @@ from graftwork.batch.example import LossUnit
 from graftwork.batch.packing import MicroBatch, Packer
 from graftwork.config.settings import Recompute
 from graftwork.engine.batch_loss import micro_batch_loss
+from graftwork.engine.layerwise import run_layerwise
 from graftwork.engine.losses import CustomLoss
 from graftwork.engine.pipeline import StageOutput, run_forward, run_forward_and_backward
 from graftwork.errors import NotFiniteError
 from graftwork.layers.moe import RoutingInfo
 from graftwork.models.protocol import CausalLM
+from graftwork.offload.streamer import WeightStreamer
 
 ExpertLoad = dict[int, Tensor]  # MoE layer -> [experts] the number of tokens that each expert computed
 
@@ -47,18 +49,24 @@ def micro_batches(model: CausalLM, packer: Packer, units: Sequence[LossUnit], at
 
 
 @torch.no_grad()
-def score(model: CausalLM, batches: Sequence[MicroBatch]) -> dict[int, Tensor]:
+def score(model: CausalLM, batches: Sequence[MicroBatch], streamer: WeightStreamer | None = None) -> dict[int, Tensor]:
     """The log-probabilities of each unit's scored targets, by the unit's index."""
     scores: dict[int, Tensor] = {}
 
-    def step(number: int, hidden: Tensor | None) -> Tensor:
+    def record(number: int, output: Tensor, *_: object) -> None:
         batch = batches[number]
-        output = _forward(model, batch, hidden)[0]
         if model.mesh.is_last_stage and batch.units:
-            scores.update(zip(batch.units, output.split(batch.counts), strict=True))
+            scores.update(zip(batch.units, _by_unit(batch, output).split(batch.counts), strict=True))
+
+    def step(number: int, hidden: Tensor | None) -> Tensor:
+        output = _forward(model, batches[number], hidden)[0]
+        record(number, output)
         return output
 
-    run_forward(model, [len(batch.tokens) for batch in batches], step)
+    if streamer:
+        run_layerwise(model, streamer, batches, record)
+    else:
+        run_forward(model, [len(batch.tokens) for batch in batches], step)
     return model.mesh.all_gather_dict(dict(zip(scores, _to_host(list(scores.values())), strict=True)))
 
 
@@ -70,6 +78,7 @@ def forward_backward(
     normalizer: float,
     recompute: Callable[[int], Recompute],
     aux_coef: float,
+    streamer: WeightStreamer | None = None,
 ) -> BatchResult:
     """Accumulates this rank's gradients, and does not all-reduce them.
 
@@ -91,10 +100,14 @@ def forward_backward(
     batch_losses = [micro_batch_loss(loss, batch, defer) for batch in batches if mesh.is_last_stage]
 
     def step(number: int, previous_stage: StageOutput | None) -> StageOutput:
-        batch = batches[number]
-        hidden = previous_stage.hidden if previous_stage else None
+        batch, (hidden, earlier_loss) = batches[number], previous_stage or (None, None)
         output, routings = _forward(model, batch, hidden, recompute(len(batch.tokens)), bool(aux_coef))
-        objective = previous_stage.loss if previous_stage else torch.zeros((), device=device)
+        return StageOutput(output, loss_so_far(number, output, routings, earlier_loss))
+
+    def loss_so_far(
+        number: int, output: Tensor, routings: dict[int, RoutingInfo], earlier_loss: Tensor | None = None
+    ) -> Tensor:
+        batch, objective = batches[number], torch.zeros((), device=device) if earlier_loss is None else earlier_loss
         load = {layer: routing.tokens_per_expert for layer, routing in routings.items() if batch.units}
         if load:
             moe_layers[:] = load
@@ -104,17 +117,20 @@ def forward_backward(
             totals[1] += aux_loss.detach()
             objective = objective + aux_coef * aux_loss
         if not mesh.is_last_stage:
-            return StageOutput(output, objective)
+            return objective
         if not batch.units:  # a dummy batch still needs a backward pass, to join the other replicas' collectives
-            return StageOutput(output, objective + 0 * output.sum())
-        total, batch_notes = batch_losses[number](output)
+            return objective + 0 * output.sum()
+        total, batch_notes = batch_losses[number](_by_unit(batch, output))
         notes.update(batch_notes)
         mean = total / normalizer
         totals[0] += mean.detach()
-        return StageOutput(output, objective + mean.float())
+        return objective + mean.float()
 
     try:
-        run_forward_and_backward(model, [len(batch.tokens) for batch in batches], step)
+        if streamer:
+            run_layerwise(model, streamer, batches, loss_so_far)
+        else:
+            run_forward_and_backward(model, [len(batch.tokens) for batch in batches], step)
     except torch.OutOfMemoryError as error:
         if not _has_independent_replicas(model):
             raise
@@ -144,10 +160,12 @@ def _forward(
     model: CausalLM, batch: MicroBatch, hidden: Tensor | None, recompute: Recompute = "none", route_all: bool = False
 ) -> tuple[Tensor, dict[int, RoutingInfo]]:
     inputs = batch.tokens if hidden is None else hidden
-    output, routings = model(inputs, batch.forward_batch, batch.outputs, batch.targets, recompute, route_all)
-    if batch.copies is not None and model.mesh.is_last_stage:
-        output = output.index_select(0, batch.copies)
-    return output, routings
+    return model(inputs, batch.forward_batch, batch.outputs, batch.targets, recompute, route_all)
+
+
+def _by_unit(batch: MicroBatch, logprobs: Tensor) -> Tensor:
+    """A target in a shared prefix is computed once, and repeated here for each unit that has it."""
+    return logprobs if batch.copies is None else logprobs.index_select(0, batch.copies)
 
 
 def _has_independent_replicas(model: CausalLM) -> bool:

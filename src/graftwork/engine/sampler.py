@@ -71,7 +71,8 @@ class Sampler:
         try:
             self._check_weights_unchanged()
             self._schedule_new_requests()
-            with self._model.unsharded():  # replicas take different numbers of steps, so FSDP cannot gather in each
+            # Replicas take different numbers of steps, so FSDP cannot gather in each.
+            with self._model.unsharded(), self._model.streaming():
                 outputs, status = self._run_scheduler(max_steps)
             pages = self.scheduler.cache.num_used_pages
             shares, statuses, used = zip(*self._mesh.all_gather_results((outputs, status, pages)), strict=True)
@@ -101,9 +102,10 @@ class Sampler:
             graphs.drop_adapter(lora_id)
 
     def _reset(self) -> None:
-        config, fsdp = self._config, self._config.settings.parallel.fsdp
+        config = self._config
+        moves_weights = config.settings.parallel.fsdp or bool(config.offload)
         limits = config.settings.sampling.model_copy(update={"cache_gib": config.cache_gib})
-        self.scheduler = Scheduler(self._model.decoder, limits, config.micro_batch_tokens, fsdp)
+        self.scheduler = Scheduler(self._model.decoder, limits, config.micro_batch_tokens, moves_weights)
         self.num_cached_tokens = 0  # over all replicas
         self._active, self._new = {}, []
         self._any_replica_busy = False

@@ -1,4 +1,4 @@
-"""Chooses the micro-batch, the recomputation and the KV cache's limit that fit a rank's memory.
+"""Chooses the micro-batch, the recomputation, the KV cache's limit and the offloading that fit a rank's memory.
 
 It is the one place that does so, for `plan` and for every engine. It decides by the estimator's count and by figures
 that all ranks share, so they all choose alike. A setting that is given is kept.
@@ -16,8 +16,10 @@ from graftwork.engine.estimator import ALLOCATOR_SLACK, Estimator, StagePlan, Wo
 from graftwork.engine.free_memory import GIB, MemoryBudget
 from graftwork.engine.memory import MetaModel
 from graftwork.engine.model_config import ModelConfig
+from graftwork.engine.offload_sizing import OffloadSizer, OffloadSummary
 from graftwork.errors import UserError
 from graftwork.layers.moe import Moe
+from graftwork.offload.plan import OffloadPlan
 from graftwork.sampling.kv_cache import CacheCapacity, pages_for
 
 log = logging.getLogger(__name__)
@@ -43,6 +45,7 @@ class _Speed(NamedTuple):
 
 
 _CPU_SPEED, _GPU_SPEED = _Speed(2e11, 1e10, 0), _Speed(4e14, 3e12, 1e-3)
+HOST_BYTES_PER_SECOND, DISK_BYTES_PER_SECOND = 2e10, 2e9  # round figures for PCIe 4 and for an NVMe disk
 
 
 class RowLengths(NamedTuple):
@@ -75,13 +78,13 @@ class Sizer:
         self._estimator = Estimator(model, budget.process)
         asked = self._settings.train.recompute
         self._modes = MODES if asked == "auto" else (asked,)
-        self.leanest_mode = self._modes[-1]
         self._peaks: dict[Recompute, dict[int, int]] = {mode: {} for mode in MODES}  # as measured, by tokens
         self._ran_out_at = dict.fromkeys(MODES, math.inf)  # the fewest tokens with which a mode has really failed
         # A server's adapters come and go, and its KV cache stays while it trains them.
         self._serves = self._config.trainable and not self._config.adapter.trainable
         self._set_aside = 0.0  # for those two
         self._has_measured = False
+        self.offload: OffloadPlan | None = None  # until `choose` finds that it is needed
 
     @classmethod
     def for_this_machine(
@@ -92,24 +95,29 @@ class Sizer:
         budget = MemoryBudget.at_hand(config.runtime.device, config.settings.memory_gib, world)
         sizer = cls(MetaModel(config), budget, rows, earlier)
         config.micro_batch_tokens, config.cache_gib = sizer.choose_or_refuse()
+        config.offload = sizer.offload
         return sizer
+
+    @property
+    def leanest_mode(self) -> Recompute:
+        return self._modes[-1]
 
     def choose_or_refuse(self) -> Sizes:
         """Under a soft limit only the exact part of the count refuses a run. The estimated part warns."""
-        cache = (self.least_cache_bytes() + 2**20) * (1 + ALLOCATOR_SLACK)
         limit, work = self.budget.limit, self.least_work()
-        if self._bound(work.micro_batch_tokens) + cache <= limit:
+        self.choose_offload()
+        if self.offload:
+            self._offload_sizer.check_host(self.offload)
+        if self._fits_easily() or (needed := self._least_needed(trains=bool(self._rows))) <= limit:
             return self.choose()
-        stages = self.stages(work, self.leanest_mode)
         if self._rows:
-            what = f"Training on {work.micro_batch_tokens:,} tokens at once"
-            needed = max(max(stage.memory.peak, stage.forward_peak + cache) for stage in stages)
+            what, stages = (
+                f"Training on {work.micro_batch_tokens:,} tokens at once",
+                self.stages(work, self.leanest_mode),
+            )
             exact = max(stage.memory.weights + stage.memory.gradients + stage.memory.optimizer for stage in stages)
         else:  # the caller may never train
             what, exact = "This model", self._weight_bytes
-            needed = max(stage.forward_peak - stage.memory.optimizer + cache for stage in stages)
-        if needed <= limit:
-            return self.choose()
         if not self._has_soft_limit or exact > limit:
             raise self._refusal(what, needed)
         log.warning(
@@ -121,6 +129,30 @@ class Sizer:
         )
         tokens = self._settings.train.micro_batch_tokens or self._config.default_micro_batch_tokens
         return self._earlier or Sizes(tokens, self._cache_gib(math.inf))
+
+    def choose_offload(self) -> None:
+        """Call it before `choose`. It offloads if that is asked for, or if the run does not fit and it would help."""
+        settings, limit, trains = self._settings, self.budget.limit, self._config.trainable
+        is_asked = settings.offload == "disk" or (settings.offload == "host" and not self._on_cpu)
+        if not is_asked and (self._why_not_offload() or self._fits_easily() or self._least_needed(trains) <= limit):
+            return
+        modes, resident_needs = self._modes, is_asked or self._least_needed(bool(self._rows))
+        if self.leanest_mode != "full" and trains:
+            log.warning("Offloading recomputes every layer, so train.recompute=%s acts as full.", self.leanest_mode)
+        self._modes = ("full",)
+        # A plan that holds more is worth a micro-batch of half the size, but no less.
+        decent = self.work(settings.train.micro_batch_tokens or self._largest_micro_batch() // 2).micro_batch_tokens
+        for plan in self._offload_sizer.least_plans(self.work(decent)):
+            self._use(plan)
+            if self._least_needed(trains) <= limit and self._peak(decent, "full") <= limit:
+                break
+        if not is_asked and self._least_needed(trains) > limit:
+            needs = self._least_needed(bool(self._rows))
+            if resident_needs <= limit or resident_needs <= needs:  # it would not help
+                self._modes = modes
+                self._use(None)
+                return
+        self._use(self._grown(plan))
 
     def choose(self) -> Sizes:
         """If nothing fits, the sizes that take least."""
@@ -173,7 +205,7 @@ class Sizer:
 
     def log_choice(self) -> None:
         """A CPU with plenty of room has no choice to report, and a training run has it in its summary."""
-        if not self._rows and (self._has_measured or not self._on_cpu):
+        if not self._rows and (self._has_measured or self.offload or not self._on_cpu):
             log.info("Memory: %s", self.describe())
 
     def describe(self) -> str:
@@ -184,6 +216,10 @@ class Sizer:
             parts.append("no recomputation" if mode == "none" else f"{mode} recomputation")
         if self._settings.is_rl or not self._rows:
             parts.append(f"a KV cache of up to {config.cache_gib:.3g} GiB")
+        if self.offload:
+            summary = self.offload_summary(self.work(config.micro_batch_tokens))
+            parts.append(f"{summary.resident / GIB:,.2f} of {summary.total / GIB:,.2f} GiB of frozen weights in memory")
+            parts += ["the experts' adapters on the host"] * self.offload.adapters_on_host
         source = f"memory_gib={limit:g}" if self._settings.memory_gib else f"{limit:,.1f} GiB free"
         return f"{source}: {', '.join(parts)}"
 
@@ -205,7 +241,20 @@ class Sizer:
 
     def stages(self, work: Workload, mode: Recompute, measure: bool = True) -> list[StagePlan]:
         self._has_measured |= measure
+        if self.offload:
+            return [self._offload_sizer.stage(work, self.offload, measure)]
         return self._estimator.stages(work, mode, measure)
+
+    def offload_summary(self, work: Workload) -> OffloadSummary:
+        assert self.offload
+        return self._offload_sizer.summary(self.offload, work)
+
+    def tokens_that_hide_reading(self, work: Workload) -> int:
+        """A replica's step of more tokens than this computes for longer than it reads, by round figures."""
+        summary, speed = self.offload_summary(work), _CPU_SPEED if self._on_cpu else _GPU_SPEED
+        reading = summary.read_from_host / HOST_BYTES_PER_SECOND + summary.read_from_disk / DISK_BYTES_PER_SECOND
+        per_token = _PASSES["full"] * 2 * self._active_parameters / self.model.dims.tp / speed.flops
+        return math.ceil(reading / work.updates / per_token)
 
     def least_cache_bytes(self) -> int:
         """What an RL run needs for its longest prompt and one completion."""
@@ -216,6 +265,58 @@ class Sizer:
         completion = min(settings.token_limit, self._config.context_length)
         return (pages_for(self._rows.longest) + pages_for(completion) + 2 * capacity.state_pages) * capacity.page_bytes
 
+    def _fits_easily(self) -> bool:
+        return self._bound(self.least_work().micro_batch_tokens) + self._least_cache_room <= self.budget.limit
+
+    @property
+    def _least_cache_room(self) -> float:
+        return (self.least_cache_bytes() + 2**20) * (1 + ALLOCATOR_SLACK)
+
+    def _least_needed(self, trains: bool) -> float:
+        stages, cache = self.stages(self.least_work(), self.leanest_mode), self._least_cache_room
+        if trains:
+            return max(max(stage.memory.peak, stage.forward_peak + cache) for stage in stages)
+        return max(stage.forward_peak - stage.memory.optimizer + cache for stage in stages)
+
+    def _why_not_offload(self) -> str | None:
+        """What keeps `offload=auto` from offloading, as the change that would allow it."""
+        settings = self._settings
+        obstacles = {
+            "set tuning=lora": self._config.tunes_base,
+            "use another layout than parallel.pp or fsdp": self.model.dims.pp > 1 or self.model.fsdp,
+            "set offload=auto": settings.offload != "auto",
+            "set train.recompute=auto": self._config.trainable and self.leanest_mode != "full",
+        }
+        return " and ".join(change for change, applies in obstacles.items() if applies) or None
+
+    @cached_property
+    def _offload_sizer(self) -> OffloadSizer:
+        return OffloadSizer(self._estimator, self.budget.host, knows_batch=bool(self._rows))
+
+    def _use(self, plan: OffloadPlan | None) -> None:
+        self.offload, self._peaks = plan, {mode: {} for mode in MODES}
+        vars(self).pop("_weight_bytes", None)
+
+    def _grown(self, plan: OffloadPlan) -> OffloadPlan:
+        """Gives the plan what the largest micro-batch leaves, less the shares of the KV cache and of a server."""
+        settings, limit, rows = self._settings, self.budget.limit, self._rows
+        chosen = self._choose_micro_batch()
+        tokens = max(self.work(chosen).micro_batch_tokens, self.least_work().micro_batch_tokens)
+        if not rows and self.fits(longest := min(self._config.max_length, 2 * tokens), "full"):
+            tokens = max(tokens, longest)  # a row that is longer than a micro-batch may come
+        work = self._work_of(tokens)
+        spare = limit - self._peak(tokens, "full")
+        if self._serves:
+            spare /= 2
+        elif settings.is_rl or not rows:
+            (stage,) = self.stages(work, "full")
+            for_cache = (settings.sampling.cache_limit or 0) * GIB * (1 + ALLOCATOR_SLACK)
+            spare = min(spare, limit - stage.forward_peak - for_cache) if for_cache else spare * 2 / 3
+        if self._has_soft_limit:  # other programs need memory too, and reading is faster with a page cache
+            spare *= 3 / 4
+        batch_tokens = workload(settings, self.model.dims, chosen, rows.typical).tokens if rows else 0
+        return self._offload_sizer.grown(plan, work, batch_tokens, max(0, spare))
+
     def _refusal(self, what: str, needed: float) -> UserError:
         settings = self._settings
         least = math.ceil(needed / GIB * 10 + 0.5) / 10  # with some room, since a process's own size varies
@@ -225,9 +326,11 @@ class Sizer:
             cause, ways = f"{self.budget.limit / GIB:,.1f} GiB are free", [f"set memory_gib={least:g} to try anyway"]
         if self._config.trainable:
             ways += ["lower train.micro_batch_tokens"] * bool(settings.train.micro_batch_tokens)
-            ways += ["set train.recompute=auto"] * (self.leanest_mode != "full")
+            ways += ["set train.recompute=auto"] * (self.leanest_mode != "full" and self._config.tunes_base)
             ways += ["lower sampling.max_new_tokens" if settings.is_rl else "lower data.max_length"]
         ways += ["set quantize=mxfp4"] * (not self._config.tunes_base and settings.quantize not in ("mxfp4", "nf4"))
+        if not self.offload and (change := self._why_not_offload()):
+            ways += [f"{change} so that frozen weights can be offloaded"]
         return UserError(
             f"{what} needs at least {least:g} GiB on a rank, and {cause}. You can {', '.join(ways)}, or split the "
             "model with parallel.*. `graftwork plan` shows where the memory goes."
@@ -240,7 +343,7 @@ class Sizer:
             tokens = self.work(self._earlier.micro_batch_tokens).micro_batch_tokens
             if self.fits(tokens, self.recompute(tokens)):
                 return self._earlier.micro_batch_tokens
-        top = self._config.default_micro_batch_tokens if self._on_cpu else self._size_that_fills_a_gpu()
+        top = self._largest_micro_batch()
         if self._bound(top) + self._set_aside <= self.budget.limit:
             return top
         if self._has_soft_limit and any(self.fits(self.work(top).micro_batch_tokens, mode) for mode in self._modes):
@@ -253,7 +356,10 @@ class Sizer:
                 best, least_seconds = size, self._seconds_per_token(size, mode)
         return best
 
-    def _size_that_fills_a_gpu(self) -> int:
+    def _largest_micro_batch(self) -> int:
+        """On a GPU, the size that fills it."""
+        if self._on_cpu:
+            return self._config.default_micro_batch_tokens
         seconds = {size: self._forward_seconds(size) / size for size in _MICRO_BATCH_TOKENS}
         return min(size for size in seconds if seconds[size] <= _NEGLIGIBLE_GAIN * min(seconds.values()))
 
@@ -278,13 +384,18 @@ class Sizer:
     def _forward_seconds(self, tokens: int) -> float:
         """A pass reads every weight, even of an MoE, and computes with those that a token uses."""
         speed, dims = _CPU_SPEED if self._on_cpu else _GPU_SPEED, self.model.dims
-        device = self._weight_bytes * dims.pp / speed.bytes_per_second
+        device = self._all_weight_bytes * dims.pp / speed.bytes_per_second
         device += 2 * self._active_parameters * tokens / dims.tp / speed.flops
         return max(device, speed.host_seconds * self._config.decoder.spec.num_layers)
 
     @cached_property
     def _weight_bytes(self) -> int:
         return max(stage.memory.weights for stage in self.stages(self._work_of(1), "none", measure=False))
+
+    @cached_property
+    def _all_weight_bytes(self) -> int:
+        """With those that are offloaded."""
+        return max(stage.memory.weights for stage in self._estimator.stages(self._work_of(1), "none", measure=False))
 
     @cached_property
     def _active_parameters(self) -> float:
@@ -297,7 +408,7 @@ class Sizer:
 
     def _room_for_cache(self, tokens: int) -> float:
         settings, limit = self._settings, self.budget.limit
-        if settings.sampling.cache_gib or (self._rows and not settings.is_rl):
+        if settings.sampling.cache_limit or (self._rows and not settings.is_rl):
             return math.inf
         room = limit - self._bound(tokens)
         if room >= (2 * _CPU_CACHE_GIB * GIB if self._on_cpu else limit * 3 / 4):  # measuring would add little
@@ -309,8 +420,8 @@ class Sizer:
 
     def _cache_gib(self, room: float) -> float:
         sampling = self._settings.sampling
-        if sampling.cache_gib or math.isinf(room):
-            return sampling.cache_gib or max(_CPU_CACHE_GIB, self.least_cache_bytes() / GIB)
+        if sampling.cache_limit or math.isinf(room):
+            return sampling.cache_limit or max(_CPU_CACHE_GIB, self.least_cache_bytes() / GIB)
         logits, least = decode_step_bytes(self._config), self.least_cache_bytes()
         usable = max((room - min(logits, room / 2)) / (1 + ALLOCATOR_SLACK), least, 2**20) / GIB
         if self._earlier and self._earlier.cache_gib <= usable:

@@ -69,6 +69,15 @@ class SortedRoutes:
         """The rows per expert as a list. On a GPU this synchronizes with the device."""
         return self.counts.tolist()
 
+    def rows_of(self, experts: range) -> slice:
+        start = sum(self.sizes[: experts.start])
+        return slice(start, start + sum(self.sizes[experts.start : experts.stop]))
+
+    def only(self, rows: slice) -> "SortedRoutes":
+        """These sorted rows alone. Tokens then have fewer than `top_k` rows, which only the streamed kernels allow."""
+        ends = self.ends.clamp(rows.start, rows.stop) - rows.start
+        return SortedRoutes(self.order[rows], self.experts[rows], ends, self.top_k, self.kernel)
+
 
 def grouped_linear(x: Tensor, weight: Tensor | QuantizedWeight, routes: SortedRoutes) -> Tensor:
     """Multiply each row of x [N, in] by its expert's weight in [E, out, in]. A weight [1, out, in] serves all rows."""
@@ -90,7 +99,7 @@ def grouped_linear(x: Tensor, weight: Tensor | QuantizedWeight, routes: SortedRo
 
 
 def _quantized_grouped_mm(x: Tensor, weight: QuantizedWeight, routes: SortedRoutes, transpose: bool = False) -> Tensor:
-    if routes.kernel == "torch_mm":
+    if routes.kernel == "torch_mm" and not weight.slots:
         y = grouped_linear(x, weight.dequantize().mT if transpose else weight.dequantize(), routes)
         return y.clone() if y._is_view() else y  # autograd forbids in-place updates of a custom function's view
     y = x.new_empty(len(x), weight.shape[2 if transpose else 1])

@@ -7,7 +7,7 @@ Shapes: R rows, G groups. Scales are [R, G]. Codes are uint8 [R, G * bytes per g
 from dataclasses import dataclass
 from functools import cache
 from statistics import NormalDist
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -134,21 +134,34 @@ def _lookup_tables(codec: QuantCodec, dtype: torch.dtype, device: torch.device) 
     return table.to(device, non_blocking=True), powers.to(device, non_blocking=True)
 
 
+class ExpertSlots(NamedTuple):
+    """For each expert, its place in a cache that many layers share. That of an expert without rows is never read."""
+
+    on_host: list[int]
+    on_device: Tensor  # [experts] int64
+
+
 @dataclass(frozen=True)
 class QuantizedWeight:
     """A frozen weight [out, in] or [experts, out, in]. Indexing its first axis dequantizes that part to `dtype`."""
 
-    values: Tensor  # codes, or bf16 values if there is no codec
+    values: Tensor  # codes, or floating-point values if there is no codec
     dtype: torch.dtype
     columns: range  # the dequantized columns that belong to it: a rank's shard may begin or end inside a group
     codec: QuantCodec | None = None
     scales: Tensor | None = None
+    slots: ExpertSlots | None = None  # with these, the first axis of `values` and `scales` counts slots, not experts
 
     @property
     def shape(self) -> tuple[int, ...]:
+        if self.slots:
+            return len(self.slots.on_host), self.values.shape[1], len(self.columns)
         return (*self.values.shape[:-1], len(self.columns))
 
     def __getitem__(self, index: int | slice) -> Tensor:
+        if self.slots:
+            assert isinstance(index, int), "neighbouring experts need not be in neighbouring slots"
+            index = self.slots.on_host[index]
         if self.codec is None or self.scales is None:
             return self.values[index].to(self.dtype)
         dequantized = self.codec.dequantize(self.values[index], self.scales[index], self.dtype)

@@ -26,10 +26,17 @@ class ExpertOperands(NamedTuple):
     gate_up: ProjectionOperands
     down: ProjectionOperands
     activation: Activation
+    # When the experts run a block at a time, the fp32 sums [T, H] of the earlier blocks, which the kernel adds to.
+    output_sum: Tensor | None = None
+    d_input_sum: Tensor | None = None
 
     def without_tensors(self) -> Self:
         gate_up, down = without_tensors([self.gate_up, self.down])
-        return type(self)(self.routes, gate_up, down, self.activation)
+        return self._replace(gate_up=gate_up, down=down)
+
+
+def sum_or_zeros(earlier: Tensor | None, x: Tensor) -> Tensor:
+    return torch.zeros_like(x, dtype=torch.float32) if earlier is None else earlier
 
 
 def _expert_rows(routes: SortedRoutes) -> Iterator[tuple[int, slice]]:
@@ -83,11 +90,11 @@ class StreamedExperts(torch.autograd.Function):
     def forward(
         ctx: Any, experts: ExpertOperands, x: Tensor, gates: Tensor, bias: Tensor | None, *parameters: Tensor | None
     ) -> Tensor:
-        routes, gate_up, down, activation = experts
+        routes, gate_up, down, activation, output_sum, _ = experts
         preactivation = x.new_empty(len(gates), gate_up.base_weight.shape[1])  # [N, 2I]
         up_low_ranks = [term.a.new_empty(len(gates), term.a.shape[1]) for term in gate_up.terms]
         down_low_ranks = [term.a.new_empty(len(gates), term.a.shape[1]) for term in down.terms]
-        output = x.new_zeros(len(x), down.base_weight.shape[1], dtype=torch.float32)
+        output = sum_or_zeros(output_sum, x)
         for expert, rows in _expert_rows(routes):
             tokens = routes.tokens[rows]
             _expert_forward(gate_up, expert, rows, x.index_select(0, tokens), up_low_ranks, out=preactivation[rows])
@@ -104,7 +111,7 @@ class StreamedExperts(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, d_output: Tensor) -> tuple[Tensor | None, ...]:
-        routes, gate_up, down, activation = ctx.operands
+        routes, gate_up, down, activation, _, d_input_sum = ctx.operands
         saved = iter(ctx.saved_tensors)
         x, gates, preactivation = islice(saved, 3)
         up_low_ranks, down_low_ranks = list(islice(saved, len(gate_up.terms))), list(islice(saved, len(down.terms)))
@@ -113,7 +120,7 @@ class StreamedExperts(torch.autograd.Function):
         zeros = (torch.zeros_like(tensor) if needs_grad else None for tensor, needs_grad in parameters)
         up_grads, down_grads = gate_up.with_tensors(zeros), down.with_tensors(zeros)
 
-        dx, d_gates = torch.zeros_like(x, dtype=torch.float32), torch.empty_like(gates)
+        dx, d_gates = sum_or_zeros(d_input_sum, x), torch.empty_like(gates)
         d_bias = dx.new_zeros(gate_up.base_weight.shape[:2]) if ctx.needs_input_grad[3] else None
         for expert, rows in _expert_rows(routes):
             tokens, row_gates = routes.tokens[rows], gates[rows, None]

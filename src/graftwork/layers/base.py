@@ -1,6 +1,6 @@
 """Base classes that record how each parameter is sharded and stored."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Literal, NamedTuple
 
@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from graftwork.distributed.sharding import ShardSpec
 from graftwork.kernels.base import TORCH_KERNELS, Kernels
-from graftwork.kernels.quantization import QuantCodec, QuantizedWeight
+from graftwork.kernels.quantization import ExpertSlots, QuantCodec, QuantizedWeight
 
 # "compute": in the compute dtype, or in fp32 while it is trained.
 # "fp32": always in fp32, and not sharded by FSDP. For small parameters.
@@ -47,6 +47,8 @@ class QuantizableModule(ShardedModule):
     """A projection or an embedding, whose large weight may be stored in bf16 or quantized while it is frozen.
 
     `set_weight_format` decides how the weight is stored, and the forward pass gets it only through `read_weight`.
+    An offloaded weight has no memory of its own: its parameters are views of a buffer that layers take turns in, or
+    they only give its shape, and `expert_cache` says where its experts are at the moment.
     """
 
     def __init__(self, shard: ShardSpec) -> None:
@@ -54,6 +56,12 @@ class QuantizableModule(ShardedModule):
         self.shard = shard  # of the weight, whatever its format
         self.codec: QuantCodec | None = None
         self.add_parameter("weight", shard)
+        self.expert_cache: Callable[[], tuple[Sequence[Tensor], ExpertSlots]] | None = None
+
+    @property
+    def stored_parameters(self) -> list[nn.Parameter]:
+        """The weight, or its codes and scales."""
+        return [self.get_parameter("codes"), self.get_parameter("scales")] if self.codec else [self.weight]
 
     def set_weight_format(self, weight_format: WeightFormat) -> None:
         """Call this before the weight is allocated. Quantizing replaces `weight` by `codes` and `scales`."""
@@ -73,14 +81,15 @@ class QuantizableModule(ShardedModule):
 
     def read_weight(self, dtype: torch.dtype) -> Tensor | QuantizedWeight:
         """The weight for a matmul in `dtype`. Kernels dequantize a `QuantizedWeight` one block at a time."""
+        stored, slots = self.expert_cache() if self.expert_cache else (self.stored_parameters, None)
+        values = stored[0]
         if self.codec:
             (columns,) = self.shard.region.spans[-1]
             first = columns.start % self.codec.group_size
-            codes, scales = self.get_parameter("codes"), self.get_parameter("scales")
-            return QuantizedWeight(codes, dtype, range(first, first + len(columns)), self.codec, scales)
-        if self.storage_kinds["weight"] in ("compute", "fp32_frozen", dtype):
-            return self.weight.to(dtype)
-        return QuantizedWeight(self.weight, dtype, range(self.weight.shape[-1]))
+            return QuantizedWeight(values, dtype, range(first, first + len(columns)), self.codec, stored[1], slots)
+        if not slots and self.storage_kinds["weight"] in ("compute", "fp32_frozen", dtype):
+            return values.to(dtype)
+        return QuantizedWeight(values, dtype, range(values.shape[-1]), slots=slots)
 
     def dense_weight(self, dtype: torch.dtype) -> Tensor:
         weight = self.read_weight(dtype)

@@ -3,6 +3,7 @@
 Each projection keeps its own parameters and their names. They are row ranges of one tensor, so nothing is stored twice.
 """
 
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import torch
@@ -13,6 +14,8 @@ from graftwork.kernels.lora import ProjectionOperands
 from graftwork.kernels.quantization import QuantizedWeight
 from graftwork.layers.linear import Linear, project
 from graftwork.lora.weights import WHOLE, LoraLayer
+
+Allocate = Callable[[Sequence[int], torch.dtype], Tensor]  # gives an empty tensor of a shape and a dtype
 
 
 class JoinedLinears:
@@ -28,16 +31,15 @@ class JoinedLinears:
     def lora_layers(self, adapter: str | None) -> list[LoraLayer | None]:
         return [linear.lora_layers(adapter).get(WHOLE) for linear in self.linears]
 
-    def join_weights(self, dtype: torch.dtype) -> None:
+    def join_weights(self, dtype: torch.dtype, allocate: Allocate | None) -> None:
         """Trained weights, which are cast as they are used, and weights of different formats stay apart."""
         first = self.linears[0]
-        names = ("codes", "scales") if first.codec else ("weight",)
         if any((linear.codec, linear.storage_kinds) != (first.codec, first.storage_kinds) for linear in self.linears):
             return
-        stored = [[linear.get_parameter(name) for linear in self.linears] for name in names]
+        stored = list(zip(*(linear.stored_parameters for linear in self.linears), strict=True))
         if any(part.requires_grad or (not first.codec and part.dtype != dtype) for part in stored[0]):
             return
-        values, *scales = map(_share_memory, stored)
+        values, *scales = (_share_memory(parts, allocate) for parts in stored)
         weight = first.read_weight(dtype)
         self.weight = values if isinstance(weight, Tensor) else replace(weight, values=values, scales=scales[0])
 
@@ -50,9 +52,10 @@ class JoinedLinears:
         return ProjectionOperands(self.weight, [layer.joined_term]) if layer.joined_term else None
 
 
-def _share_memory(parts: list[nn.Parameter]) -> Tensor:
-    joined = torch.cat(list(parts))
-    for part, rows in zip(parts, joined.split([len(part) for part in parts]), strict=True):
+def _share_memory(parts: Sequence[nn.Parameter], allocate: Allocate | None) -> Tensor:
+    heights = [len(part) for part in parts]
+    joined = allocate((sum(heights), parts[0].shape[1]), parts[0].dtype) if allocate else torch.cat(list(parts))
+    for part, rows in zip(parts, joined.split(heights), strict=True):
         part.data = rows
     return joined
 
@@ -61,8 +64,11 @@ def joined_linears(root: nn.Module) -> list[JoinedLinears]:
     return [joined for module in root.modules() if isinstance(joined := vars(module).get("joined"), JoinedLinears)]
 
 
-def join_weights(root: nn.Module, dtype: torch.dtype) -> None:
-    """Join the allocated weights under `root`, if its kernels gain by that. FSDP's weights cannot be joined."""
+def join_weights(root: nn.Module, dtype: torch.dtype, allocate: Allocate | None = None) -> None:
+    """Join the allocated weights under `root`, if its kernels gain by that. FSDP's weights cannot be joined.
+
+    With `allocate`, they move into its memory, and lose their values.
+    """
     for joined in joined_linears(root):
         if joined.weight is None and joined.linears[0].kernels.fuses_projections:
-            joined.join_weights(dtype)
+            joined.join_weights(dtype, allocate)

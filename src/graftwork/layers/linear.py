@@ -49,6 +49,7 @@ class Projection(QuantizableModule):
         self.adapters = nn.ModuleDict()  # adapter name -> part -> LoraLayer
         self._lora_layers: dict[str | None, dict[str, LoraLayer]] = {}  # the same in plain dicts, which are faster
         self._multi_lora_cache: dict[tuple[str | None, ...], MultiLoraTerms] = {}  # for the last set of adapters
+        self.offloads_lora = False  # whether its adapters wait on the host
 
     def columns(self, part: str) -> slice:
         """The columns of this rank's output that belong to a part."""
@@ -106,9 +107,10 @@ class Projection(QuantizableModule):
 
     def _terms_are_reusable(self, adapters: Sequence[str | None], dtype: torch.dtype) -> bool:
         """Whether they hold the parameters or their persistent copies, and not casts that an update leaves stale."""
+        layers = (layer for adapter in adapters for layer in self.lora_layers(adapter).values())
         if not self.kernels.fuses_projections:
-            return dtype == torch.float32
-        copies = (layer.copies for adapter in adapters for layer in self.lora_layers(adapter).values())
+            return dtype == torch.float32 and not self.offloads_lora
+        copies = (layer.copies for layer in layers)
         return not torch.is_grad_enabled() and all(term and term.a.dtype == dtype for term in copies)
 
 

@@ -28,7 +28,7 @@ class LoraCopies:
                 self._allocate_joined(joined, adapter)
         for projection in (module for module in root.modules() if isinstance(module, Projection)):
             for layer in projection.lora_layers(adapter).values():
-                if layer not in self._copies:
+                if layer not in self._copies and not layer.on_device:
                     self._allocate(layer, torch.empty_like(layer.a, dtype=dtype))
 
     @property

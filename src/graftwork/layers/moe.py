@@ -6,7 +6,7 @@ Tokens reach the experts on other data-parallel replicas through a token dispatc
 Shapes: T tokens, E routed experts, K experts per token, S shared experts that the router weights.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
 
@@ -122,6 +122,13 @@ class Router(GateLinear):
         return kernels.route(self(x.float() if spec.sigmoid else x, lora), rule, replayed, is_trained)
 
 
+class ExpertInputs(NamedTuple):
+    x: Tensor  # [T, in]
+    gates: Tensor  # [T, K]
+    routes: SortedRoutes
+    lora: LoraContext  # of the sorted rows
+
+
 class Experts(ShardedModule):
     """This rank's routed experts."""
 
@@ -141,6 +148,8 @@ class Experts(ShardedModule):
             self.add_parameter("gate_up_proj_bias", _bias_shard(self.gate_up_proj), "fp32")
             down_shard = replace(_bias_shard(self.down_proj), tp_group=self.down_proj.split.group)
             self.add_parameter("down_proj_bias", down_shard, "fp32")
+        # For offloaded weights, this takes the place of `transform`: it reads the experts that have rows, and calls it.
+        self.offloaded: Callable[[ExpertInputs], Tensor] | None = None
 
     def sort(self, topk_ids: Tensor, experts: int) -> SortedRoutes:
         kernels = TORCH_KERNELS if self.is_streamed else self.kernels  # as in `Router.route`
@@ -150,8 +159,8 @@ class Experts(ShardedModule):
         trains_base = any(weight.requires_grad for weight in self.down_proj.parameters(recurse=False))
         if recompute and (trains_base or not self._is_fused(lora)):  # otherwise the kernels recompute, and repeat less
             return maybe_checkpoint(self.forward, x, gates, routes, lora, False)
-        lora = _lora_for_sorted_rows(lora, routes, self.first_id)
-        output = self._without_down_bias(x, gates, routes, lora, recompute)
+        inputs = ExpertInputs(x, gates, routes, _lora_for_sorted_rows(lora, routes, self.first_id))
+        output = self.offloaded(inputs) if self.offloaded else self.transform(inputs, recompute)
         if not self.spec.bias:
             return output
         # One matmul adds the down biases of all of a token's experts. Each TP rank adds an equal fraction.
@@ -164,14 +173,16 @@ class Experts(ShardedModule):
         is_grouped = self.grouped_kernel == "torch_mm" and not self.is_streamed
         return self.kernels.fuses_experts and is_grouped and lora.row_data is None  # no dropout, and one adapter
 
-    def _without_down_bias(
-        self, x: Tensor, gates: Tensor, routes: SortedRoutes, lora: LoraContext, recompute: bool
-    ) -> Tensor:
-        kernels, activation = self.kernels, self.spec.activation
+    def runs_one_at_a_time(self, lora: LoraContext) -> bool:
+        return self.is_streamed and not lora.mapping
+
+    def transform(self, inputs: ExpertInputs, recompute: bool = False, **sums: Tensor) -> Tensor:
+        """The output without down_proj's bias. `sums` are those of `ExpertOperands`, if `runs_one_at_a_time`."""
+        (x, gates, routes, lora), kernels, activation = inputs, self.kernels, self.spec.activation
         bias = self.gate_up_proj_bias if self.spec.bias else None
-        if self._is_fused(lora) or (self.is_streamed and not lora.mapping):
+        if self._is_fused(lora) or self.runs_one_at_a_time(lora):
             gate_up, down = self.gate_up_proj.with_lora(lora, x.dtype), self.down_proj.with_lora(lora, x.dtype)
-            operands = ExpertOperands(routes, gate_up, down, activation)
+            operands = ExpertOperands(routes, gate_up, down, activation, **sums)
             if self.is_streamed:
                 return kernels.streamed_experts(x, gates, operands, bias)
             return kernels.fused_experts(x, gates, operands, bias, recompute)

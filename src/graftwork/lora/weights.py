@@ -1,5 +1,6 @@
 """LoRA's A and B matrices: as whole tensors between files and models, and as sharded parameters in a projection."""
 
+from collections.abc import Callable
 from copy import copy
 from dataclasses import dataclass
 from typing import NamedTuple, Self
@@ -78,6 +79,8 @@ class LoraLayer(nn.Module):
         # `LoraCopies` fills these in. The first layer of joined projections also holds the one term of them all.
         self.copies: LoraTerm | None = None
         self.joined_term: LoraTerm | None = None
+        # If A and B wait on the host, this gives either one's counterpart on the device.
+        self.on_device: Callable[[nn.Parameter], Tensor] | None = None
 
     @property
     def copy_bytes(self) -> int:
@@ -103,6 +106,7 @@ class LoraLayer(nn.Module):
             dropout = KeyedDropout(self.dropout, random_bits(dropout_keys, self._dropout_key), self._first_column)
         copies = self.copies
         if copies is None or copies.a.dtype != dtype:
-            return LoraTerm(self.a.to(dtype), self.b.to(dtype), self.scale, columns, dropout)
+            a, b = map(self.on_device, (self.a, self.b)) if self.on_device else (self.a, self.b)
+            return LoraTerm(a.to(dtype), b.to(dtype), self.scale, columns, dropout)
         a, b = use_copy(self.a, copies.a), use_copy(self.b, copies.b, self.scale / copies.scale)
         return LoraTerm(a, b, copies.scale, columns, dropout)

@@ -3,7 +3,7 @@
 Shapes: T tokens, N output rows, H hidden size, V vocabulary.
 """
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from functools import cached_property
 
 import torch
@@ -25,6 +25,7 @@ from graftwork.layers.moe import RoutingInfo
 from graftwork.layers.norm import AttentionResidual, RMSNorm
 from graftwork.layers.recurrent import ShortConvolution
 from graftwork.models.partition import stage_layers
+from graftwork.models.protocol import LayerState
 from graftwork.models.quantization import WeightRole, choose_weight_format, usable_checkpoint_format
 from graftwork.models.spec import DecoderSpec
 
@@ -111,12 +112,16 @@ class VocabParallelEmbedding(QuantizableModule):
         self.embed_norm = RMSNorm(spec.hidden_size, spec.norm_eps, mesh) if spec.normalizes_embedding else nn.Identity()
         pad_id = None if spec.pad_token_id is None else spec.pad_token_id % spec.vocab_size
         self.padding_row = self.local_ids.index(pad_id) if pad_id is not None and pad_id in self.local_ids else None
+        self.read_rows: Callable[[Tensor], Tensor] | None = None  # looks up rows, if the table is offloaded
 
     def forward(self, tokens: Tensor, dtype: torch.dtype) -> Tensor:
         offsets = tokens - self.local_ids.start
         rows = offsets.clamp(0, len(self.local_ids) - 1)
-        table = self.dense_weight(self.weight.dtype)  # in its stored dtype, so that only the selected rows are cast
-        local = F.embedding(rows, table, self.padding_row) * (rows == offsets)[:, None]
+        if self.read_rows:
+            local = self.read_rows(rows)
+        else:  # in the stored dtype, so that only the selected rows are cast
+            local = F.embedding(rows, self.dense_weight(self.weight.dtype), self.padding_row)
+        local = local * (rows == offsets)[:, None]
         embedded = self.tp.reduce_from_tp(local.to(torch.promote_types(local.dtype, dtype)))
         return self.embed_norm((embedded * self.scale).to(dtype))
 
@@ -169,40 +174,61 @@ class Decoder(nn.Module):
         recompute: Recompute = "none",
         route_all: bool = False,
     ) -> tuple[Tensor, dict[int, RoutingInfo]]:
-        spec, model = self.spec, self.model
-        prunes = spec.prunes_last_block and not route_all
-        x = model.embed_tokens(inputs, self.runtime.dtype) if self.mesh.is_first_stage else inputs
-        residuals: BlockResiduals = ()
-        if x.shape[1] > spec.hidden_size:  # the previous stage sent its block residuals beside x
-            x, *saved = map(Tensor.contiguous, x.split(spec.hidden_size, dim=1))
-            residuals = tuple(saved)
-
-        routings = {}
-        for index, layer in zip(self.stage, model.layers.values(), strict=True):
-            rows = outputs if prunes and index == len(spec.layers) - 1 else None
-            next_residuals = (*residuals, x) if layer.starts_block else residuals
-            x, routing = maybe_checkpoint(layer, x, residuals, batch, rows, recompute, recompute=recompute == "full")
-            residuals = next_residuals
+        state, routings = self.embed(inputs), {}
+        for index in self.stage:
+            state, routing = self.run_layer(index, state, batch, None if route_all else outputs, recompute)
             if routing is not None:
                 routings[index] = routing
         if not self.mesh.is_last_stage:
-            return (torch.cat([x, *residuals], dim=1) if residuals else x), routings
+            return (torch.cat(state, dim=1) if len(state) > 1 else state[0]), routings
+        return self.finish(state, batch, outputs, targets, route_all), routings
 
+    def embed(self, inputs: Tensor) -> LayerState:
+        x = self.model.embed_tokens(inputs, self.runtime.dtype) if self.mesh.is_first_stage else inputs
+        if x.shape[1] > self.spec.hidden_size:  # the previous stage sent its block residuals beside x
+            return tuple(map(Tensor.contiguous, x.split(self.spec.hidden_size, dim=1)))
+        return (x,)
+
+    def run_layer(
+        self, index: int, state: LayerState, batch: ForwardBatch, outputs: Tensor | None, recompute: Recompute = "none"
+    ) -> tuple[LayerState, RoutingInfo | None]:
+        layer, x, residuals = self.model.layers[str(index)], state[0], state[1:]
+        rows = outputs if self.spec.prunes_last_block and index == len(self.spec.layers) - 1 else None
+        y, routing = maybe_checkpoint(layer, x, residuals, batch, rows, recompute, recompute=recompute == "full")
+        return ((y, *residuals, x) if layer.starts_block else (y, *residuals)), routing
+
+    def finish(
+        self,
+        state: LayerState,
+        batch: ForwardBatch,
+        outputs: Tensor | None,
+        targets: Targets | None,
+        route_all: bool = False,
+    ) -> Tensor:
+        model, x, residuals = self.model, state[0], state[1:]
         if outputs is not None:
-            x = x if prunes else x.index_select(0, outputs)
+            x = x if self.spec.prunes_last_block and not route_all else x.index_select(0, outputs)
             residuals = _select_rows(residuals, outputs)
         x = model.norm(model.output_residual([*residuals, x]) if model.output_residual else x)
         if targets is None or outputs is None:
-            return x, routings
-        return self._target_logprobs(x, targets, batch.lora.select(outputs)), routings
+            return x
+        return self._target_logprobs(x, targets, batch.lora.select(outputs))
 
     def compute_logits(self, hidden: Tensor, temperatures: Tensor, lora: LoraContext) -> Tensor:
         local_logits = self.lm_head(self._apply_temperature(hidden, temperatures), lora)
         logits = self.mesh.tp.all_gather_columns(local_logits, self.spec.vocab_size)
         return logits[:, : self.spec.vocab_size - self.spec.head_padding].float()
 
+    def layer_parameters(self, index: int) -> Iterator[nn.Parameter]:
+        return self.model.layers[str(index)].parameters()
+
     def projections(self) -> dict[str, Projection]:
         return {self._hf_name(path): module for path, module in self.named_modules() if isinstance(module, Projection)}
+
+    def quantizable_modules(self) -> dict[str, QuantizableModule]:
+        """The projections and the embedding, by their Hugging Face names."""
+        found = ((path, module) for path, module in self.named_modules() if isinstance(module, QuantizableModule))
+        return {self._hf_name(path): module for path, module in found}
 
     @torch.inference_mode(False)  # under a caller's inference mode, the copies could never be trained with or updated
     def refresh_lora(self, adapter: str, version: Hashable = None) -> None:

@@ -3,11 +3,11 @@
 Shapes: T tokens, N output rows, H hidden size, V vocabulary.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Protocol
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from graftwork.batch.forward_batch import ForwardBatch, LoraContext, Targets
 from graftwork.config.settings import Recompute
@@ -16,6 +16,9 @@ from graftwork.kernels.base import Kernels
 from graftwork.kernels.runtime import Runtime
 from graftwork.layers.linear import Projection
 from graftwork.layers.moe import RoutingInfo
+
+# What one layer hands to the next: the residual stream [T, H], followed by any earlier values of it that layers read.
+LayerState = tuple[Tensor, ...]
 
 
 class ModelSpec(Protocol):
@@ -79,8 +82,22 @@ class CausalLM(Protocol):
         targets' logprobs. With `route_all`, every token goes through the last layer's router.
         """
 
+    def embed(self, inputs: Tensor) -> LayerState:
+        """This and the next two are the steps of a call, for a pass that takes a whole batch through each layer."""
+
+    def run_layer(
+        self, index: int, state: LayerState, batch: ForwardBatch, outputs: Tensor | None
+    ) -> tuple[LayerState, RoutingInfo | None]:
+        """A tensor that the layer only hands on is the same object in the result."""
+
+    def finish(self, state: LayerState, batch: ForwardBatch, outputs: Tensor | None, targets: Targets | None) -> Tensor:
+        """Apply the final norm, and with `targets` the head."""
+
     def compute_logits(self, hidden: Tensor, temperatures: Tensor, lora: LoraContext) -> Tensor:
         """Apply the head for sampling: hidden states [N, H] and temperatures [N] -> fp32 logits [N, V]."""
+
+    def layer_parameters(self, index: int) -> Iterator[nn.Parameter]:
+        """With those of its adapters."""
 
     def projections(self) -> Mapping[str, Projection]:
         """This rank's modules that can take an adapter, by their Hugging Face names."""

@@ -13,6 +13,7 @@ from graftwork.engine.estimator import StagePlan, Workload, sequences_per_row
 from graftwork.engine.free_memory import GIB, MemoryBudget
 from graftwork.engine.memory import MetaModel
 from graftwork.engine.model_config import ModelConfig
+from graftwork.engine.offload_sizing import OffloadSummary
 from graftwork.engine.sizing import RowLengths, Sizer, Sizes
 from graftwork.errors import UserError
 from graftwork.kernels.runtime import choose_runtime
@@ -51,7 +52,7 @@ class ParallelLayout(NamedTuple):
     def leanest(cls, sizer: Sizer, row_tokens: int, measure: bool = True) -> Self:
         """With the sizes that take least. If these do not fit, no others do."""
         work = sizer.least_work()
-        cache_gib = sizer.model.config.settings.sampling.cache_gib or sizer.least_cache_bytes() / GIB
+        cache_gib = sizer.model.config.settings.sampling.cache_limit or sizer.least_cache_bytes() / GIB
         return cls._of(sizer, row_tokens, Sizes(work.micro_batch_tokens, cache_gib), work, sizer.leanest_mode, measure)
 
     @classmethod
@@ -76,13 +77,31 @@ class ParallelLayout(NamedTuple):
         return f"{sizes} parallel.fsdp={str(self.fsdp).lower()}"
 
 
+class PlannedOffload(NamedTuple):
+    sizes: OffloadSummary
+    resident_layers: int  # apart from their routed experts
+    resident_experts: int
+    adapters_on_host: bool
+    tokens_that_hide_reading: int
+
+    @classmethod
+    def of(cls, sizer: Sizer, work: Workload) -> Self | None:
+        if not (plan := sizer.offload):
+            return None
+        layers = sizer.model.config.decoder.spec.num_layers - len(plan.streamed_layers)
+        tokens = sizer.tokens_that_hide_reading(work)
+        return cls(sizer.offload_summary(work), layers, plan.expert_slots, plan.adapters_on_host, tokens)
+
+
 @dataclass(frozen=True)
 class RunPlan:
     model: MetaModel
     layout: ParallelLayout
     row_tokens: int
     card_bytes: int | None  # the card's memory, or memory_gib if that is less
-    smallest: ParallelLayout | None  # searched for only if the recipe's own layout does not fit
+    # The smallest layout that holds all weights. It is searched for only if the recipe's own has no room for them.
+    smallest: ParallelLayout | None
+    offload: PlannedOffload | None
 
     @property
     def fits(self) -> bool | None:
@@ -110,9 +129,11 @@ def make_plan(settings: Settings, card: str | None = None, row_tokens: int | Non
         ranks = config.parallel_dims.world_size if device.type == "cpu" else 1
         limit = int(MemoryBudget.at_hand(device, None).limit / ranks)
     sizer = _sizer(MetaModel(config), limit, row_tokens)
+    sizer.choose_offload()
     layout = ParallelLayout.chosen(sizer, row_tokens)
-    smallest = _smallest_layout(config, row_tokens, limit) if card and layout.peak > limit else None
-    return RunPlan(sizer.model, layout, row_tokens, card_bytes, smallest)
+    lacks_room = layout.peak > limit or (sizer.offload and settings.offload == "auto")
+    smallest = _smallest_layout(config, row_tokens, limit) if card and lacks_room else None
+    return RunPlan(sizer.model, layout, row_tokens, card_bytes, smallest, PlannedOffload.of(sizer, layout.work))
 
 
 def _sizer(model: MetaModel, limit: float, row_tokens: int) -> Sizer:

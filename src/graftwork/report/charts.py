@@ -38,6 +38,7 @@ CHART_SPECS = (
     ChartSpec("lr", "Learning rate", smoothed=False),
     ChartSpec("grad_norm", "Gradient norm"),
     ChartSpec("tokens_per_second", "Tokens per second"),
+    ChartSpec("weights_wait", "Share of a step spent waiting for weights"),
 )
 
 _BUCKETS = 400

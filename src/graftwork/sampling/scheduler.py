@@ -25,8 +25,7 @@ from graftwork.sampling.sequence import Sequence, SequenceGroup
 
 class Scheduler:
     def __init__(self, model: CausalLM, limits: SamplingSettings, prefill_tokens: int, moves_weights: bool) -> None:
-        """`moves_weights` says that the weights change their addresses between steps, as they do under FSDP."""
-        assert limits.cache_gib, "the engine has chosen a limit where the settings give none"
+        """`moves_weights` says that the weights change their addresses between steps, under FSDP or offloading."""
         self.cache = KVCache(model.spec, model.runtime, limits.cache_gib, model.mesh.tp.size)
         self.prefix_cache = (RecurrentPrefixCache if model.spec.is_recurrent else BlockPrefixCache)(self.cache)
         self.runner = ModelRunner(model, self.cache, limits.max_batch, allows_graphs=not moves_weights)

@@ -59,7 +59,7 @@ def earlier_sizes(recorded: Mapping[str, Any] | None, config: ModelConfig) -> Si
 
 def _sized_for(config: ModelConfig) -> list[Any]:
     settings = config.settings
-    given = settings.memory_gib, settings.train.micro_batch_tokens, settings.sampling.cache_gib
+    given = settings.memory_gib, settings.train.micro_batch_tokens, settings.sampling.cache_limit
     return [config.runtime.device.type, *config.parallel_dims, *given]
 
 

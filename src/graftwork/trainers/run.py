@@ -343,6 +343,8 @@ class TrainingRun:
     def _recipe_text(self) -> str:
         """Leaves out the keys that the run does not read, such as the adapter's shape in a warm start."""
         values = {key: value for key, value in flatten(self.settings).items() if training_reads(self.settings, key)}
+        if not self.settings.sampling.cache_limit:  # written out, the default would become a limit
+            values.pop("sampling.cache_gib", None)
         if self._warm_start:
             values = {key: value for key, value in values.items() if SETTINGS[key].on_resume != "adapter_shape"}
         return to_recipe(values)

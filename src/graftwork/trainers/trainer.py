@@ -52,10 +52,13 @@ class Trainer(ABC, Generic[Item]):
                 run.add_to_last_metrics(self._validate(engine, "eval_"))
             for step in range(run.steps_done + 1, self.total_steps + 1):
                 initial = self._validate(engine, "initial_eval_") if step == 1 else {}
-                start, lr = time.perf_counter(), self._learning_rate(step)
+                start, lr, reads = time.perf_counter(), self._learning_rate(step), engine.weight_reads
                 with run.stepping():
                     result = self.training_step(engine, step, lr)
                 progress = {"epoch": self.position / len(self.split.train), "seconds": time.perf_counter() - start}
+                if reads and (now := engine.weight_reads):
+                    progress["weights_read_gib"] = (now.bytes - reads.bytes) / 2**30
+                    progress["weights_wait"] = (now.seconds_waited - reads.seconds_waited) / progress["seconds"]
                 metrics = {"step": step, **result.metrics, "lr": lr, **progress, **initial}
                 run.count_step(result._replace(metrics=metrics), self.position)
                 run.end_step(self._validate(engine, "eval_") if self._validates_after(step) else {})

@@ -8,12 +8,12 @@ removed from a process, so one subprocess serves all the tests of a session.
     log         The waits and the faults so far, and the budgets that tests hold them to.
     memory      Tensors on the card, which are host memory under another device's name.
     operators   Runs each ATen operator with its CPU kernel, and notes what CUDA would refuse or wait for.
-    stream      Copies in flight, events, and CUDA graphs.
+    stream      Copies in flight, a stream for uploads, events, and CUDA graphs.
     kernels     Triton launches, in Triton's interpreter.
     device      Importing it registers all of these with PyTorch, and points graftwork at the card.
     workloads   Trains, samples, saves and serves on the card, and compares with the CPU.
 
-It cannot show a race between streams, a fault of a compiled kernel, the rounding inside a bf16 Triton kernel, or a
+It cannot show a race with a Triton kernel, a fault of a compiled kernel, the rounding inside a bf16 Triton kernel, or a
 collective. An exception inside a backward pass ends the subprocess, so faults are logged and raised afterwards.
 """
 

@@ -10,6 +10,7 @@ os.environ["TRITON_INTERPRET"] = "1"  # before Triton is imported
 import torch
 import torch.utils.checkpoint
 from torch.autograd.function import BackwardCFunction
+from torch.utils._device import _device_constructors
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
 from graftwork.kernels import runtime
@@ -69,6 +70,7 @@ vars(torch.accelerator).update({name: stream.CUDA_API[name] for name in ("synchr
 torch.Event = stream.Event
 
 # A device that is written in Python cannot give PyTorch an allocator for pinned memory.
+_device_constructors()  # remembers the originals, for `with torch.device(...)` to find
 torch.empty, torch.zeros = _with_pinning(torch.empty), _with_pinning(torch.zeros)
 torch.Tensor.pin_memory = lambda tensor: tensor if memory.is_pinned(tensor) else memory.pin(tensor.clone())
 torch.Tensor.is_pinned = memory.is_pinned

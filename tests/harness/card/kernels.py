@@ -42,13 +42,14 @@ def _interpret_in_fp32(executor, args, kwargs):
         storage = value.untyped_storage()
         if storage.data_ptr() not in copies:
             whole = value.new_empty(0).set_(storage)
-            copies[storage.data_ptr()] = whole, whole.float()
+            copies[storage.data_ptr()] = whole, (before := whole.float()).clone(), before
         return copies[storage.data_ptr()][1].as_strided(value.shape, value.stride(), value.storage_offset())
 
     args, kwargs = _map(widen, args, kwargs)
     _interpret(executor, *args, **kwargs)
-    for whole, widened in copies.values():
-        whole.copy_(widened)
+    for whole, widened, before in copies.values():  # only what the kernel wrote, since an upload may have the rest
+        is_written = widened.view(torch.int32) != before.view(torch.int32)
+        whole[is_written] = widened[is_written].bfloat16()
 
 
 def _map(function, args, kwargs):

@@ -57,6 +57,7 @@ def _run(op, *args, **kwargs):
         return original if original.shape == value.shape else card_view(value, original)  # an `out` was resized
 
     host_args, host_kwargs = to_host(args), {key: to_host(value) for key, value in kwargs.items()}
+    stream.note_use(_tensors([*host_args, *host_kwargs.values()]))
     if name in _INDEXES and is_on_card(args[0]):
         _check_indexing(name, from_host, *args[1:3])
     elif from_host and (any(tensor.ndim for tensor in from_host) or any(t.is_cpu for t in _written(op, args, kwargs))):

@@ -1,7 +1,12 @@
-"""The card's one stream. Kernels run at once, but the host sees a copy's result only after it has waited for it."""
+"""The card's streams. Kernels run at once, but the host sees a copy's result only after it has waited for it.
 
+All kernels are on one compute stream. Uploads on another stream are as early and as late as CUDA could make them: the
+target is spoilt at once, and holds the values only after the compute stream has waited for an event behind the copy.
+"""
+
+import threading
 from collections import deque
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from itertools import count
 
 import torch
@@ -11,8 +16,12 @@ from harness.card.memory import is_pinned
 
 _clock = count()
 _in_flight = deque()  # (the time at which a copy was queued, a function that completes it)
+_arriving = {}  # the values of the downloads in flight, by their targets' addresses
 _sync_debug_mode = 0
 capturing = None  # the graph that is being captured
+_thread = threading.local()  # its `stream` is the current one
+_last_use = {}  # the address range of an operator's tensor -> the time of that operator, while `tracks_uses`
+tracks_uses = False
 
 
 def wait(cause, until=float("inf")):
@@ -40,8 +49,14 @@ def download(target, source, non_blocking):
 
     def start():
         values = source.clone()
-        target.fill_(torch.nan if target.is_floating_point() else 113 if target.itemsize == 1 else -12345)
-        _in_flight.append((next(_clock), lambda: target.copy_(values)))
+        _spoil(target)
+        _arriving[target.data_ptr()] = values
+
+        def arrive():
+            _arriving.pop(target.data_ptr(), None)
+            target.copy_(values)
+
+        _in_flight.append((next(_clock), arrive))
 
     if non_blocking and is_pinned(target):
         submit(start)
@@ -50,12 +65,29 @@ def download(target, source, non_blocking):
         target.copy_(source)
 
 
+def _spoil(target):
+    target.fill_(torch.nan if target.is_floating_point() else 113 if target.itemsize == 1 else -12345)
+
+
+def note_use(tensors):
+    if tracks_uses and current_stream() is _COMPUTE:
+        _last_use.update(dict.fromkeys(map(_addresses, tensors), next(_clock)))
+
+
+def _addresses(tensor):
+    extent = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return range(tensor.data_ptr(), tensor.data_ptr() + extent * tensor.itemsize * bool(tensor.numel()))
+
+
 def upload(target, source, non_blocking):
     """CUDA takes pageable memory before the call returns, and reads pinned memory only when the copy's turn comes."""
+    if current_stream() is not _COMPUTE:
+        current_stream().upload(target, source, non_blocking)
+        return
 
     def start():
-        target.copy_(source)
-        sent = source.clone()
+        sent = _arriving.get(source.data_ptr(), source).clone()  # the stream runs a download before this
+        target.copy_(sent)
 
         def check():
             if not torch.allclose(source, sent, rtol=0, atol=0, equal_nan=True):
@@ -75,38 +107,90 @@ def upload(target, source, non_blocking):
 
 class Event:
     def __init__(self, *args, **options):
-        self._time = -1
+        self._time, self._stream = -1, None
 
     def record(self, stream=None):
-        self._time = next(_clock)
+        self._time, self._stream = next(_clock), stream or current_stream()
 
     def synchronize(self):
-        wait("an event", until=self._time)
+        if self._stream is _COMPUTE:
+            wait("an event", until=self._time)
+        elif self._stream:
+            self._stream.release_sources(self._time)
+
+    def elapsed_time(self, later):
+        return 1.0
 
     def query(self):
         _complete(self._time)
         return True
 
     def wait(self, stream=None):
-        """All streams are one here, so one never has to wait for another."""
+        (stream or current_stream()).wait_event(self)
 
 
 class Stream:
     def __init__(self, *args, **options):
-        pass
+        self._waited_until = -1  # for the compute stream
+        self._sources, self._copies = deque(), deque()  # of its uploads, each with its time
+
+    def upload(self, target, source, non_blocking):
+        if not (non_blocking and is_pinned(source)):
+            log.note_fault("an upload on a stream of its own is not asynchronous")
+        own = _addresses(target)
+        for used, time in _last_use.copy().items():
+            if time > self._waited_until and used.start < own.stop and own.start < used.stop:
+                log.note_fault("an upload may overwrite memory that a kernel has yet to use")
+        if any(_addresses(earlier).start == source.data_ptr() for _, earlier in self._sources):
+            log.note_fault("pinned memory was used again before its copy to the card had completed")
+        time = next(_clock)
+        _spoil(target)
+        self._sources.append((time, source))
+        self._copies.append((time, target, source.clone()))
+        log.launches["upload"] += 1
+
+    def release_sources(self, until):
+        while self._sources and self._sources[0][0] < until:
+            self._sources.popleft()
+
+    @torch.inference_mode()  # as the targets' views were made
+    def wait_event(self, event):
+        if event._stream is _COMPUTE:
+            self._waited_until = max(self._waited_until, event._time)
+        elif self is _COMPUTE and event._stream:
+            copies = event._stream._copies
+            while copies and copies[0][0] < event._time:
+                _, target, values = copies.popleft()
+                target.copy_(values)
 
     def synchronize(self):
         wait("a stream")
 
     def record_event(self, event=None):
         event = event or Event()
-        event.record()
+        event.record(self)
         return event
 
     def wait_stream(self, other):
-        """All streams are one here."""
+        self.wait_event(other.record_event())
 
-    wait_event = wait_stream
+
+_COMPUTE = Stream()
+
+
+def current_stream(device=None):
+    return getattr(_thread, "stream", _COMPUTE)
+
+
+@contextmanager
+def _on_stream(stream):
+    """Only the thread that reads weights gets a stream of its own. Graphs are warmed up on the compute stream."""
+    before = current_stream()
+    _thread.stream = stream if threading.current_thread().name.startswith("graftwork-weights") else _COMPUTE
+    try:
+        yield
+    finally:
+        _thread.stream = before
 
 
 class Graph:
@@ -153,8 +237,8 @@ CUDA_API = {
     "CUDAGraph": Graph,
     "graph": _capture,
     "graph_pool_handle": object,
-    "stream": nullcontext,
-    "current_stream": Stream,
+    "stream": _on_stream,
+    "current_stream": current_stream,
     "set_stream": lambda stream: None,
     "current_device": lambda: 0,
     "synchronize": lambda device=None: wait("synchronize"),

@@ -36,7 +36,7 @@ class CpuKernels(Kernels):
         return linear.swiglu_and_project(gate, up, down)
 
     def streamed_experts(self, x: Tensor, gates: Tensor, experts: ExpertOperands, bias: Tensor | None = None) -> Tensor:
-        routes, gate_up, down, _ = experts
+        routes, gate_up, down, *_ = experts
         if any(projection.has_dropout or projection.trains_weight for projection in (gate_up, down)):
             return super().streamed_experts(x, gates, experts, bias)
         sorted_gates = gates.flatten().index_select(0, routes.order)

@@ -13,6 +13,8 @@ from typing import Any
 import torch
 from filelock import FileLock
 
+from graftwork.files import cache_folder
+
 SOURCE = Path(__file__).with_name("source")
 _FLAGS = ("-std=c++17", "-O2", "-ffp-contract=fast", "-fno-math-errno", "-fopenmp", "-shared", "-fPIC")
 # Keyed by PyTorch's CPU capability, which ATEN_CPU_CAPABILITY can lower. There is no -march=native, so that different
@@ -68,9 +70,8 @@ def library() -> ctypes.CDLL:
     for path in sorted(SOURCE.iterdir()):
         digest.update(path.read_bytes())
     name = f"kernels-{digest.hexdigest()[:20]}.so"
-    folder = Path(os.environ.get("XDG_CACHE_HOME") or Path("~/.cache").expanduser(), "graftwork")
     try:
-        return _load(folder / name, command)
+        return _load(cache_folder() / name, command)
     except OSError:  # the cache folder is read-only, or is mounted noexec
         with tempfile.TemporaryDirectory() as scratch:
             return _load(Path(scratch, name), command)

@@ -19,7 +19,7 @@ from graftwork.kernels.cpu.matmul import RowView
 from graftwork.kernels.grouped_gemm import SortedRoutes
 from graftwork.kernels.lora import MultiLoraTerms, ProjectionOperands, without_tensors
 from graftwork.kernels.quantization import QuantizedWeight
-from graftwork.kernels.streamed_experts import ExpertOperands
+from graftwork.kernels.streamed_experts import ExpertOperands, sum_or_zeros
 
 _LORA_UPDATE = struct.Struct("8qd")  # LoraUpdate in lora.cpp
 
@@ -106,9 +106,9 @@ class CpuExperts(torch.autograd.Function):
     def forward(
         ctx: Any, experts: ExpertOperands, x: Tensor, gates: Tensor, bias: Tensor | None, *parameters: Tensor | None
     ) -> Tensor:
-        routes, gate_up, down, activation = experts
+        routes, gate_up, down, activation, output_sum, _ = experts
         preactivation = x.new_empty(len(gates), gate_up.base_weight.shape[1])  # [N, 2I]
-        output = x.new_zeros(len(x), down.base_weight.shape[1])
+        output = sum_or_zeros(output_sum, x)
         low_ranks = matmul.forward(RowView(x, routes.tokens), [gate_up], [RowView(preactivation)], routes.ends)
         if bias is not None:
             preactivation += bias.index_select(0, routes.experts)
@@ -121,7 +121,7 @@ class CpuExperts(torch.autograd.Function):
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, d_output: Tensor) -> tuple[Tensor | None, ...]:
-        routes, gate_up, down, activation = ctx.operands
+        routes, gate_up, down, activation, _, d_input_sum = ctx.operands
         saved = iter(ctx.saved_tensors)
         x, gates, preactivation = islice(saved, 3)
         gate_up, down = gate_up.with_tensors(saved), down.with_tensors(saved)
@@ -129,7 +129,7 @@ class CpuExperts(torch.autograd.Function):
         tokens, ends = routes.tokens, routes.ends
 
         hidden = RowView(rowwise.scaled_activation(activation, preactivation, gates)) if down.terms else None
-        d_hidden, dx = x.new_empty(len(gates), down.base_weight.shape[2]), torch.zeros_like(x)
+        d_hidden, dx = x.new_empty(len(gates), down.base_weight.shape[2]), sum_or_zeros(d_input_sum, x)
         d_rows = RowView(d_output.contiguous(), tokens)
         d_down = matmul.backward(hidden, [down], down_low_ranks, [d_rows], RowView(d_hidden), ends)
         del hidden

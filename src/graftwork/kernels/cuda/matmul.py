@@ -13,7 +13,7 @@ from graftwork.kernels.base import TORCH_KERNELS, Kernels
 from graftwork.kernels.cuda import triton_matmul
 from graftwork.kernels.cuda.self_check import CheckedKernels, ProbeInputs
 from graftwork.kernels.grouped_gemm import SortedRoutes
-from graftwork.kernels.quantization import QuantCodec, QuantizedWeight
+from graftwork.kernels.quantization import ExpertSlots, QuantCodec, QuantizedWeight
 
 # With more rows, a dense weight is dequantized once for cuBLAS, and not again for each tile of rows.
 MAX_FUSED_ROWS = 256
@@ -41,7 +41,9 @@ class CudaMatmul(CheckedKernels):
     def grouped_linear(self, x: Tensor, weight: Tensor | QuantizedWeight, routes: SortedRoutes) -> Tensor:
         """Take the first of these that applies and passes its check: `grouped_mm`, Triton, a loop over the experts."""
         is_plain = isinstance(weight, Tensor)
-        if routes.kernel == "loop" or (len(weight) == 1 if isinstance(weight, Tensor) else weight.codec is None):
+        if routes.kernel == "loop" or (
+            len(weight) == 1 if isinstance(weight, Tensor) else not can_read(self, x, weight)
+        ):
             return super().grouped_linear(x, weight, routes)
         sizes, trains = probe_sizes(weight), getattr(weight, "requires_grad", False)
         if is_plain and _suits_grouped_mm(x, weight.shape) and self.passes(probe_grouped_mm, x, *sizes[1:], trains):
@@ -55,6 +57,13 @@ class CudaMatmul(CheckedKernels):
             return False
         tile_rows = triton_matmul.choose_tiling(len(x), weight).rows
         return self.passes(probe_quantized_matmul, x, *probe_sizes(weight), tile_rows)
+
+
+def can_read(kernels: CheckedKernels, like: Tensor, weight: QuantizedWeight) -> bool:
+    """Whether Triton's matmul takes this kind of weight. Reading through slots is a variant with a check of its own."""
+    if weight.slots:
+        return kernels.passes(probe_expert_slots, like, *probe_sizes(weight))
+    return weight.codec is not None
 
 
 def _suits_grouped_mm(x: Tensor, shape: Sequence[int]) -> bool:
@@ -123,6 +132,20 @@ def probe_grouped_matmul(
     if kernels is TORCH_KERNELS:
         return inputs.with_gradients(kernels.grouped_linear(x, weight, routes), *variables)
     return inputs.with_gradients(triton_matmul.grouped_linear(x, weight, routes.ends), *variables)
+
+
+def probe_expert_slots(
+    kernels: Kernels, inputs: ProbeInputs, codec: QuantCodec | None, height: int, columns: range
+) -> Sequence[Tensor]:
+    routes, x = inputs.routes(61, 1), inputs.normal(61, len(columns))
+    if codec:
+        cache = random_quantized(inputs, codec, (6, height), columns)
+    else:
+        cache = QuantizedWeight(inputs.normal(6, height, len(columns)).detach(), x.dtype, columns)
+    weight = replace(cache, slots=ExpertSlots(slots := [5, 0, 3, 1], torch.tensor(slots).to(x.device)))
+    if kernels is TORCH_KERNELS:
+        return inputs.with_gradients(kernels.grouped_linear(x, weight, routes), x)
+    return inputs.with_gradients(triton_matmul.grouped_linear(x, weight, routes.ends), x)
 
 
 def probe_grouped_mm(

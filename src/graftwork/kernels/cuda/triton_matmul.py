@@ -69,6 +69,7 @@ def matmul(
     stored, layout = _unpack(weight)
     tiling, experts = choose_tiling(num_rows, weight), 1 if ends is None else len(ends)
     row_tiles = min(num_rows, (num_rows - 1) // tiling.rows + experts)  # enough for any routing
+    slots = weight.slots.on_device if isinstance(weight, QuantizedWeight) and weight.slots else None
     idle_share = (1 - 1 / experts) ** num_rows  # of the experts, if each row picks one at random
     launch(
         _matmul_kernel,
@@ -76,6 +77,7 @@ def matmul(
         x.contiguous(),
         y,
         *stored,
+        slots,
         ends,
         num_rows,
         experts,
@@ -144,11 +146,11 @@ def _unpack(weight: Tensor | QuantizedWeight) -> tuple[tuple[Tensor | None, ...]
     A row stores GROUPS groups of GROUP_SIZE columns, of which WIDTH belong to the weight, starting at FIRST.
     """
     width = weight.shape[-1]
-    if isinstance(weight, Tensor):
+    if isinstance(weight, Tensor) or weight.codec is None:
         dense_layout = {"CODEC": None, "GROUPS": 1, "GROUP_SIZE": width, "FIRST": 0, "WIDTH": width}
-        return (weight.contiguous(), None, None), dense_layout
+        return ((weight if isinstance(weight, Tensor) else weight.values).contiguous(), None, None), dense_layout
     codec, codes, scales = weight.codec, weight.values, weight.scales
-    assert codec is not None and scales is not None
+    assert scales is not None
     levels = codec.levels(weight.dtype, codes.device)
     layout = {"CODEC": codec.name, "GROUPS": scales.shape[-1], "GROUP_SIZE": codec.group_size}
     return (codes.contiguous(), scales.contiguous(), levels), layout | {"FIRST": weight.columns.start, "WIDTH": width}
@@ -161,6 +163,7 @@ def _matmul_kernel(
     values: tl.tensor,
     scales: tl.tensor,
     levels: tl.tensor,
+    slots: tl.tensor,
     ends: tl.tensor,
     num_rows: int,
     num_experts: int,
@@ -201,6 +204,7 @@ def _matmul_kernel(
             x_width, x_first, y_width, y_first = WIDTH, FIRST, height, 0
         sources = rows.to(tl.int64) if order is None else tl.load(order + rows, rows < last, 0) // TOP_K
         x_rows = x + sources * x_width
+        slot = tl.cast(expert, tl.int64) if slots is None else tl.load(slots + expert)
         total = tl.zeros((COLUMNS, ROWS), tl.float32)
         for step in range(0, x_first + x_width, DEPTH):
             terms = step - x_first + tl.arange(0, DEPTH)[:, None]
@@ -209,7 +213,7 @@ def _matmul_kernel(
                 outputs, left = step + tl.arange(0, DEPTH)[:, None], start
             else:
                 outputs, left = start + tl.arange(0, COLUMNS)[:, None], step
-            stored, is_row = tl.cast(expert, tl.int64) * height + outputs, outputs < height
+            stored, is_row = slot * height + outputs, outputs < height
             tile = _load_tile(values, scales, levels, stored, is_row, left, CODEC, GROUPS, GROUP_SIZE, SPAN, DTYPE)
             if BACKWARD:
                 tile = tl.trans(tile)

@@ -46,7 +46,7 @@ class MoeKernels(MatmulKernels):
         frozen weights the backward pass needs only x, the output of gate_up_proj and each term's `x @ A.T`. So
         `recompute` drops that output, and repeats only the first two stages.
         """
-        routes, gate_up, down, activation = experts
+        routes, gate_up, down, activation, *_ = experts
 
         def first_stages(x: Tensor, gates: Tensor) -> tuple[Tensor, PendingUpdate | None]:
             up_term, down_term = (join_terms(part.terms, part.base_weight.shape[1]) for part in (gate_up, down))

@@ -16,13 +16,16 @@ struct Rows {
 struct MatrixStack {
   const char* data;
   Size group_stride, row_stride, bits;
-  // The remaining fields are for weights that are quantized to 4 or 8 bits.
+  // The next seven fields are for weights that are quantized to 4 or 8 bits.
   const float* levels;  // maps a byte of codes to its one or two unscaled values
   const char* scales;
   Size scale_group_stride, scale_row_stride, scale_bytes, columns_per_scale, first_column;
+  const Size* slots;  // which matrix each group has; null if they are in the groups' order
+
+  INLINE Size slot(Size group) const { return slots ? slots[group] : group; }
 
   INLINE const char* address(Size group, Size row, Size column) const {
-    return data + group * group_stride + row * row_stride + (first_column + column) * bits / 8;
+    return data + slot(group) * group_stride + row * row_stride + (first_column + column) * bits / 8;
   }
 
   INLINE void prefetch_row(Size group, Size row, Size column, Size count) const {
@@ -70,8 +73,8 @@ struct MatrixStack {
   }
 
   void dequantize(Size group, Size row, Size first, Size count, float* to) const {
-    const uint8_t* codes = (const uint8_t*)data + group * group_stride + row * row_stride;
-    const char* row_scales = scales + group * scale_group_stride + row * scale_row_stride;
+    const uint8_t* codes = (const uint8_t*)data + slot(group) * group_stride + row * row_stride;
+    const char* row_scales = scales + slot(group) * scale_group_stride + row * scale_row_stride;
     for (Size column = first, index = first / columns_per_scale; column < first + count; index++) {
       const float factor = scale(row_scales, index);
       const Size end = std::min(first + count, (index + 1) * columns_per_scale);

@@ -1,0 +1,1 @@
+"""Runs a model that is larger than the device's memory, by reading its frozen weights as each layer needs them."""
