@@ -1,5 +1,6 @@
-# LoRA SFT of Qwen3-235B-A22B on one H100, from its FP8 checkpoint of 220 GiB. Needs the data extra.
-# With 300 GiB of free host memory every weight waits there. With less, the rest is read from disk.
+# LoRA SFT of Qwen3-235B-A22B on one H100, from its FP8 checkpoint. Needs the data extra.
+# The weights take 227 GiB. With 300 GiB of free host memory every weight waits there, and with less the rest
+# is read from disk.
 #   graftwork plan recipes/offload/qwen3_235b_a22b_h100.yaml --card h100
 model: Qwen/Qwen3-235B-A22B-FP8
 output: runs/qwen3-235b-a22b-offload

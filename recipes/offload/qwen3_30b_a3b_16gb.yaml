@@ -7,7 +7,7 @@ output: runs/qwen3-30b-a3b-offload
 
 lora:
   rank: 16
-  moe_rank_scaling: true # without it, the experts' adapters take 12 GiB with their gradients and moments, on the host
+  moe_rank_scaling: true # without it, the experts' adapters take 9.4 GiB with their gradients and moments, on the host
 
 data:
   train: openai/gsm8k:main@train
@@ -20,4 +20,4 @@ data:
 
 train:
   epochs: 1
-  batch_size: 128 # a step reads the weights twice however many rows it has, so large batches cost least
+  batch_size: 256 # a step reads the weights twice however many rows it has, so large batches cost least

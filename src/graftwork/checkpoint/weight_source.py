@@ -50,12 +50,13 @@ class WeightSource:
                     sums[piece.tensor] += checksum(reader, index)
         return sums
 
-    def prepare(self, device: torch.device, host_bytes: float) -> None:
-        """Quantizes what the cache lacks, on `device`. Then copies weights to the host, in order, while they fit."""
+    def prepare(self, device: torch.device, for_host: Iterable[str], host_bytes: float) -> None:
+        """Quantizes what the cache lacks, on `device`. Then copies `for_host` there, in order, while they fit."""
         stored_otherwise = (name for name, module in self._modules.items() if module.codec)
         names = [name for name in stored_otherwise if self._mapping.stored_format(name) != self._modules[name].codec]
         self._quantize({name: self._cache_file(name) for name in names}, device)
-        for name, module in self._modules.items():
+        for name in for_host:
+            module = self._modules[name]
             host_bytes -= _nbytes(module)
             if host_bytes < 0:
                 break

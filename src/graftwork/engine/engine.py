@@ -107,7 +107,7 @@ class Engine:
     @property
     def weight_reads(self) -> ReadTotals | None:
         """The `bytes` of offloaded weights that this rank has read and its `seconds_waited`, or None if it has none."""
-        return self._model.streamer and self._model.streamer.reader.totals()
+        return self._model.streamer.reader.totals() if self._model.streamer else None
 
     # Adapters
 

@@ -116,7 +116,7 @@ class _LayerwisePass:
         outputs, _ = self._call(layer, number, state)
         pairs = zip(outputs, self._gradients[number], strict=True)
         roots = [(output, gradient.fetch()) for output, gradient in pairs if gradient and output.requires_grad]
-        torch.autograd.backward(*zip(*roots, strict=True))
+        torch.autograd.backward([output for output, _ in roots], [gradient for _, gradient in roots])
 
     def _park_gradients(self, state: Sequence[Tensor]) -> _ParkedGradients:
         return [None if tensor.grad is None else self._parking.park(tensor.grad) for tensor in state]

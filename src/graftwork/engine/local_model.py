@@ -79,7 +79,7 @@ class LocalModel:
         self.fingerprint, source = config.base.load(self.base, quantized, self._offloaded)
         if streamer := self.streamer:
             device, host_bytes = self.decoder.runtime.device, streamer.plan.host_weight_bytes
-            self.base.world.run_on_all(lambda: source.prepare(device, host_bytes))
+            self.base.world.run_on_all(lambda: source.prepare(device, streamer.host_order, host_bytes))
             streamer.start(source)
 
     def add_lora(self, lora_id: str, adapter: AdapterConfig) -> dict[str, ShardedTensor]:

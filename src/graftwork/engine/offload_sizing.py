@@ -59,7 +59,7 @@ class OffloadSizer:
         micro_batches = work.micro_batches if self._knows_batch else _ASSUMED_MICRO_BATCHES
         plan = OffloadPlan(frozenset(range(len(self._dense))), self._working_slots)
         yield plan
-        if not self._on_cpu and sum(self._adapters):
+        if not self._on_cpu and any(self._adapters):
             yield (plan := replace(plan, adapters_on_host=True))
         if self._experts:
             yield replace(plan, expert_slots=self._experts)
@@ -102,7 +102,8 @@ class OffloadSizer:
         spec, state = self._spec, batch_tokens * self._model.runtime.dtype.itemsize
         if self._on_cpu:  # a hidden state that is kept saves a write and a read, and wears no disk
             layers = spec.num_layers * (2 if plan.expert_slots < self._experts else 1) if self._trains else 0
-            wanted, most = state * spec.hidden_size * (layers + 2), spare if self._knows_batch else spare / 4
+            wanted: float = state * spec.hidden_size * (layers + 2)
+            most = spare if self._knows_batch else spare / 4
         else:
             wanted, most = state * 2 * spec.stage_input_width(spec.num_layers - 1), spare / 4
         if not self._knows_batch and self._settings.offload != "auto":  # nothing else wants the room
@@ -115,7 +116,7 @@ class OffloadSizer:
         if self._on_cpu:
             return replace(plan, host_state_bytes=states)
         host = max(0, self._host_bytes - self._host_adapter_bytes(plan))
-        on_host = 0 if self._settings.offload == "disk" else min(self._streamed(plan), host * _HOST_SHARE_FOR_WEIGHTS)
+        on_host = 0 if self._settings.offload == "disk" else host * _HOST_SHARE_FOR_WEIGHTS
         host_states = host * _HOST_SHARE_FOR_STATES
         return replace(plan, device_state_bytes=states, host_weight_bytes=on_host, host_state_bytes=host_states)
 

@@ -32,6 +32,7 @@ _ASSUMED_ROW_TOKENS = 2048  # the longest row in a full micro-batch, where the d
 _PASSES = {"none": 2.0, "attention": 2.25, "selective": 2.6, "full": 3.0}
 _CPU_CACHE_GIB = 4.0  # a CPU shares its memory with other programs, and gains little from a larger batch
 _NEGLIGIBLE_GAIN = 1.03  # a micro-batch does not grow for less than this
+_MOST_FILLED = 0.95  # of the limit, by offloaded weights that merely could stay. The rest covers the count's error
 # A generous bound on a pass's memory: so many fp32 copies of the hidden state in each layer, and room for the logits.
 _BOUND_STATES, _BOUND_BYTES = 64, 2 * GIB
 
@@ -305,7 +306,7 @@ class Sizer:
         if not rows and self.fits(longest := min(self._config.max_length, 2 * tokens), "full"):
             tokens = max(tokens, longest)  # a row that is longer than a micro-batch may come
         work = self._work_of(tokens)
-        spare = limit - self._peak(tokens, "full")
+        spare = limit * _MOST_FILLED - self._peak(tokens, "full")
         if self._serves:
             spare /= 2
         elif settings.is_rl or not rows:

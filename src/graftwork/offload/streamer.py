@@ -1,7 +1,7 @@
 """Ties offloaded weights to the layers, so that any pass finds a layer's weights in place when it gets there."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import NamedTuple, Self
@@ -41,6 +41,10 @@ class LayerWeights(NamedTuple):
         return cls(dense, {name: module for name, module in decoder_modules.items() if module in routed}, experts)
 
 
+def _joined(parts: Iterable[Modules]) -> Modules:
+    return {name: module for part in parts for name, module in part.items()}
+
+
 class WeightStreamer:
     """Make it before the weights are allocated, allocate all but those of `modules`, and then call `start`."""
 
@@ -49,13 +53,17 @@ class WeightStreamer:
         named = decoder.quantizable_modules()
         self._layers = {int(index): LayerWeights.of(layer, named) for index, layer in decoder.model.layers.items()}
         is_tied, embedding = decoder.spec.tie_word_embeddings, decoder.model.embed_tokens
-        self._embedding = {name: module for name, module in named.items() if module is embedding and not is_tied}
-        dense = [self._layers[index].dense for index in sorted(plan.streamed_layers)]
-        routed = [layer.routed for layer in self._layers.values()]
-        # From the most used to the least, which is the order in which they get host memory.
-        self.modules = {name: module for part in (*dense, *routed, self._embedding) for name, module in part.items()}
+        self._embedding: Modules = {
+            name: module for name, module in named.items() if module is embedding and not is_tied
+        }
+        dense = _joined(self._layers[index].dense for index in sorted(plan.streamed_layers))
+        routed = _joined(layer.routed for layer in self._layers.values())
+        self.modules = dense | routed | self._embedding
+        # Host memory goes to the most used weights first. Experts that all stay on the device need none.
+        num_experts = sum(layer.experts.num_local for layer in self._layers.values() if layer.experts)
+        self.host_order = [*dense, *(routed if plan.expert_slots < num_experts else ()), *self._embedding]
         self.host_adapters = HostAdapters(decoder.runtime.device)
-        for module in (module for part in routed for module in part.values() if isinstance(module, Projection)):
+        for module in (module for module in routed.values() if isinstance(module, Projection)):
             module.offloads_lora = plan.adapters_on_host
         self.experts: dict[int, OffloadedExperts] = {}
         self._current: int | None = None
