@@ -7,7 +7,7 @@ import time
 import torch
 import torch.nn.functional as F
 
-from graftwork.cli.allocator import keep_freed_memory
+from graftwork.allocator import keep_freed_memory
 from graftwork.kernels.delta_rule import DeltaInputs, chunked_delta_rule
 
 LENGTHS = (512, 1024, 2048, 3072, 4096, 5120)

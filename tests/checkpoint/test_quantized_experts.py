@@ -7,9 +7,10 @@ from functools import partial
 import pytest
 import torch
 from harness import on_ranks
-from harness.checks import assert_close
+from harness.checks import assert_close, assert_identical
 from harness.engines import all_samples, decoder_of, logprob_gap, loss_and_gradients, make_engine, randomized
 from harness.files import edit_json, edit_tensors
+from harness.offloading import TIGHT, engine_with, settings_of
 from harness.oracles import assert_same_scores, load_oracle
 from harness.rows import random_examples, random_prompts
 from safetensors.torch import load_file
@@ -75,6 +76,12 @@ def test_experts_stay_quantized_through_training_sampling_and_merging(checkpoint
     )
     assert "quantization_config" not in json.loads((tmp_path / "merged/config.json").read_text())
     assert_same_scores(engine, load_oracle(tmp_path / "merged"), atol=2e-4)
+
+
+def test_offloaded_experts_are_read_as_they_lie(checkpoints):
+    resident, offloaded = (engine_with(settings_of(checkpoints[0]), plan) for plan in (None, TIGHT))
+    assert offloaded.fingerprint == resident.fingerprint
+    assert_identical(*(loss_and_gradients(engine, random_examples()) for engine in (offloaded, resident)))
 
 
 def test_full_tuning_exports_dequantized_experts(checkpoints, tmp_path):

@@ -1,11 +1,13 @@
 """An engine with offloaded weights computes what a resident one does, bit for bit."""
 
+import shutil
 from functools import partial
 
 import pytest
 import torch
 from harness.checks import assert_close, assert_identical
 from harness.engines import all_samples
+from harness.files import edit_json, edit_tensors
 from harness.offloading import TIGHT, engine_with, settings_of, steps_on_ranks, two_steps
 from harness.rows import random_examples, random_prompts
 from harness.sizes import ALL_FAMILIES
@@ -55,6 +57,24 @@ def test_every_family_with_two_experts_at_a_time(model, family):
 def test_other_settings_on_more_layers_than_buffers(model, settings, plan):
     settings = settings_of(model("qwen3_moe", num_hidden_layers=5, moe_intermediate_size=32), **settings)
     assert_identical(everything(engine_with(settings, plan)), everything(engine_with(settings)))
+
+
+def test_an_fp8_checkpoint_whose_blocks_end_inside_its_matrices(model, tmp_path):
+    block = 16, 12
+
+    def quantized(tensors):
+        for name in [name for name in tensors if name.endswith("proj.weight")]:
+            shape = [-(-size // unit) for size, unit in zip(tensors[name].shape, block, strict=True)]
+            tensors[f"{name}_scale_inv"] = 0.5 + torch.rand(shape, generator=torch.Generator().manual_seed(len(name)))
+            tensors[name] = tensors[name].to(torch.float8_e4m3fn)
+        return tensors
+
+    folder = shutil.copytree(model("qwen3_moe", num_hidden_layers=3), tmp_path / "model")
+    edit_tensors(folder / "model.safetensors", quantized)
+    edit_json(folder / "config.json", quantization_config={"quant_method": "fp8", "weight_block_size": block})
+    offloaded = everything(engine_with(settings_of(folder), TIGHT))
+    assert_identical(offloaded, everything(engine_with(settings_of(folder))))
+    assert not (tmp_path / "quantized").exists()
 
 
 @pytest.mark.parametrize("settings", [{"moe.experts": "torch_mm"}, {"lora.experts": "shared_outer"}], ids=str)

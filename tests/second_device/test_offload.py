@@ -14,6 +14,7 @@ from harness.offloading import TIGHT, engine_with, settings_of
 from harness.rows import random_examples, random_prompts
 
 from graftwork import RunError
+from graftwork.checkpoint import weight_source
 
 LAYERS, MICRO_BATCHES = 3, 2
 BATCH = random_examples((30, 25))
@@ -37,10 +38,11 @@ def step_and_sample(engine, waits=ANY_WAITS):
     return found | {"samples": torch.tensor(samples[0].sampled_logprobs)}
 
 
-def compare_with_resident(folder, plan, is_exact, waits, **settings):
-    """Returns the names of the parameters on the host, the bytes read from files in the step, and the launches."""
+def compare_with_resident(folder, plan, is_exact, waits, scratch=None, **settings):
+    """Returns the names of the parameters on the host, the number of reads from files in the step, and the launches."""
     with patch.object(stream, "tracks_uses", settings.get("dtype") != "bfloat16"):
-        offloaded = on_card(folder, plan, **settings)
+        with patch.object(weight_source, "cache_folder", lambda: scratch):
+            offloaded = on_card(folder, plan, **settings)
         log.launches.clear()
         with patch("os.preadv", wraps=os.preadv) as preadv:
             found = step_and_sample(offloaded, waits)
@@ -77,9 +79,9 @@ def test_in_blocks_with_the_hidden_states_on_disk(folder):
 @pytest.mark.parametrize(
     ("quantize", "plan", "waits"), [("none", {"adapters_on_host": True}, WAITS), ("mxfp4", TIGHT, ANY_WAITS)]
 )
-def test_the_triton_kernels_read_experts_in_their_slots(folder, quantize, plan, waits):
+def test_the_triton_kernels_read_experts_in_their_slots(folder, tmp_path, quantize, plan, waits):
     settings = {"dtype": "bfloat16", "quantize": quantize}
-    *_, launches = card.run(compare_with_resident, folder, plan, False, waits, **settings)
+    *_, launches = card.run(compare_with_resident, folder, plan, False, waits, tmp_path, **settings)
     assert "_matmul_kernel" in launches and "graph" not in launches
 
 

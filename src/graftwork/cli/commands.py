@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from rich.console import Console
 
-from graftwork.cli.allocator import keep_freed_memory
+from graftwork.allocator import keep_freed_memory
 from graftwork.cli.terminal import console, show_logs, status_line
 from graftwork.config.settings import Settings
 from graftwork.config.training import for_training

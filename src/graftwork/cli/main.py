@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, get_args, get_origin
 
 import typer
 
-from graftwork.cli.allocator import keep_freed_memory
+from graftwork.allocator import keep_freed_memory
 from graftwork.cli.terminal import show_logs
 from graftwork.config.parse import parse_arguments
 from graftwork.config.settings import SETTINGS

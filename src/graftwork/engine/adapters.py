@@ -245,6 +245,8 @@ class AdapterRegistry:
         if paths := [name for name in files or {} if Path(name).name != name]:
             raise UserError(f"files has the path {paths[0]!r}. Give plain file names, such as README.md.")
         adapter.parameters.require_finite()
+        if self.model.streamer:
+            self.model.streamer.make_room()
         with atomic_folder(folder, overwrite, self._mesh.world) as scratch:
             yield scratch
             self._mesh.world.run_on_rank0(write_files)

@@ -83,6 +83,7 @@ class _LayerwisePass:
 
     def _call(self, layer: int, number: int, state: Sequence[Tensor]) -> tuple[LayerState, RoutingInfo | None]:
         batch = self._batches[number]
+        self._streamer.make_room()
         return self._model.run_layer(layer, tuple(state), batch.forward_batch, batch.outputs)
 
     def _forward(self, layer: int, number: int, sweep: Sweep | None) -> None:
@@ -104,6 +105,7 @@ class _LayerwisePass:
     def _head(self, number: int, finish: Finish) -> None:
         batch, state = self._batches[number], _fetch(self._states[number])
         self._states[number] = []
+        self._streamer.make_room()
         output = self._model.finish(tuple(state), batch.forward_batch, batch.outputs, batch.targets)
         if (loss := finish(number, output, self._routings[number])) is not None:
             loss.backward()

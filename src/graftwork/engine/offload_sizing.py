@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from graftwork.engine.estimator import ALLOCATOR_SLACK, Estimator, StagePlan, Workload
-from graftwork.engine.free_memory import GIB
+from graftwork.engine.free_memory import GIB, MemoryBudget
 from graftwork.errors import UserError
 from graftwork.lora.weights import LoraLayer
 from graftwork.offload.arena import arena_bytes
@@ -16,6 +16,7 @@ from graftwork.offload.streamer import LayerWeights
 
 _LEAST_SLOTS = 4  # two experts compute while two are read
 _ASSUMED_MICRO_BATCHES = 8  # in a batch, where the data is not known
+_EXPORT_COPIES = 2.5  # measured
 _HOST_SHARE_FOR_WEIGHTS, _HOST_SHARE_FOR_STATES = 0.75, 0.125  # of the host's free memory, beside a GPU
 
 
@@ -30,10 +31,8 @@ class OffloadSummary(NamedTuple):
 
 
 class OffloadSizer:
-    """`host_bytes` is the host memory that a rank beside a GPU may take."""
-
-    def __init__(self, estimator: Estimator, host_bytes: float, knows_batch: bool) -> None:
-        self._estimator, self._host_bytes, self._knows_batch = estimator, host_bytes, knows_batch
+    def __init__(self, estimator: Estimator, budget: MemoryBudget, knows_batch: bool) -> None:
+        self._estimator, self._budget, self._host_bytes, self._knows_batch = estimator, budget, budget.host, knows_batch
         self._model = model = estimator.model
         self._settings, self._spec = estimator.settings, estimator.spec
         self._on_cpu = model.runtime.device.type == "cpu"
@@ -76,6 +75,9 @@ class OffloadSizer:
             freed_gradients = min(sum(self._adapters), memory.gradients)
             freed_moments = min(2 * sum(self._adapters), memory.optimizer)
             added_working = 3 * max(self._adapters)  # one layer's: in fp32, cast, and their gradients
+        if self._on_cpu:  # an export copies the adapter, once the gradients and the pass's temporaries are gone
+            exporting = int((_EXPORT_COPIES - 1) * memory.gradients)
+            added_working = max(0, exporting - (memory.working - self._budget.process))
         states = plan.host_state_bytes if self._on_cpu else plan.device_state_bytes
         states = int((states + self._sweep_bytes(work, plan)) * (1 + ALLOCATOR_SLACK))
         change = states + added_working - freed_weights - freed_moments
@@ -93,6 +95,12 @@ class OffloadSizer:
 
     def grown(self, plan: OffloadPlan, work: Workload, batch_tokens: int, spare: float) -> OffloadPlan:
         """Spends `spare` bytes, first on what saves the most. A batch has about `batch_tokens`."""
+        if self._on_cpu:
+            # At worst, a layer's temporaries reuse none of the freed memory. Giving that back costs page faults, so
+            # the plan leaves room for them twice if it can.
+            temporaries = self.stage(work, plan).memory.working - self._budget.process
+            plan = replace(plan, release_above_bytes=self._budget.limit - temporaries)
+            spare = max(0, spare - temporaries)
         if self._experts:
             plan = replace(plan, micro_batches_per_sweep=self._sweep_size(plan, work))
             spare += self._sweep_bytes(work, plan) * (plan.expert_slots + spare // self._slot >= self._experts)

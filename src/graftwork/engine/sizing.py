@@ -292,7 +292,7 @@ class Sizer:
 
     @cached_property
     def _offload_sizer(self) -> OffloadSizer:
-        return OffloadSizer(self._estimator, self.budget.host, knows_batch=bool(self._rows))
+        return OffloadSizer(self._estimator, self.budget, knows_batch=bool(self._rows))
 
     def _use(self, plan: OffloadPlan | None) -> None:
         self.offload, self._peaks = plan, {mode: {} for mode in MODES}

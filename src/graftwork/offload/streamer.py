@@ -8,6 +8,7 @@ from typing import NamedTuple, Self
 
 from torch import nn
 
+from graftwork.allocator import release_freed_memory
 from graftwork.checkpoint.weight_source import WeightSource
 from graftwork.errors import NotFiniteError
 from graftwork.layers.base import QuantizableModule
@@ -104,6 +105,12 @@ class WeightStreamer:
             self.experts[self._current].leave()
         self._current = None
         self.host_adapters.leave_layer()
+        self.make_room()
+
+    def make_room(self) -> None:
+        """Keeps a CPU within its limit during the next piece of work, such as one micro-batch's run of a layer."""
+        if self.plan.release_above_bytes is not None:
+            release_freed_memory(self.plan.release_above_bytes)
 
     @contextmanager
     def running(self) -> Iterator[None]:

@@ -158,6 +158,7 @@ def _toy_settings(real: ModelConfig, folder: str, device: str) -> Settings:
     toy: dict[str, object] = {"dtype": "float32", "device": device, "tuning": settings.tuning, "optim.name": "sgd"}
     toy |= {f"moe.{key}": getattr(settings.moe, key) for key in ("experts", "aux_loss_coef")}
     toy |= {"lora.dropout": real.adapter.settings.lora.dropout, "quantize": real.quantize}
+    toy["offload"] = settings.offload
     if real.quantize == "auto" and real.source.family.quantization_config:
         toy["quantize"] = "mxfp4"  # the toy's checkpoint is not quantized, so quantize it while loading
     return with_overrides(Settings(model=folder), toy)

@@ -1,4 +1,4 @@
-"""Makes glibc's malloc keep freed memory.
+"""Makes glibc's malloc keep freed memory, or give it back.
 
 By default it maps each large tensor afresh and unmaps it when freed, so every step pays for its page faults again.
 """
@@ -6,6 +6,9 @@ By default it maps each large tensor afresh and unmaps it when freed, so every s
 import ctypes
 import os
 import platform
+from functools import cache
+
+import psutil
 
 # Each option is the environment variable that overrides it, its number in mallopt, and its value.
 _OPTIONS = (("MALLOC_TRIM_THRESHOLD_", -1, -1), ("MALLOC_TOP_PAD_", -2, 2**28), ("MALLOC_MMAP_MAX_", -4, 0))
@@ -14,8 +17,24 @@ _MMAP_LARGE_BLOCKS = (("MALLOC_MMAP_MAX_", -4, 2**16), ("MALLOC_MMAP_THRESHOLD_"
 
 
 def keep_freed_memory(mmap_large_blocks: bool = False) -> None:
-    if platform.system() != "Linux" or not hasattr(libc := ctypes.CDLL(None), "gnu_get_libc_version"):
+    if not (libc := _glibc()):
         return
     for variable, parameter, value in _OPTIONS + (_MMAP_LARGE_BLOCKS if mmap_large_blocks else ()):
         if variable not in os.environ:
             libc.mallopt(parameter, value)
+
+
+def release_freed_memory(above_bytes: float) -> None:
+    """Gives the heap's free pages back to the system, if the process's resident size has passed a mark.
+
+    A freed tensor's place is often a few bytes too small for the next aligned one of its size, so a heap can keep
+    growing although what is in use does not.
+    """
+    if (libc := _glibc()) and psutil.Process().memory_info().rss > above_bytes:
+        libc.malloc_trim(0)
+
+
+@cache
+def _glibc() -> ctypes.CDLL | None:
+    is_glibc = platform.system() == "Linux" and hasattr(ctypes.CDLL(None), "gnu_get_libc_version")
+    return ctypes.CDLL(None) if is_glibc else None
