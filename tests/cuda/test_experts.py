@@ -31,7 +31,7 @@ CASES = [
     (probes.probe_route, (6, 2, False, SigmoidRoutingSpec(2.5))),
     (probes.probe_route, (6, 2, True, SigmoidRoutingSpec(shared=2))),
     (probes.probe_sort, ()),
-    (probes.probe_permute_and_project, (None, 20, range(150), 16, 3, 7)),
+    (probes.probe_permute_and_project, (None, 20, range(150), 16, 3, 7, True)),
     (probes.probe_permute_and_project, (MXFP4, 20, range(5, 45), 16, 3, 2)),
     (probes.probe_project_and_unpermute, (None, 150, range(20), 16, 8, 33)),
     (probes.probe_project_and_unpermute, (NF4, 20, range(5, 45), 16, 8, 0)),
@@ -52,7 +52,7 @@ CASES = [
 HOPPER_CASES = [
     (probes.probe_route, 256, 8, True, SigmoidRoutingSpec(2.5, groups=8, top_groups=4)),
     (probes.probe_permute_and_project, None, 1536, range(2048), 128, 8, 16),
-    (probes.probe_project_and_unpermute, MXFP4, 2048, range(768), 16, 8, 64),
+    (probes.probe_project_and_unpermute, MXFP4, 2048, range(768), 16, 8, 64, True),
     (probes.probe_expert_activation, ClampedSwiglu(1.702, 7.0), 2880, 64, 2, True),
     (probes.probe_multi_lora, 64, 2048, 1536, 768, 1536, True),
     (probes.probe_permute, 16, 3584),

@@ -15,7 +15,7 @@ from graftwork.kernels.cuda.matmul import (
     probe_grouped_mm,
     probe_quantized_matmul,
 )
-from graftwork.kernels.cuda.self_check import probe_error
+from graftwork.kernels.cuda.self_check import ProbeInputs, probe_error
 from graftwork.kernels.grouped_gemm import SortedRoutes
 from graftwork.kernels.quantization import INT4, MXFP4, NF4, QuantizedWeight, fp8
 
@@ -26,7 +26,7 @@ CASES = [
     (probe_quantized_matmul, (INT4, 5, range(31, 33), matmul.MAX_FUSED_ROWS + 10)),
     (probe_dequantize, (fp8(6), 35, range(5, 270))),
     (probe_grouped_matmul, (MXFP4, 70, range(30, 100), 128, False)),
-    (probe_grouped_matmul, (INT4, 20, range(64), 64, False)),
+    (probe_grouped_matmul, (INT4, 20, range(64), 64, False, True)),
     (probe_grouped_matmul, (fp8(256), 9, range(200, 260), 16, False)),
     (probe_grouped_matmul, (None, 131, range(20), 16, True)),
     (probe_grouped_mm, (24, range(16), True)),
@@ -34,6 +34,7 @@ CASES = [
 HOPPER_CASES = [
     (probe_grouped_matmul, MXFP4, 256, range(2048), 128, False),
     (probe_grouped_matmul, None, 256, range(768), 16, True),
+    (probe_grouped_matmul, None, 256, range(2048), 64, False, True),
     (probe_quantized_matmul, NF4, 256, range(3584), 16),
     (probe_dequantize, fp8(128), 256, range(7168)),
     (probe_dequantize, INT4, 256, range(7168)),
@@ -43,6 +44,17 @@ HOPPER_CASES = [
 @pytest.mark.parametrize(("probe", "sizes"), CASES, ids=lambda value: getattr(value, "__name__", None))
 def test_a_kernel_matches_the_reference(like, probe, sizes):
     assert probe_error(FAST, probe, like, sizes) < 1
+
+
+@pytest.mark.parametrize("codec", [None, MXFP4], ids=str)
+def test_after_a_failed_check_experts_are_still_found_in_their_slots(monkeypatch, codec):
+    monkeypatch.setattr(CudaKernels, "passes", lambda *_: False)
+    inputs = ProbeInputs(torch.device("cpu"), torch.float32, upcast=False)
+    weight, routes = matmul.random_experts(inputs, codec, 8, range(32), in_slots=True), inputs.routes(9, 1, "torch_mm")
+    dense = replace(weight, slots=None).dequantize()[weight.slots.on_device[routes.experts]]
+    assert_matches(
+        lambda x: FAST.grouped_linear(x, weight, routes), lambda x: torch.einsum("ni,noi->no", x, dense), random(9, 32)
+    )
 
 
 @pytest.mark.filterwarnings("ignore:.* encountered in:RuntimeWarning")

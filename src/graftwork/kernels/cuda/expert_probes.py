@@ -8,11 +8,11 @@ from torch import Tensor
 from graftwork.batch.forward_batch import LoraMapping
 from graftwork.kernels.activation import Activation
 from graftwork.kernels.base import Kernels
-from graftwork.kernels.cuda.matmul import random_quantized
+from graftwork.kernels.cuda.matmul import random_experts
 from graftwork.kernels.cuda.self_check import ProbeInputs
 from graftwork.kernels.grouped_gemm import GroupedKernel, SortedRoutes
 from graftwork.kernels.lora import LoraTerm, MultiLoraTerms
-from graftwork.kernels.quantization import QuantCodec, QuantizedWeight
+from graftwork.kernels.quantization import QuantCodec
 from graftwork.kernels.reference.experts import PendingUpdate
 from graftwork.kernels.routing import RoutingRule, SigmoidRoutingSpec
 
@@ -73,9 +73,10 @@ def probe_permute_and_project(
     tile_rows: int,
     top_k: int,
     rank: int,
+    in_slots: bool = False,
 ) -> Sequence[Tensor]:
     """The kernels are not compiled for the weight's height, so only its remainder is kept."""
-    weight = _frozen_weight(inputs, codec, min(height, 128 + height % 128), columns)
+    weight = random_experts(inputs, codec, min(height, 128 + height % 128), columns, in_slots)
     x = inputs.normal(_tokens(top_k, 3 * tile_rows), len(columns))
     term = _term(inputs, rank, len(columns), slice(0, 1), 4) if rank else None
     projected, update = kernels.permute_and_project(x, weight, term, inputs.routes(len(x), top_k))
@@ -110,8 +111,10 @@ def probe_project_and_unpermute(
     tile_rows: int,
     top_k: int,
     rank: int,
+    in_slots: bool = False,
 ) -> Sequence[Tensor]:
-    weight, routes = _frozen_weight(inputs, codec, height, columns), inputs.routes(_tokens(top_k, 3 * tile_rows), top_k)
+    weight = random_experts(inputs, codec, height, columns, in_slots)
+    routes = inputs.routes(_tokens(top_k, 3 * tile_rows), top_k)
     hidden, update = inputs.normal(len(routes.order), len(columns)), _update(inputs, routes, height, rank)
     summed = kernels.project_and_unpermute(hidden, weight, update, routes)
     return inputs.with_gradients(summed, hidden, *(update[:2] if update else ()))
@@ -150,15 +153,6 @@ def probe_multi_lora(
 
 def _tokens(top_k: int, rows: int = _ROWS) -> int:
     return -(-rows // top_k)
-
-
-def _frozen_weight(
-    inputs: ProbeInputs, codec: QuantCodec | None, height: int, columns: range
-) -> Tensor | QuantizedWeight:
-    """Its values are small, so that they do not hide an error in a LoRA update."""
-    if codec:
-        return random_quantized(inputs, codec, (4, height), columns)
-    return inputs.normal(4, height, len(columns)).detach() / 16
 
 
 def _exact(integers: Tensor) -> Tensor:

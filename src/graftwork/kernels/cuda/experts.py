@@ -9,7 +9,7 @@ from graftwork.kernels.cuda import expert_probes as probes
 from graftwork.kernels.cuda.expert_activation import TritonExpertActivation
 from graftwork.kernels.cuda.expert_products import TritonPermuteAndProject, TritonProjectAndUnpermute
 from graftwork.kernels.cuda.lora import MAX_RANK, RowGroups, add_lora
-from graftwork.kernels.cuda.matmul import can_read
+from graftwork.kernels.cuda.matmul import has_slots, suits_triton
 from graftwork.kernels.cuda.permute import TritonPermute, TritonUnpermute
 from graftwork.kernels.cuda.routing import MAX_SORTED_EXPERTS, TritonRoute, sort_routes
 from graftwork.kernels.cuda.self_check import CheckedKernels, Probe
@@ -82,9 +82,9 @@ class CudaMoe(CheckedKernels):
         if isinstance(weight, Tensor):
             is_supported, codec, columns = not weight.requires_grad, None, range(weight.shape[2])
         else:
-            is_supported, codec, columns = can_read(self, like, weight), weight.codec, weight.columns
+            is_supported, codec, columns = suits_triton(weight), weight.codec, weight.columns
         sizes = codec, weight.shape[1], columns, choose_tiling(len(routes.order), weight).rows, routes.top_k, rank
-        return is_supported and rank <= MAX_RANK and self.passes(probe, like, *sizes)
+        return is_supported and rank <= MAX_RANK and self.passes(probe, like, *sizes, has_slots(weight))
 
     def permute(self, x: Tensor, routes: SortedRoutes) -> Tensor:
         if not self.passes(probes.probe_permute, x, routes.top_k, x.shape[1]):

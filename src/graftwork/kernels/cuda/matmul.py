@@ -41,14 +41,13 @@ class CudaMatmul(CheckedKernels):
     def grouped_linear(self, x: Tensor, weight: Tensor | QuantizedWeight, routes: SortedRoutes) -> Tensor:
         """Take the first of these that applies and passes its check: `grouped_mm`, Triton, a loop over the experts."""
         is_plain = isinstance(weight, Tensor)
-        if routes.kernel == "loop" or (
-            len(weight) == 1 if isinstance(weight, Tensor) else not can_read(self, x, weight)
-        ):
+        if routes.kernel == "loop" or (len(weight) == 1 if isinstance(weight, Tensor) else not suits_triton(weight)):
             return super().grouped_linear(x, weight, routes)
         sizes, trains = probe_sizes(weight), getattr(weight, "requires_grad", False)
         if is_plain and _suits_grouped_mm(x, weight.shape) and self.passes(probe_grouped_mm, x, *sizes[1:], trains):
             return _grouped_mm(x, weight, routes)
-        if self.passes(probe_grouped_matmul, x, *sizes, triton_matmul.choose_tiling(len(x), weight).rows, trains):
+        tile_rows = triton_matmul.choose_tiling(len(x), weight).rows
+        if self.passes(probe_grouped_matmul, x, *sizes, tile_rows, trains, has_slots(weight)):
             return triton_matmul.grouped_linear(x, weight, routes.ends)
         return super().grouped_linear(x, weight, replace(routes, kernel="loop"))
 
@@ -59,11 +58,13 @@ class CudaMatmul(CheckedKernels):
         return self.passes(probe_quantized_matmul, x, *probe_sizes(weight), tile_rows)
 
 
-def can_read(kernels: CheckedKernels, like: Tensor, weight: QuantizedWeight) -> bool:
-    """Whether Triton's matmul takes this kind of weight. Reading through slots is a variant with a check of its own."""
-    if weight.slots:
-        return kernels.passes(probe_expert_slots, like, *probe_sizes(weight))
-    return weight.codec is not None
+def suits_triton(weight: QuantizedWeight) -> bool:
+    return weight.codec is not None or has_slots(weight)
+
+
+def has_slots(weight: Tensor | QuantizedWeight) -> bool:
+    """Triton compiles another kernel for these, so they have checks of their own."""
+    return isinstance(weight, QuantizedWeight) and weight.slots is not None
 
 
 def _suits_grouped_mm(x: Tensor, shape: Sequence[int]) -> bool:
@@ -120,32 +121,15 @@ def probe_grouped_matmul(
     columns: range,
     tile_rows: int,
     trains: bool,
+    in_slots: bool = False,
 ) -> Sequence[Tensor]:
     """One expert has no rows, and one has several tiles of them."""
     routes, x = inputs.routes(4 * tile_rows - 3, 1), inputs.normal(4 * tile_rows - 3, len(columns))
-    weight: Tensor | QuantizedWeight
-    if codec:
-        weight, variables = random_quantized(inputs, codec, (4, height), columns), [x]
-    else:
-        weight = inputs.normal(4, height, len(columns)).requires_grad_(trains)
-        variables = [x, weight] if trains else [x]
+    weight = random_experts(inputs, codec, height, columns, in_slots)
+    variables = [x, weight.requires_grad_()] if trains and isinstance(weight, Tensor) else [x]
     if kernels is TORCH_KERNELS:
         return inputs.with_gradients(kernels.grouped_linear(x, weight, routes), *variables)
     return inputs.with_gradients(triton_matmul.grouped_linear(x, weight, routes.ends), *variables)
-
-
-def probe_expert_slots(
-    kernels: Kernels, inputs: ProbeInputs, codec: QuantCodec | None, height: int, columns: range
-) -> Sequence[Tensor]:
-    routes, x = inputs.routes(61, 1), inputs.normal(61, len(columns))
-    if codec:
-        cache = random_quantized(inputs, codec, (6, height), columns)
-    else:
-        cache = QuantizedWeight(inputs.normal(6, height, len(columns)).detach(), x.dtype, columns)
-    weight = replace(cache, slots=ExpertSlots(slots := [5, 0, 3, 1], torch.tensor(slots).to(x.device)))
-    if kernels is TORCH_KERNELS:
-        return inputs.with_gradients(kernels.grouped_linear(x, weight, routes), x)
-    return inputs.with_gradients(triton_matmul.grouped_linear(x, weight, routes.ends), x)
 
 
 def probe_grouped_mm(
@@ -165,6 +149,25 @@ def probe_grouped_mm(
         if trains:  # each expert is compared alone, with a copy so that the gradient's own memory is freed
             results += results.pop().clone().unbind()
     return results
+
+
+def random_experts(
+    inputs: ProbeInputs, codec: QuantCodec | None, height: int, columns: range, in_slots: bool
+) -> Tensor | QuantizedWeight:
+    """Return the frozen weights of four experts. With `in_slots`, they lie out of order among six.
+
+    Their values are small, so that they do not hide an error in a LoRA update.
+    """
+    shape = 6 if in_slots else 4, height
+    weight: Tensor | QuantizedWeight
+    if codec:
+        weight = random_quantized(inputs, codec, shape, columns)
+    else:
+        weight = inputs.normal(*shape, len(columns)).detach() / 16
+    if not in_slots:
+        return weight
+    cache = QuantizedWeight(weight, weight.dtype, columns) if isinstance(weight, Tensor) else weight
+    return replace(cache, slots=ExpertSlots(slots := [5, 0, 3, 1], torch.tensor(slots).to(inputs.device)))
 
 
 def random_quantized(inputs: ProbeInputs, codec: QuantCodec, shape: Sequence[int], columns: range) -> QuantizedWeight:
