@@ -1,7 +1,9 @@
 """What an engine with offloaded weights reads, and what it does when the files let it down."""
 
+import gc
 import os
 import shutil
+import weakref
 from functools import partial
 from pathlib import Path
 
@@ -16,6 +18,7 @@ from safetensors.torch import load_file
 from graftwork import Engine, Example, RunError, launch
 from graftwork.batch.example import Replay
 from graftwork.checkpoint.weight_source import WeightSource
+from graftwork.offload.reader import WeightReader
 
 LAYERS, EXPERTS = 6, 8
 
@@ -39,7 +42,9 @@ def bytes_from_files():
 
 @pytest.mark.parametrize("slots", [2 * EXPERTS, EXPERTS, 3])
 def test_a_weight_is_read_at_most_twice_whatever_the_batch(deep, reads, slots):
-    engine = engine_with(settings_of(deep), {"expert_slots": slots, "micro_batches_per_sweep": 9})
+    # Watching the resident size would read files in /proc, which count as well.
+    plan = {"expert_slots": slots, "micro_batches_per_sweep": 9, "release_above_bytes": None}
+    engine = engine_with(settings_of(deep), plan)
     batch = random_examples((40,) * 9)
     for _ in range(2):  # the second step reads ahead by what the first needed
         reads.clear()
@@ -54,6 +59,16 @@ def test_a_weight_is_read_at_most_twice_whatever_the_batch(deep, reads, slots):
 def routed_to(experts, length=12):
     routes = np.broadcast_to(np.array(experts, np.int16), (length - 1, LAYERS, 2))
     return Example(range(length), replay=Replay(routes=routes))
+
+
+@pytest.mark.parametrize("slots", [12, 6])
+def test_experts_that_were_read_ahead_outlast_those_that_a_late_micro_batch_needs(deep, reads, slots):
+    engine = engine_with(settings_of(deep), {"expert_slots": slots, "micro_batches_per_sweep": 5})
+    random = np.random.default_rng(0)
+    for _ in range(3):
+        reads.clear()
+        engine.forward_backward([routed_to(random.permutation(EXPERTS)[:2], 30) for _ in range(5)])
+        assert max(map(reads.count, reads)) == 2
 
 
 @pytest.mark.parametrize("plan", [{}, TIGHT], ids=["whole layers", "blocks"])
@@ -73,6 +88,37 @@ def test_the_most_used_experts_stay(deep, reads):
             reads.clear()
         engine.score([routed_to((0, 1 + turn % 7))])
     assert {expert for _, expert in reads} == {None, *range(1, 8)}
+
+
+def test_an_interrupted_pass_leaves_nothing_behind_and_nor_does_a_dropped_engine(model, monkeypatch):
+    engine, batch = engine_with(settings_of(model("qwen3_moe")), TIGHT), random_examples((30, 25))
+    waits, wait = [], WeightReader.wait
+
+    def wait_or_interrupt(reader, pending):
+        waits.append(None)
+        if len(waits) == interrupted:
+            raise KeyboardInterrupt
+        wait(reader, pending)
+
+    monkeypatch.setattr(WeightReader, "wait", wait_or_interrupt)
+    interrupted = None
+    engine.forward_backward(batch)
+    expected, count = engine.gradients(), len(waits)
+    for interrupted in (1, count // 3, 2 * count // 3):  # noqa: B007
+        waits.clear()
+        with pytest.raises(KeyboardInterrupt):
+            engine.forward_backward(batch)
+        engine.forward_backward(batch)
+        assert_identical(engine.gradients(), expected)
+
+    gc.collect()
+    gc.disable()
+    try:
+        reader = weakref.ref(engine._model.streamer.reader)
+        del engine
+        assert reader() is None
+    finally:
+        gc.enable()
 
 
 def test_weights_are_quantized_once_and_again_if_the_checkpoint_changes(deep, tmp_path, monkeypatch):

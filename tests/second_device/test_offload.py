@@ -13,15 +13,22 @@ from harness.engines import all_samples
 from harness.offloading import TIGHT, engine_with, settings_of
 from harness.rows import random_examples, random_prompts
 
-from graftwork import RunError
+from graftwork import Example, Loss, RunError
 from graftwork.checkpoint import weight_source
+from graftwork.engine import MixedExample
 
 LAYERS, MICRO_BATCHES = 3, 2
 BATCH = random_examples((30, 25))
-# A micro-batch waits for its token ids, and in each direction for each layer's routes. A step then waits for the
-# adapters' gradients, the timers and the result. A decode step waits for its token ids, the routes and the draw.
-WAITS = MICRO_BATCHES * (1 + 2 * LAYERS) + 3, 2 * (2 + LAYERS) + 1
 ANY_WAITS = math.inf, math.inf
+
+
+def most_waits(layers=LAYERS):
+    """A micro-batch waits for its token ids, and in each direction for each layer's routes.
+
+    A step then waits for the adapters' gradients, the timers and the result. A decode step waits for its token ids, the
+    routes and the draw.
+    """
+    return MICRO_BATCHES * (1 + 2 * layers) + 3, 2 * (2 + layers) + 1
 
 
 def on_card(folder, plan, **settings):
@@ -62,13 +69,13 @@ def folder(model):
 
 
 def test_from_disk_a_layer_at_a_time(folder):
-    on_host, file_reads, launches = card.run(compare_with_resident, folder, {}, True, WAITS)
+    on_host, file_reads, launches = card.run(compare_with_resident, folder, {}, True, most_waits())
     assert not on_host and file_reads and launches == {"upload"}
 
 
 def test_from_the_host_with_the_experts_adapters_there(folder):
     plan = {"adapters_on_host": True, "device_state_bytes": 0}
-    on_host, file_reads, _ = card.run(compare_with_resident, folder, plan, True, WAITS, offload="host")
+    on_host, file_reads, _ = card.run(compare_with_resident, folder, plan, True, most_waits(), offload="host")
     assert on_host and all(".experts." in name for name in on_host) and not file_reads
 
 
@@ -77,12 +84,37 @@ def test_in_blocks_with_the_hidden_states_on_disk(folder):
 
 
 @pytest.mark.parametrize(
-    ("quantize", "plan", "waits"), [("none", {"adapters_on_host": True}, WAITS), ("mxfp4", TIGHT, ANY_WAITS)]
+    ("quantize", "plan", "waits"), [("none", {"adapters_on_host": True}, most_waits(2)), ("mxfp4", TIGHT, ANY_WAITS)]
 )
-def test_the_triton_kernels_read_experts_in_their_slots(folder, tmp_path, quantize, plan, waits):
+def test_the_triton_kernels_read_experts_in_their_slots(model, tmp_path, quantize, plan, waits):
+    folder = model("qwen3_moe", num_hidden_layers=2, initializer_range=0.08, moe_intermediate_size=32)
     settings = {"dtype": "bfloat16", "quantize": quantize}
     *_, launches = card.run(compare_with_resident, folder, plan, False, waits, tmp_path, **settings)
     assert "_matmul_kernel" in launches and "graph" not in launches
+
+
+def with_several_adapters(folder, plan, scratch):
+    engine = on_card(folder, plan)
+    engine.snapshot("old")
+    engine.add_adapter("other", rank=2)
+    rows = [Example(example.tokens[:-1], targets=example.tokens[1:]) for example in BATCH]
+    batch = [
+        MixedExample(row, Loss("cross_entropy"), name) for row, name in zip(rows, ("default", "other"), strict=True)
+    ]
+    for _ in range(2):
+        engine.run_mixed_batch(batch, backward=True)
+    found = engine.gradients() | {"norm": torch.tensor(engine.optim_step(0.01, clip=1e-3))}
+    engine.save(scratch)
+    engine.remove_adapter("other")
+    engine.load(scratch)
+    with log.at_most(MICRO_BATCHES * (1 + LAYERS) + 2, "scoring"):
+        found["old"] = torch.cat(engine.score(BATCH, adapter="old"))
+    return found | {"new": torch.cat(engine.score(BATCH))}
+
+
+def test_adapters_on_the_host_can_be_copied_mixed_clipped_and_saved(folder, tmp_path):
+    found = card.run(with_several_adapters, folder, {"adapters_on_host": True}, tmp_path / "host")
+    assert_close(found, card.run(with_several_adapters, folder, None, tmp_path / "card"), 1e-4)
 
 
 def without_a_wait(folder, which):

@@ -1,5 +1,6 @@
 """This rank's shard of the model, in memory, with the LoRA layers of any number of adapters on it."""
 
+import weakref
 from collections.abc import Callable, Hashable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
@@ -81,6 +82,7 @@ class LocalModel:
             device, host_bytes = self.decoder.runtime.device, streamer.plan.host_weight_bytes
             self.base.world.run_on_all(lambda: source.prepare(device, streamer.host_order, host_bytes))
             streamer.start(source)
+            weakref.finalize(self, streamer.close)
 
     def add_lora(self, lora_id: str, adapter: AdapterConfig) -> dict[str, ShardedTensor]:
         """Puts this rank's shard of an adapter on the projections, and returns those parameters by name."""
@@ -102,6 +104,8 @@ class LocalModel:
         for name, projection in self.decoder.projections().items():
             for part, layer in projection.lora_layers(source_id).items():
                 copy = projection.set_lora(lora_id, part, layer.snapshot())
+                if self.streamer and projection.offloads_lora:
+                    self.streamer.host_adapters.adopt(copy)
                 parameters.update(zip(LoraTarget(name, part).parameter_names, copy.sharded_tensors, strict=True))
         return parameters
 

@@ -107,10 +107,9 @@ class Projection(QuantizableModule):
 
     def _terms_are_reusable(self, adapters: Sequence[str | None], dtype: torch.dtype) -> bool:
         """Whether they hold the parameters or their persistent copies, and not casts that an update leaves stale."""
-        layers = (layer for adapter in adapters for layer in self.lora_layers(adapter).values())
         if not self.kernels.fuses_projections:
             return dtype == torch.float32 and not self.offloads_lora
-        copies = (layer.copies for layer in layers)
+        copies = (layer.copies for adapter in adapters for layer in self.lora_layers(adapter).values())
         return not torch.is_grad_enabled() and all(term and term.a.dtype == dtype for term in copies)
 
 

@@ -1,7 +1,8 @@
 """The routed experts that the device holds. All layers share one set of slots, and an expert may be in any of them.
 
 An expert is read when it gets rows, into the slot of the one that has been needed least often. Among equals the most
-recently used one goes: a pass visits the layers in order, so that is the one whose next use is furthest away.
+recently used one goes: a pass visits the layers in order, so that is the one whose next use is furthest away. An
+expert that has been read ahead and still awaits its use goes last of all.
 
 Shapes: L layers, E experts of a layer on this rank, S slots.
 """
@@ -44,6 +45,7 @@ class ExpertCache:
         self._frequency = np.ones(self._slot_of.shape)  # [L, E] the share of recent visits that needed the expert
         self._owner = np.full(num_slots, -1)  # [S] layer * E + expert
         self._last_use, self._clock = np.zeros(num_slots), 0
+        self._awaits_use = np.zeros(num_slots, bool)
         self._pending: dict[int, PendingReads] = {}  # by slot
         self._table: tuple[int, ExpertSlots] | None = None  # the slots of the layer that last waited
         for layer, modules in enumerate(layers):
@@ -67,6 +69,7 @@ class ExpertCache:
             self._pending.update(dict.fromkeys(slots.tolist(), self._reader.submit(reads)))
             self._owner[slots] = layer * self.num_experts + missing
             self._slot_of[layer, missing] = slots
+            self._awaits_use[slots] = True
         self._last_use[self._slot_of[layer, experts]] = self._clock
 
     def wait(self, layer: int, experts: ExpertIds) -> None:
@@ -75,14 +78,16 @@ class ExpertCache:
         self._reader.wait({self._pending[slot]: None for slot in slots if slot in self._pending})
         for slot in slots:
             self._pending.pop(slot, None)
+        self._awaits_use[slots] = False
         table = np.maximum(self._slot_of[layer], 0)
         self._table = layer, ExpertSlots(table.tolist(), torch.from_numpy(table).to(self._device, non_blocking=True))
 
     def count_visit(self, layer: int, was_needed: NDArray[np.bool_]) -> None:
         self._frequency[layer] += (was_needed - self._frequency[layer]) / _MEMORY
+        self._awaits_use[self._owner // self.num_experts == layer] = False  # those that were guessed wrongly
 
     def _evict(self, count: int, kept_slots: ExpertIds) -> ExpertIds:
-        frequency = np.where(self._owner < 0, -1, self._frequency.ravel()[self._owner])
+        frequency = np.where(self._owner < 0, -1, self._frequency.ravel()[self._owner] + self._awaits_use)
         frequency[kept_slots[kept_slots >= 0]] = np.inf
         threshold = np.partition(frequency, count - 1)[count - 1]
         assert threshold < np.inf, "the kept experts leave room"

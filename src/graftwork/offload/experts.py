@@ -39,7 +39,8 @@ class OffloadedExperts:
 
     def leave(self) -> None:
         self._cache.count_visit(self._layer, self._needed)
-        self._last_needed, self._needed, self.sweep = self._needed, np.zeros_like(self._needed), None
+        self._last_needed, self._needed = self._needed, np.zeros_like(self._needed)
+        self._following = self.sweep = None
 
     def _compute(self, inputs: ExpertInputs) -> Tensor:
         if self.runs_in_blocks:
@@ -75,10 +76,10 @@ class OffloadedExperts:
         """The next layer has not routed yet, so this reads the experts that it needed in its last visit.
 
         In a backward pass those are exactly the ones. In a forward pass they are a good guess only if the batch is so
-        large that it reaches most experts.
+        large that it reaches most experts. A guess stays within the first two blocks, or it might be evicted unused.
         """
         following = self._following
         if following and (self._is_backward or self._needed.mean() > 0.5):
             self._following = None
-            expected = np.flatnonzero(following._last_needed)[:count]
+            expected = np.flatnonzero(following._last_needed[: None if self._is_backward else 2 * count])[:count]
             self._cache.request(following._layer, expected, keep=(self._layer, keep))

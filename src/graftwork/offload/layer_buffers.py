@@ -50,8 +50,9 @@ class LayerBuffers:
         later = (other for other in self._reads if (other < index if is_backward else other > index))
         if (following := (max if is_backward else min)(later, default=None)) is not None:
             self._request(following)
-        if index in self._reads and (pending := self._pending.pop(self._buffer_of[index], None)):
-            self._reader.wait([pending])
+        if index in self._reads and (buffer := self._buffer_of[index]) in self._pending:
+            self._reader.wait([self._pending[buffer]])
+            del self._pending[buffer]  # only now, since the wait may be interrupted
 
     def _request(self, index: int) -> None:
         buffer = self._buffer_of[index]

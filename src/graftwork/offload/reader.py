@@ -10,6 +10,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -20,6 +21,7 @@ from graftwork.errors import RunError, UserError
 from graftwork.offload.arena import Arena
 
 _STAGING_BUFFERS = 3
+_MOST_STALLS = 4096  # whose events are kept before they are added up
 
 PendingReads = Future[Any]  # on a GPU, its result is an event that follows the copies
 
@@ -45,17 +47,20 @@ class WeightReader:
 
     def __init__(self, source: WeightSource, device: torch.device, largest_read_bytes: int) -> None:
         self._source, self._device = source, device
-        self._thread = ThreadPoolExecutor(1, "graftwork-weights")
         self._bytes, self._seconds = 0, 0.0
         self._last: PendingReads | None = None
         self.failure: Exception | None = None
         self._gpu: Any = None if device.type == "cpu" else torch.get_device_module(device)
+        start_thread = None
         if self._gpu:
             self._copy_stream = self._gpu.Stream()
+            # The thread keeps this stream, and so its device. Going back to its first ones would open GPU 0.
+            start_thread = partial(self._gpu.set_stream, self._copy_stream)
             shape, count = (largest_read_bytes,), _STAGING_BUFFERS
             buffers = (torch.empty(shape, dtype=torch.uint8, pin_memory=True) for _ in range(count))
             self._staging = deque((buffer, self._gpu.Event()) for buffer in buffers)
             self._stalls: list[tuple[Any, Any]] = []  # the compute stream's events before and after each wait
+        self._thread = ThreadPoolExecutor(1, "graftwork-weights", start_thread)
 
     def submit(self, reads: Sequence[WeightRead]) -> PendingReads:
         self._bytes += sum(target.nbytes for read in reads for target in read.targets)
@@ -75,6 +80,8 @@ class WeightReader:
         if not self._gpu:
             self._timed(lambda: [future.result() for future in futures])
             return
+        if len(self._stalls) >= _MOST_STALLS:  # as in a long run of decode steps
+            self.totals()
         stream = self._gpu.current_stream()
         before = stream.record_event(self._gpu.Event(enable_timing=True))
         for future in futures:
@@ -116,19 +123,18 @@ class WeightReader:
             for read in reads:
                 self._read(read)
             return None
-        with self._gpu.stream(self._copy_stream):  # which also makes its device this thread's current one
-            self._copy_stream.wait_event(targets_are_free)
-            for read in reads:
-                self._staging.rotate()
-                buffer, copied = self._staging[0]
-                copied.synchronize()
-                arena = Arena(buffer)
-                staged = [arena.take(target.shape, target.dtype) for target in read.targets]
-                self._read(read._replace(targets=staged))
-                for target, values in zip(read.targets, staged, strict=True):
-                    target.copy_(values, non_blocking=True)
-                self._copy_stream.record_event(copied)
-            return self._copy_stream.record_event()
+        self._copy_stream.wait_event(targets_are_free)
+        for read in reads:
+            self._staging.rotate()
+            buffer, copied = self._staging[0]
+            copied.synchronize()
+            arena = Arena(buffer)
+            staged = [arena.take(target.shape, target.dtype) for target in read.targets]
+            self._read(read._replace(targets=staged))
+            for target, values in zip(read.targets, staged, strict=True):
+                target.copy_(values, non_blocking=True)
+            self._copy_stream.record_event(copied)
+        return self._copy_stream.record_event()
 
     def _read(self, read: WeightRead) -> None:
         try:

@@ -7,6 +7,7 @@ from functools import partial
 from typing import NamedTuple, Self
 
 from torch import nn
+from torch.utils.hooks import RemovableHandle
 
 from graftwork.allocator import release_freed_memory
 from graftwork.checkpoint.weight_source import WeightSource
@@ -68,6 +69,7 @@ class WeightStreamer:
             module.offloads_lora = plan.adapters_on_host
         self.experts: dict[int, OffloadedExperts] = {}
         self._current: int | None = None
+        self._hooks: list[RemovableHandle] = []
 
     def start(self, source: WeightSource) -> None:
         decoder, device = self._decoder, self._decoder.runtime.device
@@ -84,7 +86,18 @@ class WeightStreamer:
         for name, module in self._embedding.items():
             decoder.model.embed_tokens.read_rows = partial(reader.embedding_rows, name, module.weight)
         for index, layer in decoder.model.layers.items():
-            layer.register_forward_pre_hook(lambda *_, index=int(index): self.enter(index))
+            self._hooks.append(layer.register_forward_pre_hook(lambda *_, index=int(index): self.enter(index)))
+
+    def close(self) -> None:
+        """Unties the layers, whose references back to this would keep all its memory until a garbage collection."""
+        for hook in self._hooks:
+            hook.remove()
+        for _, routed, experts in self._layers.values():
+            if experts:
+                experts.offloaded = None
+            for module in routed.values():
+                module.expert_cache = None
+        self._decoder.model.embed_tokens.read_rows = None
 
     def enter(self, index: int, is_backward: bool = False, has_whole_batch: bool = False) -> None:
         """Begins a visit to a layer, unless that is the running one. A layer that is simply called does so itself."""
@@ -122,8 +135,8 @@ class WeightStreamer:
             raise
         finally:
             self.leave()
+            self.host_adapters.end_pass()  # first, so that a second Ctrl-C leaves no gradient for the next pass
             self.reader.drain()
-            self.host_adapters.end_pass()
         self._check()
 
     def _check(self) -> None:

@@ -6,7 +6,7 @@ target is spoilt at once, and holds the values only after the compute stream has
 
 import threading
 from collections import deque
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from itertools import count
 
 import torch
@@ -182,15 +182,10 @@ def current_stream(device=None):
     return getattr(_thread, "stream", _COMPUTE)
 
 
-@contextmanager
-def _on_stream(stream):
+def _set_stream(stream):
     """Only the thread that reads weights gets a stream of its own. Graphs are warmed up on the compute stream."""
-    before = current_stream()
-    _thread.stream = stream if threading.current_thread().name.startswith("graftwork-weights") else _COMPUTE
-    try:
-        yield
-    finally:
-        _thread.stream = before
+    if threading.current_thread().name.startswith("graftwork-weights"):
+        _thread.stream = stream
 
 
 class Graph:
@@ -237,9 +232,9 @@ CUDA_API = {
     "CUDAGraph": Graph,
     "graph": _capture,
     "graph_pool_handle": object,
-    "stream": _on_stream,
+    "stream": nullcontext,
     "current_stream": current_stream,
-    "set_stream": lambda stream: None,
+    "set_stream": _set_stream,
     "current_device": lambda: 0,
     "synchronize": lambda device=None: wait("synchronize"),
     "get_sync_debug_mode": lambda: _sync_debug_mode,
