@@ -23,8 +23,9 @@ from graftwork.data.readers.arrow_rows import HUB_SOURCE
 
 ROOT = Path(__file__).parent.parent
 RECIPES = sorted(str(path.relative_to(ROOT / "recipes")) for path in ROOT.glob("recipes/**/*.yaml"))
-K3_RECIPES, QWEN_RECIPES, FRONTIER_RECIPES = (
-    [recipe for recipe in RECIPES if recipe.startswith(folder)] for folder in ("kimi_k3", "qwen3", "frontier")
+K3_RECIPES, QWEN_RECIPES, FRONTIER_RECIPES, OFFLOAD_RECIPES = (
+    [recipe for recipe in RECIPES if recipe.startswith(folder)]
+    for folder in ("kimi_k3", "qwen3", "frontier", "offload")
 )
 
 _SIZES = "model_type vocab_size hidden_size intermediate_size num_hidden_layers num_attention_heads num_key_value_heads"
@@ -187,3 +188,22 @@ def test_a_frontier_recipe_trains_a_tiny_model_of_its_family(command, model, tmp
     assert command(
         "generate", {"model": folder, "adapter": out / "adapter", "prompt": "Hi", "sampling.max_new_tokens": 3}
     ).out
+
+
+@pytest.mark.parametrize("recipe", OFFLOAD_RECIPES)
+def test_an_offloading_recipe_trains_a_tiny_model_of_its_family(command, model, tmp_path, recipe):
+    folder, out = tmp_path / "model", tmp_path / "out"
+    sizes = {"train.batch_size": 4, "offload": "disk"}  # a tiny model fits, so `auto` would not offload it
+    if "k3" in recipe:
+        kimi_k3.save_model(folder, num_experts=32, num_experts_per_token=16, **save_kimi_tokenizer(folder).config)
+        endings = ["sits down.", "opens the door.", "flies off.", "reads a book."]
+        rows = [{"ctx": f"Person {row} walks in and ", "endings": endings, "label": str(row % 4)} for row in range(8)]
+        sizes |= {"parallel.tp": 2, "parallel.ep": 2, "train.steps": 2}
+    else:
+        with_tokenizer(model("qwen3_moe"), folder, "{{ '' if enable_thinking }}" + CHATML)
+        rows = [{"question": f"Half of {2 * row}?", "answer": f"#### {row}"} for row in range(8)]
+    data = write_rows(tmp_path / "rows.jsonl", rows)
+    paths = {"model": folder, "data.train": data, "data.eval": data, "output": out}
+    command(f"train {ROOT}/recipes/{recipe}", sizes, paths)
+    assert column(out, "weights_read_gib")[0] > 0
+    assert column(out, "eval_loss")[-1] < column(out, "initial_eval_loss")[0]

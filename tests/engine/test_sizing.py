@@ -63,7 +63,7 @@ def test_less_memory_gives_smaller_sizes_that_fit_it(weightless):
 
 
 def test_without_memory_gib_a_cpu_keeps_its_micro_batch_and_is_refused_only_for_its_weights(weightless, caplog):
-    model = meta_model(weightless)
+    model = meta_model(weightless, offload="none")
     tight = sizer(model, 2.2)
     assert tight.choose_or_refuse().micro_batch_tokens == 1024 and tight.recompute(1024) != "none"
     assert not caplog.text
@@ -71,6 +71,14 @@ def test_without_memory_gib_a_cpu_keeps_its_micro_batch_and_is_refused_only_for_
     assert "1.0 GiB are free, so the system may end the run" in caplog.text
     with pytest.raises(UserError, match="to try anyway"):
         sizer(model, 0.5).choose_or_refuse()
+
+
+def test_without_memory_gib_a_cpu_offloads_only_where_it_would_otherwise_be_warned(weightless, caplog):
+    model = meta_model(weightless)
+    tight, short = sizer(model, 2.2), sizer(model, 1)
+    assert tight.choose_or_refuse().micro_batch_tokens == 1024 and tight.offload is None
+    work = short.work(short.choose_or_refuse().micro_batch_tokens)
+    assert short.offload and short.stages(work, "full")[0].memory.peak <= GIB and not caplog.text
 
 
 def caps_on_the_card():

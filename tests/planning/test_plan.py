@@ -85,6 +85,7 @@ def test_other_kernels_plan_for_a_gpu_without_one(model, family, settings):
 
 def test_a_layout_that_does_not_fit_is_answered_with_the_smallest_that_does(command, released):
     recipe = released | {"lora.moe_rank_scaling": True, "train.batch_size": 64, "train.recompute": "full"}
+    recipe |= {"offload": "none"}
     *_, verdict, overrides = command("plan --card h100", recipe).out.splitlines()
     followed = json.loads(command(f"plan --json --card 79 {overrides}", recipe).out)
     assert followed["fits"] and followed["smallest_layout"] is None
@@ -98,7 +99,7 @@ def test_a_layout_that_does_not_fit_is_answered_with_the_smallest_that_does(comm
     "settings", [{"algorithm": "grpo"}, {"moe.dispatcher": "hybridep", "parallel.dp": 2, "parallel.ep": 2}], ids=str
 )
 def test_a_suggested_layout_suits_the_other_settings(command, released, settings):
-    plan = json.loads(command("plan --json --card h200", released, settings).out)
+    plan = json.loads(command("plan --json --card h200", released, settings, {"offload": "none"}).out)
     smallest = plan["smallest_layout"]
     assert plan["fits"] is False and smallest["peak_bytes"] <= plan["card_bytes"] < plan["peak_bytes"]
     layout = {f"parallel.{key}": value for key, value in smallest["mesh"].items()}
