@@ -1,6 +1,7 @@
 """Each command gives the same results with offloaded weights, and `offload=auto` offloads only what does not fit."""
 
 import json
+import math
 import re
 from itertools import pairwise
 
@@ -30,9 +31,9 @@ def weightless(tmp_path_factory):
     return folder
 
 
-def gpu_model(folder, **settings):
+def gpu_model(folder, trainable=True, **settings):
     settings = load_settings(model=folder, **settings)
-    return MetaModel(ModelConfig(settings, runtime=choose_runtime(settings, assume_gpu=True)))
+    return MetaModel(ModelConfig(settings, trainable=trainable, runtime=choose_runtime(settings, assume_gpu=True)))
 
 
 def sized(model, gib, host_gib=100):
@@ -52,6 +53,40 @@ def test_with_less_memory_more_is_read_and_the_run_still_fits(weightless):
     assert all(less < more for less, more in pairwise(read))
     assert not plans[0].streamed_layers and not plans[0].adapters_on_host
     assert plans[-1].streamed_layers and plans[-1].adapters_on_host and plans[-1].expert_slots < 64
+
+
+def unknown_batches(model, gib):
+    sizer = Sizer(model, MemoryBudget.assumed(model.runtime.device, gib * GIB))
+    model.config.micro_batch_tokens, model.config.cache_gib = sizer.choose_or_refuse()
+    return sizer
+
+
+def test_weights_that_barely_fit_make_way_for_a_prompt_and_a_row(weightless):
+    for trainable in (False, True):
+        model = gpu_model(weightless, trainable, memory_gib=1)
+        resident = Sizer(model, MemoryBudget.assumed(model.runtime.device, math.inf))
+        (stage,) = resident.stages(resident.least_work(), "full")
+        least = stage.memory.peak if trainable else stage.forward_peak
+        sizer = unknown_batches(model, least / GIB + 0.002)
+        assert sizer.offload and model.config.completion_limit(500, 256, "A prompt") == 256
+        if trainable:
+            sizer.check_micro_batch(512)
+
+
+def test_a_row_that_is_too_long_for_an_engine_names_settings_under_which_it_fits(weightless):
+    with pytest.raises(UserError, match="beside the resident weights") as refusal:
+        unknown_batches(gpu_model(weightless, memory_gib=6), 6).check_micro_batch(32000)
+    advice = dict(re.findall(r"([\w.]+)=([\d.]*\d)", str(refusal.value)))
+    gib, tokens = float(advice["memory_gib"]), int(advice["train.micro_batch_tokens"])
+    followed = gpu_model(weightless, memory_gib=gib, train={"micro_batch_tokens": tokens})
+    unknown_batches(followed, gib).check_micro_batch(32000)
+
+
+def test_the_plan_counts_a_rollouts_reads_and_names_what_rules_out_offloading(command, weightless):
+    said = command("plan", {"model": weightless, "device": "cuda", "memory_gib": 8, "algorithm": "grpo"}).out
+    assert re.search(r"Decoding +reads [\d.]+ GiB for each token", said) and "It fits by offloading" in said
+    said = command("plan", {"model": weightless, "device": "cuda", "memory_gib": 8, "offload": "none"}).out
+    assert "To offload frozen weights, set offload=auto." in said and "It does not fit" in said
 
 
 def test_what_the_host_cannot_hold_is_read_from_disk_or_refused(weightless):

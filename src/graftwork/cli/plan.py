@@ -1,13 +1,14 @@
 """Prints a plan, for people or as JSON."""
 
 import json
+import math
 from collections.abc import Sequence
 from typing import Any
 
 from graftwork.config.settings import Settings
 from graftwork.engine import summarize
 from graftwork.engine.estimator import StageMemory, StageTraffic
-from graftwork.engine.sizing import DISK_BYTES_PER_SECOND, HOST_BYTES_PER_SECOND
+from graftwork.engine.speed import DISK_BYTES_PER_SECOND, HOST_BYTES_PER_SECOND
 from graftwork.planning.plan import WORLD_SIZES, ParallelLayout, PlannedOffload, RunPlan, make_plan
 
 _GIB = 2**30
@@ -85,6 +86,8 @@ def _text(plan: RunPlan, has_card: bool) -> str:
         sent = [(*stage.sent, sum(stage.sent)) for stage in stages]
         lines += _table("Sent by a rank to train on a batch, GiB", (*StageTraffic._fields, "total"), labels, sent)
     if plan.card_bytes is not None:
+        if not plan.fits and plan.to_allow_offloading:
+            lines += ["", f"To offload frozen weights, {plan.to_allow_offloading}."]
         lines += ["", _verdict(plan, plan.card_bytes, has_card)]
     return "\n".join(lines)
 
@@ -95,7 +98,7 @@ def _offload_facts(plan: RunPlan, offload: PlannedOffload) -> dict[str, str]:
     resident += f"{offload.resident_layers} of {spec.num_layers} layers"
     if spec.moe:
         experts = spec.moe.experts // plan.layout.dims.ep * len(spec.moe_layers)
-        resident += f" without their routed experts\n{offload.resident_experts:,} of {experts:,} routed experts"
+        resident += f" apart from their routed experts\nand {offload.resident_experts:,} of {experts:,} routed experts"
     facts = {"Resident": resident}
     if sizes.on_host:
         adapters = ", with the experts' adapters, gradients and moments" * offload.adapters_on_host
@@ -105,9 +108,16 @@ def _offload_facts(plan: RunPlan, offload: PlannedOffload) -> dict[str, str]:
     if reads := [
         f"{size / _GIB:,.2f} GiB from {name} (at {rates[name] / 1e9:g} GB/s)" for name, size in sources.items() if size
     ]:
+        when = "to train on a batch" if plan.layout.rollout else "in a step"
         facts["Reading"] = (
-            f"{' and '.join(reads)} in a step\nIt hides behind computing from about "
+            f"{' and '.join(reads)} {when}\nIt hides behind computing from about "
             f"{offload.tokens_that_hide_reading:,} tokens per replica, and this step has {plan.layout.work.tokens:,}"
+        )
+    if sizes.read_to_decode and (rollout := plan.layout.rollout):
+        decode_steps = math.ceil(rollout.samples / rollout.concurrent_samples) * plan.model.config.settings.token_limit
+        facts["Decoding"] = (
+            f"reads {sizes.read_to_decode / _GIB:,.2f} GiB for each token of the samples that run together, and up to "
+            f"{decode_steps * sizes.read_to_decode / _GIB:,.1f} GiB in a rollout"
         )
     return facts
 
@@ -130,7 +140,7 @@ def _verdict(plan: RunPlan, card_bytes: int, has_card: bool) -> str:
             f"{plan.smallest.dims.world_size:,}, with {plan.smallest.peak / _GIB:,.1f} GiB per rank:\n  {plan.smallest}"
         )
     if plan.fits:
-        return f"It fits: {sizes}."
+        return f"It fits{' by offloading' if plan.offload else ''}: {sizes}."
     if not has_card:
         return f"It does not fit: {sizes}. With --card, the plan looks for a parallel layout that does."
     if plan.smallest is None:

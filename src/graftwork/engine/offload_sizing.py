@@ -28,6 +28,7 @@ class OffloadSummary(NamedTuple):
     on_host: int  # copies of weights, and adapters with their gradients and moments
     read_from_host: int  # in a training step, as is the next
     read_from_disk: int
+    read_to_decode: int  # from either, each time that a rollout's samples advance by a token
 
 
 class OffloadSizer:
@@ -140,13 +141,12 @@ class OffloadSizer:
                 f"free. {way}."
             )
 
-    def summary(self, plan: OffloadPlan, work: Workload) -> OffloadSummary:
-        settings, moe = self._settings, self._spec.moe
+    def summary(self, plan: OffloadPlan, work: Workload, samples: int = 0) -> OffloadSummary:
+        """`samples` decode together."""
+        settings = self._settings
         streamed = sorted(self._dense[index] for index in plan.streamed_layers)
         dense = sum(streamed) if len(streamed) > NUM_BUFFERS else 0
-        # Under even routing, the share of the experts that get rows from the tokens of all ranks.
-        reached = 1 - (1 - moe.top_k / moe.experts) ** (work.tokens * self._model.dims.dispatch_size) if moe else 0
-        routed = reached * (self._all_experts - plan.expert_slots) * self._slot
+        routed = self._routed_reads(plan, work.tokens)
         if plan.expert_slots < self._experts:
             routed *= math.ceil(work.micro_batches / plan.micro_batches_per_sweep)
         passes = 2 * work.updates + (settings.algorithm == "dpo" or bool(settings.rl.kl_coef))
@@ -154,7 +154,14 @@ class OffloadSizer:
         from_host = read * min(1, on_host / max(1, self._streamed(plan) - self._embedding))
         total = self._estimator.frozen_bytes
         sizes = total - self._offloadable + self._in_memory(plan), total, on_host + self._host_adapter_bytes(plan)
-        return OffloadSummary(*map(int, (*sizes, from_host, read - from_host)))
+        to_decode = dense + self._routed_reads(plan, samples) if samples else 0
+        return OffloadSummary(*map(int, (*sizes, from_host, read - from_host, to_decode)))
+
+    def _routed_reads(self, plan: OffloadPlan, tokens: int) -> float:
+        """Under even routing, the bytes of the experts that are not cached and get rows from any rank's tokens."""
+        moe = self._spec.moe
+        reached = 1 - (1 - moe.top_k / moe.experts) ** (tokens * self._model.dims.dispatch_size) if moe else 0
+        return reached * (self._all_experts - plan.expert_slots) * self._slot
 
     @property
     def _trains(self) -> bool:

@@ -17,8 +17,8 @@ from graftwork.engine.free_memory import GIB, MemoryBudget
 from graftwork.engine.memory import MetaModel
 from graftwork.engine.model_config import ModelConfig
 from graftwork.engine.offload_sizing import OffloadSizer, OffloadSummary
+from graftwork.engine.speed import Speed
 from graftwork.errors import UserError
-from graftwork.layers.moe import Moe
 from graftwork.offload.plan import OffloadPlan
 from graftwork.sampling.kv_cache import CacheCapacity, pages_for
 
@@ -27,26 +27,13 @@ log = logging.getLogger(__name__)
 MODES: tuple[Recompute, ...] = get_args(Recompute)  # from the one that costs least time
 _MICRO_BATCH_TOKENS = (16384, 12288, 8192, 6144, 4096, 3072, 2048, 1536, 1024, 768, 512, 384, 256, 128)
 _LEAST_SERVED_TOKENS = 512  # with fewer, prompts are computed in tiny chunks
+_SHORT_ROW_TOKENS = 512  # where the data is not known, a row or a prompt of this length should find room
 _ASSUMED_ROW_TOKENS = 2048  # the longest row in a full micro-batch, where the data is not known
-# The work of a training pass, in forward passes. A frozen weight has no gradient, so a backward pass counts as one.
-_PASSES = {"none": 2.0, "attention": 2.25, "selective": 2.6, "full": 3.0}
 _CPU_CACHE_GIB = 4.0  # a CPU shares its memory with other programs, and gains little from a larger batch
 _NEGLIGIBLE_GAIN = 1.03  # a micro-batch does not grow for less than this
 _MOST_FILLED = 0.95  # of the limit, by offloaded weights that merely could stay. The rest covers the count's error
 # A generous bound on a pass's memory: so many fp32 copies of the hidden state in each layer, and room for the logits.
 _BOUND_STATES, _BOUND_BYTES = 64, 2 * GIB
-
-
-class _Speed(NamedTuple):
-    """Round figures for a forward pass. Only their ratios matter."""
-
-    flops: float
-    bytes_per_second: float
-    host_seconds: float  # to launch one layer's kernels
-
-
-_CPU_SPEED, _GPU_SPEED = _Speed(2e11, 1e10, 0), _Speed(4e14, 3e12, 1e-3)
-HOST_BYTES_PER_SECOND, DISK_BYTES_PER_SECOND = 2e10, 2e9  # round figures for PCIe 4 and for an NVMe disk
 
 
 class RowLengths(NamedTuple):
@@ -77,6 +64,7 @@ class Sizer:
         # a CPU keeps its default micro-batch, and with that the last bits of its results, wherever it can.
         self._has_soft_limit = self._on_cpu and not self._settings.memory_gib
         self._estimator = Estimator(model, budget.process)
+        self.speed = Speed(self._estimator)
         asked = self._settings.train.recompute
         self._modes = MODES if asked == "auto" else (asked,)
         self._peaks: dict[Recompute, dict[int, int]] = {mode: {} for mode in MODES}  # as measured, by tokens
@@ -135,7 +123,10 @@ class Sizer:
         """Call it before `choose`. It offloads if that is asked for, or if the run does not fit and it would help."""
         settings, limit, trains = self._settings, self.budget.limit, self._config.trainable
         is_asked = settings.offload == "disk" or (settings.offload == "host" and not self._on_cpu)
-        if not is_asked and (self._why_not_offload() or self._fits_easily() or self._least_needed(trains) <= limit):
+        if not is_asked and self.why_not_offload():
+            return
+        fits_resident = not is_asked and (self._fits_easily() or self._least_needed(trains) <= limit)
+        if fits_resident and self._fits_a_short_row():
             return
         modes, resident_needs = self._modes, is_asked or self._least_needed(bool(self._rows))
         if self.leanest_mode != "full" and trains:
@@ -147,7 +138,7 @@ class Sizer:
             self._use(plan)
             if self._least_needed(trains) <= limit and self._peak(decent, "full") <= limit:
                 break
-        if not is_asked and self._least_needed(trains) > limit:
+        if not is_asked and (self._least_needed(trains) > limit or (fits_resident and not self._fits_a_short_row())):
             needs = self._least_needed(bool(self._rows))
             if resident_needs <= limit or resident_needs <= needs:  # it would not help
                 self._modes = modes
@@ -188,8 +179,21 @@ class Sizer:
     def check_micro_batch(self, tokens: int) -> None:
         """Refuses one that would pass `memory_gib`. Without that setting it is tried, as the count may be high."""
         mode = self.recompute(tokens)
-        if self._settings.memory_gib and not self.fits(tokens, mode) and self._peak(tokens, mode) > self.budget.limit:
-            raise self._refusal(f"Training on {tokens:,} tokens at once", self._peak(tokens, mode))
+        settings, limit, what = self._settings, self.budget.limit, f"Training on {tokens:,} tokens at once"
+        if not settings.memory_gib or self.fits(tokens, mode) or self._peak(tokens, mode) <= limit:
+            return
+        if (self.offload or not self.why_not_offload()) and tokens > (settings.train.micro_batch_tokens or 0):
+            # More memory alone would go to more resident weights, so the engine must be told of the size.
+            work = self._work_of(tokens)
+            plans = self._offload_sizer.least_plans(work)
+            least = _rounded_gib(min(self._offload_sizer.stage(work, plan).memory.peak for plan in plans))
+            if self.offload or least <= settings.memory_gib:
+                more = f" and memory_gib={least:g}" * (least > settings.memory_gib)
+                raise UserError(
+                    f"{what} does not fit in memory_gib={settings.memory_gib:g} beside the resident weights. Shorten "
+                    f"the rows, or set train.micro_batch_tokens={tokens}{more}, so that offloading leaves room for it."
+                )
+        raise self._refusal(what, self._peak(tokens, mode))
 
     def back_off(self, tokens: int, can_split: bool) -> str | None:
         """Makes room after a micro-batch of `tokens` has run out of memory. Returns what changed, if anything can."""
@@ -246,25 +250,26 @@ class Sizer:
             return [self._offload_sizer.stage(work, self.offload, measure)]
         return self._estimator.stages(work, mode, measure)
 
-    def offload_summary(self, work: Workload) -> OffloadSummary:
+    def offload_summary(self, work: Workload, samples: int = 0) -> OffloadSummary:
         assert self.offload
-        return self._offload_sizer.summary(self.offload, work)
-
-    def tokens_that_hide_reading(self, work: Workload) -> int:
-        """A replica's step of more tokens than this computes for longer than it reads, by round figures."""
-        summary, speed = self.offload_summary(work), _CPU_SPEED if self._on_cpu else _GPU_SPEED
-        reading = summary.read_from_host / HOST_BYTES_PER_SECOND + summary.read_from_disk / DISK_BYTES_PER_SECOND
-        per_token = _PASSES["full"] * 2 * self._active_parameters / self.model.dims.tp / speed.flops
-        return math.ceil(reading / work.updates / per_token)
+        return self._offload_sizer.summary(self.offload, work, samples)
 
     def least_cache_bytes(self) -> int:
-        """What an RL run needs for its longest prompt and one completion."""
-        settings = self._settings
-        if not (self._rows and settings.is_rl):
+        """What the longest prompt and one completion need, in a run that may sample."""
+        settings, context = self._settings, self._config.context_length
+        if self._rows and not settings.is_rl:
             return 0
         capacity = CacheCapacity.of(self._config.decoder.spec, self.model.runtime, 0, self.model.dims.tp)
-        completion = min(settings.token_limit, self._config.context_length)
-        return (pages_for(self._rows.longest) + pages_for(completion) + 2 * capacity.state_pages) * capacity.page_bytes
+        prompt = self._rows.longest if self._rows else min(_SHORT_ROW_TOKENS, context)
+        pages = pages_for(prompt) + pages_for(min(settings.token_limit, context)) + 2 * capacity.state_pages
+        if not self._rows and (given := settings.sampling.cache_limit):
+            return min(pages * capacity.page_bytes, int(given * GIB))
+        return pages * capacity.page_bytes
+
+    def _fits_a_short_row(self) -> bool:
+        """Where the data is not known, whether training fits one, or else the micro-batch that was given."""
+        tokens = self._settings.train.micro_batch_tokens or min(_SHORT_ROW_TOKENS, self._config.max_length)
+        return bool(self._rows) or not self._config.trainable or self.fits(tokens, self.leanest_mode)
 
     def _fits_easily(self) -> bool:
         return self._bound(self.least_work().micro_batch_tokens) + self._least_cache_room <= self.budget.limit
@@ -279,7 +284,7 @@ class Sizer:
             return max(max(stage.memory.peak, stage.forward_peak + cache) for stage in stages)
         return max(stage.forward_peak - stage.memory.optimizer + cache for stage in stages)
 
-    def _why_not_offload(self) -> str | None:
+    def why_not_offload(self) -> str | None:
         """What keeps `offload=auto` from offloading, as the change that would allow it."""
         settings = self._settings
         obstacles = {
@@ -319,8 +324,7 @@ class Sizer:
         return self._offload_sizer.grown(plan, work, batch_tokens, max(0, spare))
 
     def _refusal(self, what: str, needed: float) -> UserError:
-        settings = self._settings
-        least = math.ceil(needed / GIB * 10 + 0.5) / 10  # with some room, since a process's own size varies
+        settings, least = self._settings, _rounded_gib(needed)
         if settings.memory_gib:
             cause, ways = f"memory_gib is {settings.memory_gib:g}", [f"set memory_gib={least:g}"]
         else:
@@ -330,7 +334,7 @@ class Sizer:
             ways += ["set train.recompute=auto"] * (self.leanest_mode != "full" and self._config.tunes_base)
             ways += ["lower sampling.max_new_tokens" if settings.is_rl else "lower data.max_length"]
         ways += ["set quantize=mxfp4"] * (not self._config.tunes_base and settings.quantize not in ("mxfp4", "nf4"))
-        if not self.offload and (change := self._why_not_offload()):
+        if not self.offload and (change := self.why_not_offload()):
             ways += [f"{change} so that frozen weights can be offloaded"]
         return UserError(
             f"{what} needs at least {least:g} GiB on a rank, and {cause}. You can {', '.join(ways)}, or split the "
@@ -361,7 +365,7 @@ class Sizer:
         """On a GPU, the size that fills it."""
         if self._on_cpu:
             return self._config.default_micro_batch_tokens
-        seconds = {size: self._forward_seconds(size) / size for size in _MICRO_BATCH_TOKENS}
+        seconds = {size: self.speed.forward_seconds(size) / size for size in _MICRO_BATCH_TOKENS}
         return min(size for size in seconds if seconds[size] <= _NEGLIGIBLE_GAIN * min(seconds.values()))
 
     def _largest_that_fits(self, sizes: Iterable[int], mode: Recompute) -> int | None:
@@ -379,33 +383,11 @@ class Sizer:
         return None
 
     def _seconds_per_token(self, size: int, mode: Recompute) -> float:
-        tokens = self.work(size).micro_batch_tokens
-        return _PASSES[mode] * self._forward_seconds(tokens) / tokens
-
-    def _forward_seconds(self, tokens: int) -> float:
-        """A pass reads every weight, even of an MoE, and computes with those that a token uses."""
-        speed, dims = _CPU_SPEED if self._on_cpu else _GPU_SPEED, self.model.dims
-        device = self._all_weight_bytes * dims.pp / speed.bytes_per_second
-        device += 2 * self._active_parameters * tokens / dims.tp / speed.flops
-        return max(device, speed.host_seconds * self._config.decoder.spec.num_layers)
+        return self.speed.training_seconds_per_token(self.work(size).micro_batch_tokens, mode)
 
     @cached_property
     def _weight_bytes(self) -> int:
         return max(stage.memory.weights for stage in self.stages(self._work_of(1), "none", measure=False))
-
-    @cached_property
-    def _all_weight_bytes(self) -> int:
-        """With those that are offloaded."""
-        return max(stage.memory.weights for stage in self._estimator.stages(self._work_of(1), "none", measure=False))
-
-    @cached_property
-    def _active_parameters(self) -> float:
-        config, moe = self._config, self._config.decoder.spec.moe
-        if not moe:
-            return config.parameters
-        blocks = (module for module in config.decoder.modules() if isinstance(module, Moe))
-        routed = sum(weight.numel() for block in blocks for weight in block.experts.parameters())
-        return config.parameters - routed * (1 - moe.top_k / moe.experts)
 
     def _room_for_cache(self, tokens: int) -> float:
         settings, limit = self._settings, self.budget.limit
@@ -455,6 +437,11 @@ class Sizer:
         config, spec = self._config, self._config.decoder.spec
         states = _BOUND_STATES * 4 * tokens * spec.hidden_size * spec.num_layers
         return self.budget.process + _BOUND_BYTES + 6 * config.parameters + 32 * config.trainable_parameters + states
+
+
+def _rounded_gib(needed: float) -> float:
+    """With some room, since a process's own size varies."""
+    return math.ceil(needed / GIB * 10 + 0.5) / 10
 
 
 def decode_step_bytes(config: ModelConfig) -> int:

@@ -85,12 +85,13 @@ class PlannedOffload(NamedTuple):
     tokens_that_hide_reading: int
 
     @classmethod
-    def of(cls, sizer: Sizer, work: Workload) -> Self | None:
+    def of(cls, sizer: Sizer, layout: ParallelLayout) -> Self | None:
         if not (plan := sizer.offload):
             return None
         layers = sizer.model.config.decoder.spec.num_layers - len(plan.streamed_layers)
-        tokens = sizer.tokens_that_hide_reading(work)
-        return cls(sizer.offload_summary(work), layers, plan.expert_slots, plan.adapters_on_host, tokens)
+        sizes = sizer.offload_summary(layout.work, layout.rollout.concurrent_samples if layout.rollout else 0)
+        tokens = sizer.speed.tokens_that_hide_reading(sizes, layout.work.updates)
+        return cls(sizes, layers, plan.expert_slots, plan.adapters_on_host, tokens)
 
 
 @dataclass(frozen=True)
@@ -102,6 +103,7 @@ class RunPlan:
     # The smallest layout that holds all weights. It is searched for only if the recipe's own has no room for them.
     smallest: ParallelLayout | None
     offload: PlannedOffload | None
+    to_allow_offloading: str | None  # the change of settings, where they rule it out
 
     @property
     def fits(self) -> bool | None:
@@ -133,7 +135,9 @@ def make_plan(settings: Settings, card: str | None = None, row_tokens: int | Non
     layout = ParallelLayout.chosen(sizer, row_tokens)
     lacks_room = layout.peak > limit or (sizer.offload and settings.offload == "auto")
     smallest = _smallest_layout(config, row_tokens, limit) if card and lacks_room else None
-    return RunPlan(sizer.model, layout, row_tokens, card_bytes, smallest, PlannedOffload.of(sizer, layout.work))
+    offload = PlannedOffload.of(sizer, layout)
+    to_allow = None if offload or config.tunes_base else sizer.why_not_offload()
+    return RunPlan(sizer.model, layout, row_tokens, card_bytes, smallest, offload, to_allow)
 
 
 def _sizer(model: MetaModel, limit: float, row_tokens: int) -> Sizer:
