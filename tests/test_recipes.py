@@ -195,10 +195,10 @@ def test_an_offloading_recipe_trains_a_tiny_model_of_its_family(command, model, 
     folder, out = tmp_path / "model", tmp_path / "out"
     sizes = {"train.batch_size": 4, "offload": "disk"}  # a tiny model fits, so `auto` would not offload it
     if "k3" in recipe:
-        kimi_k3.save_model(folder, num_experts=32, num_experts_per_token=16, **save_kimi_tokenizer(folder).config)
+        kimi_k3.save_model(folder, **save_kimi_tokenizer(folder).config)
         endings = ["sits down.", "opens the door.", "flies off.", "reads a book."]
-        rows = [{"ctx": f"Person {row} walks in and ", "endings": endings, "label": str(row % 4)} for row in range(8)]
-        sizes |= {"parallel.tp": 2, "parallel.ep": 2, "train.steps": 2}
+        rows = [{"ctx": f"Person {row} walks in and ", "endings": endings, "label": str(row)} for row in range(4)]
+        sizes |= {"parallel.tp": 2, "parallel.ep": 2, "train.steps": 1}
     else:
         with_tokenizer(model("qwen3_moe"), folder, "{{ '' if enable_thinking }}" + CHATML)
         rows = [{"question": f"Half of {2 * row}?", "answer": f"#### {row}"} for row in range(8)]

@@ -312,11 +312,11 @@ class Sizer:
             tokens = max(tokens, longest)  # a row that is longer than a micro-batch may come
         work = self._work_of(tokens)
         spare = limit * _MOST_FILLED - self._peak(tokens, "full")
+        for_cache = (settings.sampling.cache_limit or 0) * GIB * (1 + ALLOCATOR_SLACK)
         if self._serves:
-            spare /= 2
+            spare = (spare - for_cache) / 2
         elif settings.is_rl or not rows:
             (stage,) = self.stages(work, "full")
-            for_cache = (settings.sampling.cache_limit or 0) * GIB * (1 + ALLOCATOR_SLACK)
             spare = min(spare, limit - stage.forward_peak - for_cache) if for_cache else spare * 2 / 3
         if self._has_soft_limit:  # other programs need memory too, and reading is faster with a page cache
             spare *= 3 / 4

@@ -87,7 +87,7 @@ def _toy(settings: Settings, folder: Path) -> _Toy:
     single = _toy_settings(real, str(folder), device)
     train = {"recompute": settings.train.recompute, "micro_batch_tokens": 48}
     parallel = with_overrides(single, {"parallel": settings.parallel.model_dump() | dims._asdict(), "train": train})
-    return _Toy(single, parallel, real.parallel_dims, real.adapter.specs)
+    return _Toy(with_overrides(single, {"offload": "none"}), parallel, real.parallel_dims, real.adapter.specs)
 
 
 def _compare(toy: _Toy, expected: Mapping[str, Tensor], found: Mapping[str, Tensor]) -> VerifyResult:
