@@ -308,8 +308,9 @@ class Sizer:
         settings, limit, rows = self._settings, self.budget.limit, self._rows
         chosen = self._choose_micro_batch()
         tokens = max(self.work(chosen).micro_batch_tokens, self.least_work().micro_batch_tokens)
-        if not rows and self.fits(longest := min(self._config.max_length, 2 * tokens), "full"):
-            tokens = max(tokens, longest)  # a row that is longer than a micro-batch may come
+        longest = min(self._config.max_length, 2 * tokens)  # a row that is longer than a micro-batch may come
+        if not rows and self._config.trainable and self.fits(longest, "full"):  # scoring one takes the cache's share
+            tokens = max(tokens, longest)
         work = self._work_of(tokens)
         spare = limit * _MOST_FILLED - self._peak(tokens, "full")
         for_cache = (settings.sampling.cache_limit or 0) * GIB * (1 + ALLOCATOR_SLACK)
