@@ -43,7 +43,7 @@ def bytes_from_files():
 @pytest.mark.parametrize("slots", [2 * EXPERTS, EXPERTS, 3])
 def test_a_weight_is_read_at_most_twice_whatever_the_batch(deep, reads, slots):
     # Watching the resident size would read files in /proc, which count as well.
-    plan = {"expert_slots": slots, "micro_batches_per_sweep": 9, "release_above_bytes": None}
+    plan = {"expert_slots": slots, "micro_batches_per_sweep": 9, "resident_limit": None}
     engine = engine_with(settings_of(deep), plan)
     batch = random_examples((40,) * 9)
     for _ in range(2):  # the second step reads ahead by what the first needed

@@ -4,6 +4,7 @@ These checks are not part of `Settings`, since other commands read the same reci
 """
 
 import logging
+from typing import Any
 
 from graftwork.config.parse import flatten, with_overrides
 from graftwork.config.settings import SETTINGS, Settings
@@ -18,6 +19,12 @@ def training_reads(settings: Settings, key: str) -> bool:
     if settings.tuning == "full" and key.startswith("lora."):
         return False
     return bool({"train", "rl" if settings.is_rl else settings.algorithm} & set(SETTINGS[key].read_by))
+
+
+def training_values(settings: Settings) -> dict[str, Any]:
+    """The settings that a run reads, as a recipe gives them. Written out, the KV cache's default would be a limit."""
+    left_out = None if settings.sampling.cache_limit else "sampling.cache_gib"
+    return {key: value for key, value in flatten(settings).items() if training_reads(settings, key) and key != left_out}
 
 
 def undoes_failed_steps(settings: Settings) -> bool:

@@ -64,6 +64,7 @@ class ExampleResult(NamedTuple):
 class Engine:
     """Loads `settings.model`. The adapter "default" is fresh, or is `settings.adapter`, or is all of the weights."""
 
+    @torch.inference_mode(False)  # under a caller's, no parameter could ever be trained
     def __init__(self, settings: Settings | ModelConfig | Sizer) -> None:
         if isinstance(settings, Settings):
             join_started_ranks(settings)

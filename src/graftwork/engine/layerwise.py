@@ -105,7 +105,7 @@ class _LayerwisePass:
     def _head(self, number: int, finish: Finish) -> None:
         batch, state = self._batches[number], _fetch(self._states[number])
         self._states[number] = []
-        self._streamer.make_room()
+        self._streamer.make_room(times=2)  # a chunk of logits may miss the place of the one before
         output = self._model.finish(tuple(state), batch.forward_batch, batch.outputs, batch.targets)
         if (loss := finish(number, output, self._routings[number])) is not None:
             loss.backward()

@@ -98,10 +98,10 @@ class OffloadSizer:
         """Spends `spare` bytes, first on what saves the most. A batch has about `batch_tokens`."""
         if self._on_cpu:
             # At worst, a layer's temporaries reuse none of the freed memory. Giving that back costs page faults, so
-            # the plan leaves room for them twice if it can.
+            # training leaves room for them twice if it can.
             temporaries = self.stage(work, plan).memory.working - self._budget.process
-            plan = replace(plan, release_above_bytes=self._budget.limit - temporaries)
-            spare = max(0, spare - temporaries)
+            plan = replace(plan, resident_limit=self._budget.limit, temporary_bytes=temporaries)
+            spare = max(0, spare - temporaries * self._trains)
         if self._experts:
             plan = replace(plan, micro_batches_per_sweep=self._sweep_size(plan, work))
             spare += self._sweep_bytes(work, plan) * (plan.expert_slots + spare // self._slot >= self._experts)

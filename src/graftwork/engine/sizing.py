@@ -144,7 +144,8 @@ class Sizer:
                 self._modes = modes
                 self._use(None)
                 return
-        self._use(self._grown(plan))
+        # Sampling hides no reading. So that it slows down gradually, what it reserves grows with what is missing.
+        self._use(self._grown(plan, math.inf if is_asked or trains else (resident_needs - limit) / 8))
 
     def choose(self) -> Sizes:
         """If nothing fits, the sizes that take least."""
@@ -303,11 +304,18 @@ class Sizer:
         self.offload, self._peaks = plan, {mode: {} for mode in MODES}
         vars(self).pop("_weight_bytes", None)
 
-    def _grown(self, plan: OffloadPlan) -> OffloadPlan:
-        """Gives the plan what the largest micro-batch leaves, less the shares of the KV cache and of a server."""
+    def _grown(self, plan: OffloadPlan, most_reserved: float) -> OffloadPlan:
+        """Gives the plan what the largest micro-batch leaves, less the shares of the KV cache and of a server.
+
+        The micro-batch and the KV cache each take at most `most_reserved` bytes more than they must.
+        """
         settings, limit, rows = self._settings, self.budget.limit, self._rows
-        chosen = self._choose_micro_batch()
-        tokens = max(self.work(chosen).micro_batch_tokens, self.least_work().micro_batch_tokens)
+        chosen, least = self._choose_micro_batch(), self.least_work().micro_batch_tokens
+        if not settings.train.micro_batch_tokens and most_reserved < math.inf:
+            most = self._peak(least, "full") + most_reserved
+            sizes = (size for size in _MICRO_BATCH_TOKENS if size <= chosen and self._peak(size, "full") <= most)
+            chosen = next(sizes, least)
+        tokens = max(self.work(chosen).micro_batch_tokens, least)
         longest = min(self._config.max_length, 2 * tokens)  # a row that is longer than a micro-batch may come
         if not rows and self._config.trainable and self.fits(longest, "full"):  # scoring one takes the cache's share
             tokens = max(tokens, longest)
@@ -318,7 +326,8 @@ class Sizer:
             spare = (spare - for_cache) / 2
         elif settings.is_rl or not rows:
             (stage,) = self.stages(work, "full")
-            spare = min(spare, limit - stage.forward_peak - for_cache) if for_cache else spare * 2 / 3
+            beside_cache = limit - stage.forward_peak - for_cache
+            spare = min(spare, beside_cache) if for_cache else spare - min(spare / 3, most_reserved)
         if self._has_soft_limit:  # other programs need memory too, and reading is faster with a page cache
             spare *= 3 / 4
         batch_tokens = workload(settings, self.model.dims, chosen, rows.typical).tokens if rows else 0

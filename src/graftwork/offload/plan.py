@@ -13,6 +13,7 @@ class OffloadPlan:
     host_weight_bytes: float = 0  # for copies of the offloaded weights. The rest is read from disk
     device_state_bytes: float = 0  # on a GPU, for the hidden states on their way from one layer to the next
     host_state_bytes: float = 0  # for the layers' inputs, until the backward pass. The rest waits on disk
-    release_above_bytes: float | None = None  # on a CPU, the resident size from which freed memory is given back
+    resident_limit: float | None = None  # on a CPU, in bytes. Freed memory is given back so as to stay below it
+    temporary_bytes: int = 0  # the most that one micro-batch takes in a layer or in the head
     # When a layer's experts do not fit at once, so many micro-batches share one reading of them.
     micro_batches_per_sweep: int = 1

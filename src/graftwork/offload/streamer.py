@@ -120,10 +120,10 @@ class WeightStreamer:
         self.host_adapters.leave_layer()
         self.make_room()
 
-    def make_room(self) -> None:
+    def make_room(self, times: int = 1) -> None:
         """Keeps a CPU within its limit during the next piece of work, such as one micro-batch's run of a layer."""
-        if self.plan.release_above_bytes is not None:
-            release_freed_memory(self.plan.release_above_bytes)
+        if self.plan.resident_limit is not None:
+            release_freed_memory(self.plan.resident_limit - times * self.plan.temporary_bytes)
 
     @contextmanager
     def running(self) -> Iterator[None]:

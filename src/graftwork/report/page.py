@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import jinja2
 
-from graftwork.config.parse import flatten, to_recipe
+from graftwork.config.parse import to_recipe
 from graftwork.config.settings import Settings
-from graftwork.config.training import training_reads
+from graftwork.config.training import training_values
 from graftwork.errors import RunError
 from graftwork.files import write_atomically
 from graftwork.report.charts import LOAD_LEGEND, build_charts, layer_loads
@@ -112,7 +112,6 @@ def _format_count(count: float) -> str:
 def _settings_blocks(settings: Settings) -> list[str]:
     """Returns the settings as blocks of YAML: one for the top-level keys, then one for each section."""
     sections: dict[str, dict[str, object]] = {}
-    for key, value in flatten(settings).items():
-        if training_reads(settings, key):
-            sections.setdefault(key.rpartition(".")[0], {})[key] = value
+    for key, value in training_values(settings).items():
+        sections.setdefault(key.rpartition(".")[0], {})[key] = value
     return [to_recipe(values) for values in sections.values()]

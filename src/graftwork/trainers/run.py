@@ -12,7 +12,7 @@ from torch import Tensor
 
 from graftwork.config.parse import flatten, to_recipe, with_overrides
 from graftwork.config.settings import SETTINGS, Settings
-from graftwork.config.training import training_reads, undoes_failed_steps
+from graftwork.config.training import training_values, undoes_failed_steps
 from graftwork.distributed import parallel_state
 from graftwork.distributed.meeting import MeetingPoint
 from graftwork.engine import Engine, Example, ModelConfig, RowLengths, Sizer, add_expert_loads, summarize
@@ -342,9 +342,7 @@ class TrainingRun:
 
     def _recipe_text(self) -> str:
         """Leaves out the keys that the run does not read, such as the adapter's shape in a warm start."""
-        values = {key: value for key, value in flatten(self.settings).items() if training_reads(self.settings, key)}
-        if not self.settings.sampling.cache_limit:  # written out, the default would become a limit
-            values.pop("sampling.cache_gib", None)
+        values = training_values(self.settings)
         if self._warm_start:
             values = {key: value for key, value in values.items() if SETTINGS[key].on_resume != "adapter_shape"}
         return to_recipe(values)
