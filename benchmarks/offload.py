@@ -10,7 +10,9 @@ import statistics
 import tempfile
 import threading
 from collections.abc import Iterator, Mapping
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
+from multiprocessing import get_context
 from pathlib import Path
 from typing import Any
 
@@ -84,7 +86,9 @@ def granite(data: str, more: Mapping[str, str], limits: list[float]) -> None:
 def large(scratch: Path | None, more: Mapping[str, str]) -> None:
     with tempfile.TemporaryDirectory(dir=scratch) as name:
         folder, data, config = Path(name, "model"), Path(name, "rows.jsonl"), shapes.QWEN3_30B
-        shapes.write_random_checkpoint(config, folder, mxfp4=True)
+        # On Linux, a child's peak memory starts from its parent's, so this process must stay small.
+        with ProcessPoolExecutor(1, get_context("spawn")) as writer:
+            writer.submit(shapes.write_random_checkpoint, config, folder, mxfp4=True).result()
         size = sum(path.stat().st_size for path in folder.iterdir())
         rows = np.random.default_rng(0).integers(config["vocab_size"], size=(2 * _ROWS, _ROW_TOKENS))
         data.write_text("".join(json.dumps({"input_ids": row}) + "\n" for row in rows.tolist()))
