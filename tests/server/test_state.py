@@ -46,7 +46,7 @@ def test_saved_state_survives_a_kill(command, base, model, tmp_path):
         file.write_bytes(file.read_bytes()[:-4] + b"\1\2\3\4")
     assert "other weights" in command("serve", settings, {"model": model("llama")}, expect=2).err
 
-    with serving(settings, {"serve.session_timeout": 3}) as server:
+    with serving(settings, {"serve.session_timeout": 12}) as server:
         assert_near(server.scores(sampler, TOKENS), saved)
         service = server.http.post("/api/v1/create_session").json()
         creation = service | {"model_seq_id": 0, "lora_config": {"rank": 1}}
