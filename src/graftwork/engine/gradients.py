@@ -33,7 +33,7 @@ def gradient_norm(parameters: ShardedStateDict) -> Tensor:
     """The global L2 norm, on the host. Replicated elements count once."""
     owned = (tensor.grad for name, (tensor, _) in parameters.local.items() if name in parameters.owned)
     gradients = [grad for grad in owned if grad is not None and grad.numel()]
-    by_device = (list(filter(keep, gradients)) for keep in (lambda grad: grad.is_cpu, lambda grad: not grad.is_cpu))
+    by_device = [grad for grad in gradients if grad.is_cpu], [grad for grad in gradients if not grad.is_cpu]
     norms = [torch.linalg.vector_norm(torch.stack(torch._foreach_norm(part))).cpu() for part in by_device if part]
     norm = reduce(torch.hypot, norms, torch.zeros(()))  # of two, if some adapters wait on the host
     if parameters.world.size == 1:

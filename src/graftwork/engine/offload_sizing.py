@@ -16,7 +16,7 @@ from graftwork.offload.streamer import LayerWeights
 
 _LEAST_SLOTS = 4  # two experts compute while two are read
 _ASSUMED_MICRO_BATCHES = 8  # in a batch, where the data is not known
-_EXPORT_COPIES = 2.5  # measured
+_EXPORT_COPIES = 2.5  # of the adapter, at the peak of an export, as measured
 _HOST_SHARE_FOR_WEIGHTS, _HOST_SHARE_FOR_STATES = 0.75, 0.125  # of the host's free memory, beside a GPU
 
 
@@ -33,7 +33,7 @@ class OffloadSummary(NamedTuple):
 
 class OffloadSizer:
     def __init__(self, estimator: Estimator, budget: MemoryBudget, knows_batch: bool) -> None:
-        self._estimator, self._budget, self._host_bytes, self._knows_batch = estimator, budget, budget.host, knows_batch
+        self._estimator, self._budget, self._knows_batch = estimator, budget, knows_batch
         self._model = model = estimator.model
         self._settings, self._spec = estimator.settings, estimator.spec
         self._on_cpu = model.runtime.device.type == "cpu"
@@ -124,7 +124,7 @@ class OffloadSizer:
             plan, _ = self._with_more_slots(plan, spare, self._all_experts)
         if self._on_cpu:
             return replace(plan, host_state_bytes=states)
-        host = max(0, self._host_bytes - self._host_adapter_bytes(plan))
+        host = max(0, self._budget.host - self._host_adapter_bytes(plan))
         on_host = 0 if self._settings.offload == "disk" else host * _HOST_SHARE_FOR_WEIGHTS
         host_states = host * _HOST_SHARE_FOR_STATES
         return replace(plan, device_state_bytes=states, host_weight_bytes=on_host, host_state_bytes=host_states)
@@ -133,18 +133,18 @@ class OffloadSizer:
         """Refuses a run whose host lacks the memory for what must wait there."""
         has_weights = self._settings.offload == "host"
         needed = self._host_adapter_bytes(plan) + has_weights * self._streamed(plan) / _HOST_SHARE_FOR_WEIGHTS
-        if needed > self._host_bytes:
+        if needed > self._budget.host:
             what = "offload=host needs" if has_weights else "The experts' adapters do not fit on the device, and need"
             way = "Set offload=auto, which reads the rest from disk" if has_weights else "Lower lora.rank"
             raise UserError(
-                f"{what} {needed / GIB:,.1f} GiB of host memory for a rank, and {self._host_bytes / GIB:,.1f} GiB are "
-                f"free. {way}."
+                f"{what} {needed / GIB:,.1f} GiB of host memory for a rank, and {self._budget.host / GIB:,.1f} GiB "
+                f"are free. {way}."
             )
 
     def summary(self, plan: OffloadPlan, work: Workload, samples: int = 0) -> OffloadSummary:
         """`samples` decode together."""
         settings = self._settings
-        streamed = sorted(self._dense[index] for index in plan.streamed_layers)
+        streamed = [self._dense[index] for index in plan.streamed_layers]
         dense = sum(streamed) if len(streamed) > NUM_BUFFERS else 0
         routed = self._routed_reads(plan, work.tokens)
         if plan.expert_slots < self._experts:

@@ -73,7 +73,7 @@ class Sizer:
         self._serves = self._config.trainable and not self._config.adapter.trainable
         self._set_aside = 0.0  # for those two
         self._has_measured = False
-        self.offload: OffloadPlan | None = None  # until `choose` finds that it is needed
+        self.offload: OffloadPlan | None = None  # until `choose_offload` finds that it is needed
 
     @classmethod
     def for_this_machine(
@@ -100,10 +100,8 @@ class Sizer:
         if self._fits_easily() or (needed := self._least_needed(trains=bool(self._rows))) <= limit:
             return self.choose()
         if self._rows:
-            what, stages = (
-                f"Training on {work.micro_batch_tokens:,} tokens at once",
-                self.stages(work, self.leanest_mode),
-            )
+            what = f"Training on {work.micro_batch_tokens:,} tokens at once"
+            stages = self.stages(work, self.leanest_mode)
             exact = max(stage.memory.weights + stage.memory.gradients + stage.memory.optimizer for stage in stages)
         else:  # the caller may never train
             what, exact = "This model", self._weight_bytes
