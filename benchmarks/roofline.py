@@ -53,7 +53,7 @@ CASES = {
 class _ConfigWithoutWeights(ModelConfig):
     @cached_property
     def base(self) -> Any:
-        return SimpleNamespace(stored_format=self.expected_format, load=lambda *_: "no weights")
+        return SimpleNamespace(stored_format=self.expected_format, load=lambda *_: ("no weights", None))
 
 
 def with_automatic_sizes(case: Case) -> Case:
