@@ -18,7 +18,8 @@ import flops
 import rows
 from workloads import ALPHA, GROUP, LEARNING_RATE, RANK, WORKLOADS, Workload
 
-from graftwork.models.registry import ModelSource
+from graftwork.config.settings import Settings
+from graftwork.models.source import ModelSource
 
 # graftwork's command sets these for itself. The peer gets them too, so that no gain is the allocator's.
 ALLOCATOR = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**36), "MALLOC_TOP_PAD_": str(2**28)}
@@ -109,7 +110,10 @@ class Comparison(NamedTuple):
 
 def step_flops(workload: Workload, made: list[rows.TokenRow], tokens: float) -> float:
     """What a step of `tokens` needs, whichever side runs it. `made` are the rows of the timed steps."""
-    spec, steps = ModelSource.open(workload.model).family.decoder_spec(), len(made) / workload.batch_rows
+    spec, steps = (
+        ModelSource.open(Settings(model=workload.model)).family.decoder_spec(),
+        len(made) / workload.batch_rows,
+    )
     lengths = [len(row["input_ids"]) for row in made]
     if not workload.new_tokens:
         scored = [sum(label != -100 for label in row["labels"][1:]) for row in made]

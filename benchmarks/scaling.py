@@ -17,7 +17,8 @@ from compare import measure
 from transformers import AutoConfig, AutoModelForCausalLM
 from workloads import DENSE
 
-from graftwork.models.registry import ModelSource
+from graftwork.config.settings import Settings
+from graftwork.models.source import ModelSource
 
 MOE = {"vocab_size": 4096, "hidden_size": 512, "moe_intermediate_size": 256, "num_hidden_layers": 6, "head_dim": 64}
 MOE |= {"num_attention_heads": 8, "num_key_value_heads": 2, "num_experts_per_tok": 4, "initializer_range": 0.02}
@@ -41,7 +42,7 @@ def train(scratch: Path, model: str | Path, tokens: int, batch: int, rows: int =
     run = measure(["-m", "graftwork", "train", *(f"{key}={value}" for key, value in settings.items())], output)
     if rows:
         return Run(time.perf_counter() - start, run.peak_gib, rows)
-    spec = ModelSource.open(str(model)).family.decoder_spec()
+    spec = ModelSource.open(Settings(model=str(model))).family.decoder_spec()
     return Run(run.seconds, run.peak_gib, batch * flops.training(spec, tokens, tokens))
 
 

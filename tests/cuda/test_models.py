@@ -9,12 +9,13 @@ from harness.rows import random_examples, random_prompts
 from harness.sizes import EXPERTS, TOP_K
 
 from graftwork.batch.forward_batch import LoraContext
+from graftwork.config.settings import Settings
 from graftwork.kernels.cuda.backend import CudaKernels
 from graftwork.kernels.cuda.graphs import CudaGraphRecorder
 from graftwork.kernels.grouped_gemm import SortedRoutes
 from graftwork.kernels.runtime import Runtime
 from graftwork.models import decoder
-from graftwork.models.registry import ModelSource
+from graftwork.models.source import ModelSource
 
 ON_GPU = torch.cuda.is_available()
 needs_gpu = pytest.mark.skipif(not ON_GPU, reason="needs a CUDA device")
@@ -63,7 +64,7 @@ def test_a_model_trains_and_samples_as_on_the_cpu(model, monkeypatch, family, se
 
 def test_an_moe_block_reads_no_value_on_the_host(model):
     """On the meta device, reading a tensor's value is an error."""
-    spec = ModelSource.open(str(model("qwen3_moe"))).family.decoder_spec()
+    spec = ModelSource.open(Settings(model=str(model("qwen3_moe")))).family.decoder_spec()
     block = decoder.Decoder(spec, Runtime(torch.device("cpu"), torch.bfloat16, "torch_mm")).model.layers["0"].mlp
     x = torch.empty(40, 32, device="meta", dtype=torch.bfloat16, requires_grad=True)
     output, routing = block(x, LoraContext(), torch.empty(40, TOP_K, device="meta", dtype=torch.long), False)

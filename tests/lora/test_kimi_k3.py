@@ -8,8 +8,9 @@ from harness.kimi_k3 import GOLDEN
 from safetensors.torch import load_file
 
 from graftwork import Example
+from graftwork.config.settings import Settings
 from graftwork.lora.spec import resolve_lora_specs
-from graftwork.models.schema import ModelSchema
+from graftwork.models.source import ModelSource
 
 ROWS = [Example(ids) for ids in load_file(GOLDEN / "expected.safetensors")["input_ids"].tolist()]
 EVERYWHERE = {"targets": "*", "rank": 4}
@@ -29,7 +30,7 @@ def test_lora_gradients_are_those_of_the_merged_weights(command, tmp_path, exper
     whole, found = loss_and_gradients(merged, ROWS), loss_and_gradients(engine, ROWS)
     parameters = engine.trainable_parameters()
     expected = {"loss": whole["loss"]}
-    schema = ModelSchema.open(str(GOLDEN))
+    schema = ModelSource.open(Settings(model=str(GOLDEN))).schema
     for target in resolve_lora_specs(schema, engine.settings.lora):
         names = target.parameter_names
         a, b = map(parameters.get, names)

@@ -10,7 +10,7 @@ from transformers import AutoConfig
 
 from graftwork import load_settings
 from graftwork.lora.spec import resolve_lora_specs
-from graftwork.models.schema import ModelSchema
+from graftwork.models.family_schema import FamilySchema
 
 QKVO = "self_attn.q_proj self_attn.k_proj self_attn.v_proj self_attn.o_proj"
 DENSE = "mlp.gate_proj mlp.up_proj mlp.down_proj"
@@ -197,7 +197,7 @@ def test_a_config_that_cannot_be_read_is_refused(command, tmp_path, config, name
 
 def test_kimi_k3_has_the_published_number_of_trainable_parameters(tmp_path):
     """NeMo Automodel's recipe, without the adapters that get no gradient there."""
-    schema = ModelSchema(kimi_k3.config(**kimi_k3.RELEASED), tmp_path)
+    schema = FamilySchema(kimi_k3.config(**kimi_k3.RELEASED), tmp_path)
     specs = resolve_lora_specs(
         schema, load_settings(model="m", lora={"targets": "*", "rank": 32, "moe_rank_scaling": True}).lora
     )

@@ -4,8 +4,9 @@ from itertools import combinations, pairwise
 
 import pytest
 
+from graftwork.config.settings import Settings
 from graftwork.models.partition import stage_layers
-from graftwork.models.registry import ModelSource
+from graftwork.models.source import ModelSource
 
 
 @pytest.mark.parametrize("stages", [1, 2, 3, 4, 9])
@@ -17,7 +18,7 @@ def test_pipeline_stages_minimize_the_work_of_the_heaviest(model, stages, vocabu
     attention = 2 * (4 + 2) * 12 * 32
     work = [attention + 3 * 32 * 200] * 2 + [attention + 32 * (3 * 2 * 10 + 4)] * 7
     work[-1] += 32 * vocabulary
-    found = stage_layers(ModelSource.open(str(folder)).family.decoder_spec(), stages)
+    found = stage_layers(ModelSource.open(Settings(model=str(folder))).family.decoder_spec(), stages)
     assert [layer for stage in found for layer in stage] == list(range(9)) and len(found) == stages and all(found)
     best = min(
         max(sum(work[a:b]) for a, b in pairwise([0, *cuts, 9])) for cuts in combinations(range(1, 9), stages - 1)

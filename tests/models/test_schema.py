@@ -10,7 +10,9 @@ from harness.sizes import NAMED_FAMILIES
 from safetensors.torch import load_file
 from transformers import AutoConfig
 
-from graftwork.models.schema import ModelSchema
+from graftwork.config.settings import Settings
+from graftwork.models.family_schema import FamilySchema
+from graftwork.models.source import ModelSource
 
 # Of the 2-D and 3-D parameters, those that are not the weight of a matmul.
 NOT_MATMULS = re.compile(r"embed|pos_emb|conv1d|_bias$|rel_logits_proj")
@@ -35,7 +37,7 @@ def test_names_and_shapes_are_those_of_transformers(model, tmp_path, family, siz
         for name, parameter in reference.named_parameters(remove_duplicate=False)
     }
     shapes = {name: shape for name, shape in shapes.items() if len(shape) in (2, 3) and not NOT_MATMULS.search(name)}
-    projections = ModelSchema.open(str(folder)).projections
+    projections = ModelSource.open(Settings(model=str(folder))).schema.projections
     assert projections.keys() == shapes.keys()
     for name, info in projections.items():
         stored = (*info.shape[:-2], *info.shape[:-3:-1]) if family == "gpt_oss" and info.is_stacked else info.shape
@@ -61,4 +63,4 @@ def test_a_model_that_cannot_be_trained_still_has_names(model, tmp_path):
         "rope_scaling": {"type": "longrope"},
         "hidden_act": "mish",
     }
-    assert ModelSchema(config | refused, tmp_path).projections == ModelSchema(config, tmp_path).projections
+    assert FamilySchema(config | refused, tmp_path).projections == FamilySchema(config, tmp_path).projections

@@ -16,13 +16,13 @@ from harness.internals import kept_schedulers
 from harness.rows import random_examples, random_prompts
 from harness.sizes import MANY_STOPS
 
-from graftwork.config.settings import SamplingSettings
+from graftwork.config.settings import SamplingSettings, Settings
 from graftwork.distributed.mesh import Mesh, ParallelDims
 from graftwork.errors import NotFiniteError
 from graftwork.kernels.base import TORCH_KERNELS
 from graftwork.kernels.runtime import Runtime
 from graftwork.models.decoder import Decoder
-from graftwork.models.registry import ModelSource
+from graftwork.models.source import ModelSource
 from graftwork.sampling import cuda_graphs, model_runner
 from graftwork.sampling.request import Request
 from graftwork.sampling.token_sampler import sample_tokens
@@ -209,6 +209,6 @@ def test_one_graph_serves_several_adapters_and_sees_their_new_weights(model):
 
 @pytest.mark.parametrize(("dims", "expected"), [({"dp": 2}, True), ({"dp": 2, "ep": 2}, False), ({"tp": 2}, False)])
 def test_graphs_serve_ranks_whose_passes_hold_no_collective(model, dims, expected):
-    spec = ModelSource.open(str(model("qwen3_moe"))).family.decoder_spec()
+    spec = ModelSource.open(Settings(model=str(model("qwen3_moe")))).family.decoder_spec()
     runtime = Runtime(torch.device("meta"), torch.bfloat16, "torch_mm", compiled=True)
     assert cuda_graphs.supports_cuda_graphs(Decoder(spec, runtime, Mesh.fake(ParallelDims(**dims)))) == expected

@@ -21,8 +21,8 @@ from graftwork.errors import UserError
 from graftwork.kernels.quantization import QuantCodec
 from graftwork.layers.base import QuantizableModule, WeightFormat
 from graftwork.models.decoder import Decoder
-from graftwork.models.registry import ModelSource
 from graftwork.models.schema import ModelSchema
+from graftwork.models.source import ModelSource
 
 _UNHASHED_CONFIG = ("transformers_version", "_name_or_path")
 
@@ -40,7 +40,7 @@ class BaseWeights:
     def __init__(self, source: ModelSource, schema: ModelSchema, decoder: Decoder) -> None:
         self._source, self._decoder = source, decoder
         self._checkpoint = HfCheckpoint(source.name, schema, on_all_ranks=True).dequantized()
-        self._mapping = WeightMapping(source.name, self._checkpoint.tensors, schema, decoder)
+        self._mapping = WeightMapping(source.name, self._checkpoint.tensors, self._checkpoint.schema, decoder)
         # How many tensors of each part, such as the vision tower, are not loaded.
         self.skipped: Mapping[str, int] = self._mapping.skipped_parts
 
@@ -100,7 +100,7 @@ class BaseWeights:
     ) -> Counter[str]:
         """Returns checksums of the stored bytes that this rank owns. Any sharding gives the same sum over ranks."""
         checksums: Counter[str] = Counter()
-        tied, loaded = self._decoder.tied_names, set()
+        tied, loaded = self._mapping.tied_names, set()
         for piece, reader in self._mapping.readers(names):
             parameter, shard = weights.local[piece.parameter]
             for index, local_index in local_blocks(piece, reader, shard.region):
@@ -115,8 +115,8 @@ class BaseWeights:
                     elif not torch.equal(target, block.to(target)):
                         path = self._mapping.stored[piece.tensor].path
                         raise UserError(
-                            f"{path}: {tied[1]} differs from the embedding, but config.json ties them. "
-                            "Set tie_word_embeddings to false."
+                            f"{path}: {tied[piece.parameter][-1]} differs from the embedding, but config.json ties "
+                            "them. Set tie_word_embeddings to false."
                         )
                 if piece.parameter in weights.owned:
                     checksums[piece.tensor] += checksum(reader, index, block)

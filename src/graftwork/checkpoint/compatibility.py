@@ -166,7 +166,7 @@ class _CompatibilityChecker:
         renamed = {strip_prefixes(self.names.to_checkpoint_name(name)) for name in self.file.stored} - hf_names
         for key in self.file.keys:
             in_layer = split_layer_index(key)[0] is not None
-            prefix = KEY_PREFIX + (f"{self.schema.family.backbone_name}.layers." if in_layer else self.schema.head_name)
+            prefix = KEY_PREFIX + (self.schema.layer_prefix if in_layer else self.schema.head_name)
             is_renamed = strip_prefixes(key).rpartition(".lora_")[0] in renamed
             if ".lora_" in key and (not key.startswith(prefix) or WRAPPER_NAMES.search(key) or is_renamed):
                 return True

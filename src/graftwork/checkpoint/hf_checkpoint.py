@@ -51,6 +51,11 @@ class HfCheckpoint:
     def tensors(self) -> Mapping[str, StoredWeight]:
         return self._raw
 
+    @cached_property
+    def schema(self) -> ModelSchema:
+        """That of the model, for the names that this checkpoint uses."""
+        return self._schema.for_checkpoint({name: stored.shape for name, stored in self.tensors.items()})
+
     def dequantized(self) -> Self:
         """A view of this checkpoint in which each pair of codes and scales reads as one floating-point weight."""
         quantization = self._schema.quantization
@@ -58,6 +63,7 @@ class HfCheckpoint:
         tensors = pair_codes_with_scales(self._raw, fp8_block)
         view = copy(self)
         view.tensors, view._full_names = tensors, {strip_prefixes(name): name for name in tensors}
+        vars(view).pop("schema", None)
         return view
 
     def download(self, names: Iterable[str]) -> None:
@@ -71,7 +77,7 @@ class HfCheckpoint:
 
     def find(self, name: str, is_stacked: bool) -> CheckpointTensors | None:
         """Finds the tensors of a weight, under the names and the prefix that this checkpoint uses."""
-        for stored in self._schema.checkpoint_tensors(name, is_stacked):
+        for stored in self.schema.checkpoint_tensors(name, is_stacked):
             first = strip_prefixes(stored.tensors[0].format(expert=0))
             if first in self._full_names:
                 prefix = self._full_names[first].removesuffix(first)

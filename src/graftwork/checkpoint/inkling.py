@@ -91,4 +91,4 @@ def _native_modules(schema: ModelSchema) -> dict[str, list[LoraTarget]]:
 
 def _stored_rows(schema: ModelSchema, weight: ProjectionInfo, rows: int) -> int:
     """The format leaves out the LM head's rows past the true vocabulary, whose logits the model discards."""
-    return schema.family.effective_vocab_size if weight.group == "unembed" else rows
+    return schema.vocab_size if weight.group == "unembed" else rows

@@ -110,7 +110,7 @@ def _fake_quantizers(
             continue
         role: WeightRole = "projection" if weight.kind == "projection" else "router"
         if weight.group == "unembed":
-            role = "embedding"
+            role = "embedding" if schema.rounds_embeddings else "router"
         for template, expert in product(found.tensors, range(weight.shape[0] if weight.is_stacked else 1)):
             name = template.format(expert=expert)
             stored = base.tensors.get(name)

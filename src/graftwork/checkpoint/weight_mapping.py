@@ -114,10 +114,10 @@ class ParameterSlice:
 class WeightMapping:
     def __init__(self, model: str, tensors: Mapping[str, StoredWeight], schema: ModelSchema, decoder: Decoder) -> None:
         """`decoder` must be the unsharded model. Only its parameters' names and shapes are used."""
-        self._model, self._schema, self._decoder = model, schema, decoder
+        self._model, self._schema, self.tied_names = model, schema, decoder.tied_names()
         self._stacked = {name for name, module in decoder.projections().items() if isinstance(module, GroupedLinear)}
         # Tensors outside the text model, such as a vision tower's, are skipped.
-        parts = {name: schema.skipped_part(name, len(decoder.spec.layers)) for name in tensors}
+        parts = {name: schema.skipped_part(name, decoder.spec.num_layers) for name in tensors}
         self.skipped = {name: tensors[name] for name, part in parts.items() if part}
         self.skipped_parts = Counter(filter(None, parts.values()))
         self.stored = {name: tensors[name] for name, part in parts.items() if not (part or name.endswith(_INV_FREQ))}
@@ -173,9 +173,9 @@ class WeightMapping:
         """A family's checkpoints may store a parameter in several ways. Finds the one that this checkpoint uses."""
         module, _, leaf = parameter.rpartition(".")
         ways_to_store = self._schema.checkpoint_tensors
-        if parameter in self._decoder.tied_names:  # the checkpoint has the embedding, the head, or both
-            modules = [name.removesuffix(".weight") for name in self._decoder.tied_names]
-            names = [way.tensors[0] for tied in modules for way in ways_to_store(tied, False)]
+        if parameter in self.tied_names:  # the checkpoint has the embedding, the head, or both
+            owners = ((name.removesuffix(".weight"), leaf != "weight") for name in self.tied_names[parameter])
+            names = [way.tensors[0] for owner in owners for way in ways_to_store(*owner)]
             present = [name for name in names if name in self.stored]
             candidates = [[ParameterSlice(name, shape, parameter) for name in present or names[:1]]]
         elif leaf == "weight":

@@ -25,12 +25,12 @@ from graftwork.hub import canonical_model_name, pinned_revisions
 from graftwork.lora.projections import split_layer_index
 from graftwork.lora.selection import selection_names
 from graftwork.lora.spec import describe_lora_specs, lora_specs_of
-from graftwork.models.registry import ModelSource
 from graftwork.models.schema import ModelSchema
+from graftwork.models.source import ModelSource
 
 
 def targets(settings: Settings, names: str) -> None:
-    print("\n".join(selection_names(ModelSchema.open(settings.model), settings.lora, names)))
+    print("\n".join(selection_names(ModelSource.open(settings).schema, settings.lora, names)))
 
 
 def convert(settings: Settings) -> None:
@@ -116,12 +116,12 @@ def _fix_command(settings: Settings, schema: ModelSchema, verdict: Compatibility
 def _open(settings: Settings) -> tuple[ModelSchema, LoadedAdapter]:
     if settings.adapter is None:
         raise UserError("adapter is not set. Give an adapter's folder or hub id.")
-    schema = ModelSchema.open(settings.model)
+    schema = ModelSource.open(settings).schema
     return schema, read_adapter(settings, schema)
 
 
 def _processor(settings: Settings, loaded: LoadedAdapter) -> TextProcessor:
-    source = ModelSource.open(settings.model)
+    source = ModelSource.open(settings)
     of_model = TextProcessor(source.folder, settings.data, check=False)
     processor = of_model.for_adapter(loaded.folder, source.family.effective_vocab_size)
     processor.log_differences()

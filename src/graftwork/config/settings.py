@@ -333,6 +333,15 @@ class Settings(Section):
         read_by=f"{_MODEL} data inspect convert merge",
         on_resume="same_content",
     )
+    backend: Literal["auto", "native", "transformers"] = _setting(
+        "auto",
+        "What runs the model; auto is graftwork's own decoder where the model has a native family",
+        read_by=_ALL,
+        on_resume="logged",
+    )
+    trust_remote_code: bool = _setting(
+        False, "Let transformers run Python code from the model's folder", read_by=_ALL, on_resume="free"
+    )
     algorithm: Literal["sft", RlAlgorithmName, "dpo"] = _setting(
         "sft", "The training objective", read_by=f"{_STEP} score eval data", on_resume="fixed"
     )

@@ -13,7 +13,7 @@ from graftwork.engine.model_config import ModelConfig
 from graftwork.errors import UserError
 from graftwork.kernels.runtime import choose_runtime
 from graftwork.models.partition import check_parallel_dims
-from graftwork.models.registry import ModelSource
+from graftwork.models.source import ModelSource
 
 Result = TypeVar("Result")
 
@@ -32,7 +32,7 @@ def launch(function: Callable[[Settings], Result], settings: Settings) -> Result
 def check_before_launch(settings: Settings, samples: bool) -> None:
     """Finds a bad parallel layout or device in this one process, before any rank is started."""
     join_started_ranks(settings)
-    spec, dims = ModelSource.open(settings.model).family.decoder_spec(), ParallelDims.from_settings(settings.parallel)
+    spec, dims = ModelSource.open(settings).family.decoder_spec(), ParallelDims.from_settings(settings.parallel)
     check_parallel_dims(spec, dims, parallel_state.launched_world_size(), samples)
     choose_runtime(settings)
 

@@ -38,7 +38,7 @@ class LocalModel:
         self._offloaded = self.streamer.modules if self.streamer else {}
         offloaded = {parameter for module in self._offloaded.values() for parameter in module.stored_parameters}
         # Layer by layer, so that FSDP shards each before the next is allocated.
-        for module in (*decoder.model.layers.values(), decoder):
+        for module in (*decoder.layers, decoder):
             for _, parameter, _, storage in parameter_infos(module):
                 if parameter in unallocated:
                     unallocated.remove(parameter)

@@ -22,8 +22,7 @@ from graftwork.kernels.runtime import Runtime, choose_runtime
 from graftwork.layers.base import WeightFormat
 from graftwork.models.decoder import Decoder
 from graftwork.models.partition import check_parallel_dims
-from graftwork.models.registry import ModelSource
-from graftwork.models.schema import ModelSchema
+from graftwork.models.source import ModelSource
 from graftwork.models.spec import DecoderSpec
 from graftwork.offload.plan import OffloadPlan
 from graftwork.sampling.kv_cache import PAGE_SIZE, CacheCapacity, pages_for
@@ -51,11 +50,11 @@ class ModelConfig:
     ) -> None:
         self.settings, self.trainable = settings, trainable
         self.tunes_base = trainable and settings.tuning == "full"
-        self.source = ModelSource.open(settings.model)
+        self.source = ModelSource.open(settings)
         self.parallel_dims = ParallelDims.from_settings(settings.parallel)
         spec = spec or self.source.family.decoder_spec()
         check_parallel_dims(spec, self.parallel_dims, parallel_state.launched_world_size(), samples=settings.is_rl)
-        self.schema = ModelSchema(self.source.config, self.source.folder / "config.json")
+        self.schema = self.source.schema
         self.adapter = AdapterConfig.from_settings(settings, self.schema, trainable)  # the engine's default adapter
         self.runtime = runtime or choose_runtime(self.adapter.settings)  # a warm start's dropout rules out HybridEP
         self.decoder = Decoder(spec, self.runtime)  # unsharded, and on the meta device

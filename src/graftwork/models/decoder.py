@@ -3,8 +3,7 @@
 Shapes: T tokens, N output rows, H hidden size, V vocabulary.
 """
 
-from collections.abc import Callable, Hashable, Iterator
-from functools import cached_property
+from collections.abc import Callable, Iterator
 
 import torch
 import torch.nn.functional as F
@@ -17,13 +16,13 @@ from graftwork.distributed.mesh import Mesh
 from graftwork.distributed.sharding import Region, ShardSpec
 from graftwork.kernels.autograd import maybe_checkpoint
 from graftwork.kernels.logprobs import frozen_head_logprobs, recomputed_logprobs
-from graftwork.kernels.runtime import Runtime, get_kernels
-from graftwork.layers.base import QuantizableModule, ShardedModule, StorageKind, WeightFormat, parameter_infos
-from graftwork.layers.linear import GateLinear, Linear, Projection, TPSplit
-from graftwork.layers.lora_copies import LoraCopies
+from graftwork.kernels.runtime import Runtime
+from graftwork.layers.base import QuantizableModule, WeightFormat
+from graftwork.layers.linear import GateLinear, Linear, TPSplit
 from graftwork.layers.moe import RoutingInfo
 from graftwork.layers.norm import AttentionResidual, RMSNorm
 from graftwork.layers.recurrent import ShortConvolution
+from graftwork.models.base import ShardedModel
 from graftwork.models.partition import stage_layers
 from graftwork.models.protocol import LayerState
 from graftwork.models.quantization import WeightRole, choose_weight_format, usable_checkpoint_format
@@ -142,16 +141,12 @@ class Backbone(nn.Module):
                 self.output_residual = AttentionResidual(self, "output_attn", spec.hidden_size, spec.norm_eps, mesh)
 
 
-class Decoder(nn.Module):
-    """One rank's shard of the model, or without a mesh all of it. It implements `CausalLM`, which documents its use.
-
-    It is built on the meta device, so it takes no memory until its weights are allocated.
-    """
+class Decoder(ShardedModel):
+    """One rank's shard of the model, or without a mesh all of it. It implements `CausalLM`, which documents its use."""
 
     def __init__(self, spec: DecoderSpec, runtime: Runtime, mesh: Mesh | None = None) -> None:
-        super().__init__()
-        self.spec, self.runtime = spec, runtime
-        self.mesh = mesh = mesh or Mesh()
+        super().__init__(runtime, mesh)
+        self.spec, mesh = spec, self.mesh
         self.stage = stage_layers(spec, mesh.pp.size)[mesh.pp.rank]
         with torch.device("meta"):
             self.model = Backbone(spec, self.stage, runtime, mesh)
@@ -159,11 +154,11 @@ class Decoder(nn.Module):
                 self.lm_head = Linear(spec.hidden_size, spec.vocab_size, mesh, TPSplit("column", mesh.tp))
         if spec.tie_word_embeddings and mesh.is_last_stage:
             self.lm_head.weight = self.model.embed_tokens.weight
-        self.kernels = get_kernels(runtime)
-        self._lora_copies: dict[str, LoraCopies] = {}
-        for module in self.modules():
-            if isinstance(module, ShardedModule):
-                module.kernels = self.kernels
+        self._hand_out_kernels()
+
+    @property
+    def layers(self) -> list[nn.Module]:
+        return list(self.model.layers.values())
 
     def forward(
         self,
@@ -222,35 +217,7 @@ class Decoder(nn.Module):
     def layer_parameters(self, index: int) -> Iterator[nn.Parameter]:
         return self.model.layers[str(index)].parameters()
 
-    def projections(self) -> dict[str, Projection]:
-        return {self._hf_name(path): module for path, module in self.named_modules() if isinstance(module, Projection)}
-
-    def quantizable_modules(self) -> dict[str, QuantizableModule]:
-        """The projections and the embedding, by their Hugging Face names."""
-        found = ((path, module) for path, module in self.named_modules() if isinstance(module, QuantizableModule))
-        return {self._hf_name(path): module for path, module in found}
-
-    @torch.inference_mode(False)  # under a caller's inference mode, the copies could never be trained with or updated
-    def refresh_lora(self, adapter: str, version: Hashable = None) -> None:
-        """Update an adapter's copies in the compute dtype, unless they are of this `version`. None always updates.
-
-        The first call allocates them. From then on passes read only the copies, so call it after every change.
-        """
-        if self.kernels.fuses_projections:
-            if adapter not in self._lora_copies:
-                self._lora_copies[adapter] = LoraCopies(self, adapter, self.runtime.dtype)
-            self._lora_copies[adapter].refresh(version)
-
-    def remove_lora(self, adapter: str) -> None:
-        self._lora_copies.pop(adapter, None)
-        for projection in self.projections().values():
-            projection.remove_lora(adapter)
-
-    def lora_copy_tensors(self) -> list[Tensor]:
-        return [tensor for copies in self._lora_copies.values() for tensor in copies.tensors]
-
     def set_weight_formats(self, quantize: Quantize, stored: Callable[[str], WeightFormat | None]) -> None:
-        """Choose how each frozen weight is stored. `stored` maps a module's name to its format in the checkpoint."""
         for path, module in self.named_modules():
             if not isinstance(module, QuantizableModule):
                 continue
@@ -261,23 +228,6 @@ class Decoder(nn.Module):
             in_checkpoint = usable_checkpoint_format(stored(self._hf_name(path)), self.runtime)
             if weight_format := choose_weight_format(quantize, role, in_checkpoint):
                 module.set_weight_format(weight_format)
-
-    def base_parameters(self) -> dict[str, nn.Parameter]:
-        """Every parameter except those of adapters. A tied head appears only under the embedding's name."""
-        return {self._hf_name(path): weight for path, weight in self.named_parameters() if ".adapters." not in path}
-
-    def base_shards(self) -> dict[str, ShardSpec]:
-        return {self._hf_name(info.name): info.shard for info in parameter_infos(self)}
-
-    def base_storage_kinds(self) -> dict[str, StorageKind]:
-        return {self._hf_name(info.name): info.storage for info in parameter_infos(self)}
-
-    @cached_property
-    def tied_names(self) -> tuple[str, ...]:
-        """The names of the embedding's weight and the head's, if they are tied."""
-        if not self.spec.tie_word_embeddings:
-            return ()
-        return self._hf_name("model.embed_tokens.weight"), self._hf_name("lm_head.weight")
 
     def _hf_name(self, path: str) -> str:
         """Replace the leading `model` or `lm_head` by the prefix that it has in this family."""

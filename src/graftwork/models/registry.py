@@ -1,18 +1,18 @@
-"""The registry of model families, and the reading of a model's config.json."""
+"""The registry of native families: those in `families/`, and those that other installed packages add."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from importlib.metadata import entry_points
 from pathlib import Path
 from pkgutil import resolve_name
-from typing import Any, Self
+from typing import Any
 
 from pydantic import ValidationError
 
 from graftwork.config.parse import describe_error
-from graftwork.distributed.downloads import resolve_on_all_ranks
-from graftwork.errors import UserError
-from graftwork.files import read_json
+from graftwork.errors import UserError, error_summary
 from graftwork.models.family import Family
+
+ENTRY_POINT_GROUP = "graftwork.families"  # an entry's name is a `model_type`, and its value a subclass of `Family`
 
 # config.json's `model_type` -> the file in `families/`, and the class in it
 _FAMILY_CLASSES = {
@@ -42,37 +42,35 @@ FAMILIES: dict[str, type[Family]] = {
 }
 
 
+def find_family(model_type: object) -> type[Family] | None:
+    """Another package's family takes the place of ours, so that it can follow a new release of the model first."""
+    if not isinstance(model_type, str):
+        return None
+    entries = list(entry_points(group=ENTRY_POINT_GROUP, name=model_type))
+    if not entries:
+        return FAMILIES.get(model_type)
+    origins = " and ".join(entry.value for entry in entries)
+    if len(entries) > 1:
+        raise UserError(f"{origins} are both registered as the family {model_type}. Uninstall one.")
+    try:
+        family = entries[0].load()
+    except Exception as error:  # importing another package can raise anything
+        raise UserError(
+            f"The family {model_type} could not be loaded from {origins}: {error_summary(error)}"
+        ) from error
+    if not (isinstance(family, type) and issubclass(family, Family)):
+        raise UserError(f"{origins} is registered as the family {model_type}, and is not a subclass of Family.")
+    return family
+
+
 def read_family(config: Mapping[str, Any], path: Path) -> Family:
     model_type = config.get("model_type")
-    if not isinstance(model_type, str) or model_type not in FAMILIES:
-        raise UserError(f"{path}: model_type {model_type!r} is not supported. These are: {', '.join(FAMILIES)}.")
+    if not (family := find_family(model_type)):
+        raise UserError(
+            f"{path}: model_type {model_type!r} has no native family. Set backend=auto to run it through "
+            f"transformers. The native families are: {', '.join(FAMILIES)}."
+        )
     try:
-        return FAMILIES[model_type].model_validate(config)
+        return family.model_validate(config)
     except ValidationError as error:
         raise UserError(f"{path}: {describe_error(error)}") from None
-
-
-@dataclass(frozen=True)
-class ModelSource:
-    """A model as its config.json describes it, before any weights are downloaded."""
-
-    name: str  # the hub id or folder, as the user gave it
-    folder: Path  # holds at least the configs and the tokenizer
-    config: dict[str, Any]
-    family: Family
-
-    @classmethod
-    def open(cls, name: str) -> Self:
-        """For a hub id, every rank must call this."""
-        folder = resolve_on_all_ranks(name)
-        path = folder / "config.json"
-        if not path.exists() and (folder / "adapter_config.json").exists():
-            raise UserError(f"model={name} is an adapter. Give its base as model=, and this folder as adapter=.")
-        if not path.exists() and (folder / "state.json").exists():
-            raise UserError(f"model={name} is a checkpoint. Give its base as model=, and this folder as adapter=.")
-        if not path.exists() and (folder / "recipe.yaml").exists():
-            tuned = folder / "model"
-            fix = f"model={tuned}" if tuned.is_dir() else f"its base, and adapter={folder / 'adapter'}"
-            raise UserError(f"model={name} is a run's folder. Give {fix}.")
-        config = read_json(path)
-        return cls(name, folder, config, read_family(config, path))

@@ -1,6 +1,7 @@
 """The architecture of a decoder, as a family derives it from config.json."""
 
 from dataclasses import dataclass
+from typing import ClassVar
 
 import torch
 
@@ -45,6 +46,7 @@ class DecoderSpec:
     residual_block_size: int | None = None  # attention residuals save the residual stream once in this many layers
     backbone_name: str = "model"
     head_name: str = "lm_head"
+    pads_rows: ClassVar[bool] = False
 
     @property
     def num_layers(self) -> int:

@@ -29,8 +29,8 @@ from graftwork.lora.projections import split_layer_index
 from graftwork.lora.spec import LoraSpec, lora_specs_of
 from graftwork.lora.weights import AdapterWeights, LoraTarget, LoraWeights
 from graftwork.models.decoder import Decoder
-from graftwork.models.registry import ModelSource
 from graftwork.models.schema import ModelSchema
+from graftwork.models.source import ModelSource
 from graftwork.models.spec import DecoderSpec
 
 log = logging.getLogger(__name__)
@@ -62,7 +62,7 @@ class _Toy(NamedTuple):
     @property
     def spec(self) -> DecoderSpec:
         """Each rank derives this itself, since an activation function cannot be pickled."""
-        return _scaled_down_spec(ModelSource.open(self.single.model).family.decoder_spec(), self.real_dims, self.dims)
+        return _scaled_down_spec(ModelSource.open(self.single).family.decoder_spec(), self.real_dims, self.dims)
 
 
 def verify(*recipes: Settings) -> list[VerifyResult]:
