@@ -159,7 +159,7 @@ class Experts(ShardedModule):
         trains_base = any(weight.requires_grad for weight in self.down_proj.parameters(recurse=False))
         if recompute and (trains_base or not self._is_fused(lora)):  # otherwise the kernels recompute, and repeat less
             return maybe_checkpoint(self.forward, x, gates, routes, lora, False)
-        inputs = ExpertInputs(x, gates, routes, _lora_for_sorted_rows(lora, routes, self.first_id))
+        inputs = ExpertInputs(x, gates, routes, lora_for_sorted_rows(lora, routes, self.first_id))
         output = self.offloaded(inputs) if self.offloaded else self.transform(inputs, recompute)
         if not self.spec.bias:
             return output
@@ -215,12 +215,12 @@ class SharedExperts(nn.Module):
         kernels, count = self.down_proj.kernels, gates.shape[1]
         routes = kernels.sort_routes(torch.arange(count, device=x.device).expand_as(gates), count, self.kernel)
         rows = kernels.permute(x, routes)
-        lora = _lora_for_sorted_rows(lora, routes, 0)
+        lora = lora_for_sorted_rows(lora, routes, 0)
         hidden = kernels.activate(self.activation, self.gate_proj(rows, routes, lora), self.up_proj(rows, routes, lora))
         return kernels.unpermute(self.down_proj(hidden, routes, lora), gates, routes)
 
 
-def _lora_for_sorted_rows(lora: LoraContext, routes: SortedRoutes, first_expert_id: int) -> LoraContext:
+def lora_for_sorted_rows(lora: LoraContext, routes: SortedRoutes, first_expert_id: int) -> LoraContext:
     """Permute the per-token LoRA data to follow the rows. Each of a token's experts gets its own dropout key."""
     if lora.dropout_keys is not None:
         keys = random_bits(lora.dropout_keys[routes.tokens], first_expert_id + routes.experts)
