@@ -20,3 +20,8 @@ def suggest(word: str, known: Iterable[str]) -> str:
     """Returns " Did you mean X?" for the closest known word, or an empty string if none is close."""
     nearest = difflib.get_close_matches(word, list(known), n=1)
     return f" Did you mean {nearest[0]}?" if nearest else ""
+
+
+def error_summary(error: Exception) -> str:
+    """Return the first line of another library's error, to quote inside one of our messages."""
+    return next(iter(str(error).strip().splitlines()), type(error).__name__).rstrip(".")

@@ -10,8 +10,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from graftwork.data.messages import describe
-from graftwork.data.readers.row import error_summary
-from graftwork.errors import UserError
+from graftwork.errors import UserError, error_summary
 from graftwork.files import read_json
 
 _HF_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "spiece.model")

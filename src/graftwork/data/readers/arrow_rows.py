@@ -6,8 +6,8 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from graftwork.data.readers.row import Row, clean_column_names, error_summary
-from graftwork.errors import UserError
+from graftwork.data.readers.row import Row, clean_column_names
+from graftwork.errors import UserError, error_summary
 
 # The owner is required: `datasets` takes a bare "json" or "text" to mean the files of the working folder.
 HUB_SOURCE = re.compile(r"(?P<name>\w[\w.-]*/\w[\w.-]*)(:(?P<config>[^:@/*?]+))?(@(?P<split>[\w.+%:\[\] -]+))?")

@@ -11,8 +11,7 @@ from pathlib import Path
 
 import chardet
 
-from graftwork.data.readers.row import error_summary
-from graftwork.errors import UserError
+from graftwork.errors import UserError, error_summary
 
 logger = logging.getLogger(__name__)
 

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from graftwork.data.readers.decoding import read_text
-from graftwork.data.readers.row import MAX_ROW_CHARACTERS, Row, clean_column_names, error_summary, row_too_long
-from graftwork.errors import UserError
+from graftwork.data.readers.row import MAX_ROW_CHARACTERS, Row, clean_column_names, row_too_long
+from graftwork.errors import UserError, error_summary
 
 # Concatenating files leaves byte-order marks between rows.
 _NOT_BLANK = re.compile(r"[^\s\ufeff]")

@@ -33,8 +33,3 @@ def row_too_long(origin: str) -> UserError:
         f"{origin}: the row is longer than the limit of {MAX_ROW_CHARACTERS:,} characters. "
         "Look for an unclosed quote or bracket, or split the row."
     )
-
-
-def error_summary(error: Exception) -> str:
-    """Return the first line of another library's error, to quote inside one of our messages."""
-    return next(iter(str(error).strip().splitlines()), type(error).__name__).rstrip(".")

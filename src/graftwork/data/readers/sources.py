@@ -10,8 +10,8 @@ from pathlib import Path
 from graftwork.data.readers.arrow_rows import HUB_SOURCE, read_hub, read_parquet
 from graftwork.data.readers.csv_rows import read_csv
 from graftwork.data.readers.json_rows import read_json, read_json_lines
-from graftwork.data.readers.row import Row, error_summary
-from graftwork.errors import UserError, suggest
+from graftwork.data.readers.row import Row
+from graftwork.errors import UserError, error_summary, suggest
 from graftwork.files import user_path
 
 logger = logging.getLogger(__name__)
