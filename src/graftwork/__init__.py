@@ -1,6 +1,6 @@
 """Post-training of dense and Mixture-of-Experts language models.
 
-The names in `__all__` are the public Python surface. All else may change.
+The names in `__all__`, and those of `graftwork.families`, are the public Python surface. All else may change.
 """
 
 from importlib import import_module

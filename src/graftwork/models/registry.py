@@ -49,7 +49,7 @@ def find_family(model_type: object) -> type[Family] | None:
     entries = list(entry_points(group=ENTRY_POINT_GROUP, name=model_type))
     if not entries:
         return FAMILIES.get(model_type)
-    origins = " and ".join(entry.value for entry in entries)
+    origins = " and ".join(f"{entry.value} (of the package {entry.dist and entry.dist.name})" for entry in entries)
     if len(entries) > 1:
         raise UserError(f"{origins} are both registered as the family {model_type}. Uninstall one.")
     try:
@@ -60,6 +60,8 @@ def find_family(model_type: object) -> type[Family] | None:
         ) from error
     if not (isinstance(family, type) and issubclass(family, Family)):
         raise UserError(f"{origins} is registered as the family {model_type}, and is not a subclass of Family.")
+    if missing := sorted(family.__abstractmethods__):
+        raise UserError(f"{origins} is registered as the family {model_type}, and lacks {' and '.join(missing)}.")
     return family
 
 
