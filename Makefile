@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 COMMIT ?= HEAD
 
-.PHONY: demo test test-avx2 test-second-device test-gpu-check fusion-check lint benchmark regression gpu-check
+.PHONY: demo test test-avx2 test-second-device test-gpu-check test-quantizers fusion-check lint benchmark regression gpu-check
 
 demo: $(VENV)/.installed
 	$(BIN)/graftwork train recipes/demo.yaml resume=true
@@ -29,6 +29,15 @@ test-second-device: $(VENV)/.installed-dev
 # Runs benchmarks/gpu_check.py at toy size on the CPU.
 test-gpu-check: $(VENV)/.installed-dev
 	TOY_GPU_CHECK=1 $(BIN)/pytest -q tests/test_gpu_check.py
+
+# Checks every quantized format against the packages that write it. Only the older one still writes activation ordering.
+QUANTIZERS = $(VENV)/quantizers
+test-quantizers: $(VENV)/.installed-dev
+	$(BIN)/python -m pip install --quiet --no-deps --upgrade --target $(QUANTIZERS)/new \
+		bitsandbytes==0.51.0 compressed-tensors==0.21.0 loguru==0.8.0
+	$(BIN)/python -m pip install --quiet --no-deps --upgrade --target $(QUANTIZERS)/old compressed-tensors==0.12.2
+	for path in $(QUANTIZERS)/new $(QUANTIZERS)/old:$(QUANTIZERS)/new; do \
+		TORCHDYNAMO_DISABLE=1 PYTHONPATH=$$path $(BIN)/pytest -q tests/checkpoint/check_quantizers.py || exit 1; done
 
 # Compiles every fused region with Inductor on the CPU. It takes a few minutes, and needs a C++ compiler.
 fusion-check: $(VENV)/.installed-dev

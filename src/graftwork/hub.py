@@ -10,8 +10,8 @@ import os
 import re
 import shutil
 import time
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
@@ -58,8 +58,11 @@ def resolve_folder(source: str, files: Sequence[str] = SMALL_FILES, setting: str
     if not is_hub_id(source):
         path = user_path(source)
         if path.is_dir():
+            if setting == "model" and not (path / "config.json").exists():
+                refuse_gguf(source, [file.name for file in path.glob("*.gguf")])
             return path
         if path.exists():
+            refuse_gguf(source, [path.name], setting)
             raise UserError(f"{setting}={source} is a file. Give the folder that holds it.")
         raise UserError(f"{setting}={source}: there is no such folder.")
     revision = _revisions.get({}).get(source)
@@ -71,8 +74,30 @@ def resolve_folder(source: str, files: Sequence[str] = SMALL_FILES, setting: str
         # The history may have been rewritten. A resume compares fingerprints, and so still refuses other weights.
         snapshot = download(source, files, None, setting)
         log.warning("Revision %.7s of %s cannot be had, so %.7s is used.", revision, source, snapshot.name)
+    if setting == "model" and not (snapshot / "config.json").exists():
+        names: list[str] = []
+        with suppress(UserError):  # offline, the caller reports the missing config
+            names = list_files(source, snapshot)
+        refuse_gguf(source, names)
     pin_revision(source, snapshot)
     return snapshot
+
+
+def list_files(repo: str, snapshot: Path) -> list[str]:
+    """Asks the hub for the names of a repository's files, at the commit of this folder."""
+    from huggingface_hub import HfApi
+
+    with explain_hub_errors(repo):
+        return HfApi().list_repo_files(repo, revision=snapshot.name)
+
+
+def refuse_gguf(source: str, names: Iterable[str], setting: str = "model") -> None:
+    """`names` are the files of a source in which nothing else was found."""
+    if any(name.lower().endswith(".gguf") for name in names):
+        raise UserError(
+            f"{setting}={source} is in GGUF, which graftwork does not read. Give the Hugging Face {setting} that it "
+            "was made from, with quantize=nf4 to hold the base in 4 bits."
+        )
 
 
 def download(repo: str, files: Sequence[str], revision: str | None, setting: str = "model") -> Path:

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.torch import save_file
 
-from graftwork.checkpoint.quantized import pair_codes_with_scales
+from graftwork.checkpoint.quantized_formats import pair_codes_with_scales
 from graftwork.checkpoint.tensor_files import read_header
 from graftwork.distributed.sharding import Region
 
@@ -17,7 +17,7 @@ def slices(size):
 def test_any_block_of_a_quantized_tensor_can_be_read(rows, columns):
     tensors = read_header(GOLDEN / "mxfp4.safetensors")
     codes_and_scales = {f"w1.{name}": tensor for name, tensor in tensors.items() if "_" in name}
-    (quantized,) = pair_codes_with_scales(codes_and_scales, (1, 1)).values()
+    (quantized,) = pair_codes_with_scales(codes_and_scales, None).values()
     assert torch.equal(quantized.read((rows, columns)), tensors["weight"].read()[rows, columns])
 
 

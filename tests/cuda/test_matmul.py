@@ -17,13 +17,28 @@ from graftwork.kernels.cuda.matmul import (
 )
 from graftwork.kernels.cuda.self_check import ProbeInputs, probe_error
 from graftwork.kernels.grouped_gemm import SortedRoutes
-from graftwork.kernels.quantization import INT4, MXFP4, NF4, QuantizedWeight, fp8
+from graftwork.kernels.quantization import (
+    BNB_NF4,
+    INT4,
+    MXFP4,
+    NF4,
+    NVFP4,
+    QuantCodec,
+    QuantizedWeight,
+    fp8,
+    with_zero_points,
+)
 
 FAST = CudaKernels(self_check=False)
+INT8, ASYMMETRIC_INT4 = QuantCodec("int8", 8, 128, torch.bfloat16), QuantCodec("int4", 4, 128, torch.int32)
+CHECKPOINT_CODECS = [BNB_NF4, replace(BNB_NF4, group_size=8), NVFP4, INT8, ASYMMETRIC_INT4]
+CHECKPOINT_CODECS += [replace(INT8, scale_dtype=torch.int32), replace(INT4, group_size=256)]
 CASES = [
     (probe_quantized_matmul, (MXFP4, 70, range(9, 150), 16)),
     (probe_quantized_matmul, (NF4, 130, range(128), 64)),
     (probe_quantized_matmul, (INT4, 5, range(31, 33), matmul.MAX_FUSED_ROWS + 10)),
+    (probe_quantized_matmul, (ASYMMETRIC_INT4, 9, range(100, 150), 16)),
+    (probe_quantized_matmul, (replace(BNB_NF4, group_size=8), 9, range(3, 24), 16)),
     (probe_dequantize, (fp8(6), 35, range(5, 270))),
     (probe_grouped_matmul, (MXFP4, 70, range(30, 100), 128, False)),
     (probe_grouped_matmul, (INT4, 20, range(64), 64, False, True)),
@@ -38,6 +53,7 @@ HOPPER_CASES = [
     (probe_quantized_matmul, NF4, 256, range(3584), 16),
     (probe_dequantize, fp8(128), 256, range(7168)),
     (probe_dequantize, INT4, 256, range(7168)),
+    (probe_quantized_matmul, ASYMMETRIC_INT4, 256, range(4096), 16),
 ]
 
 
@@ -58,12 +74,16 @@ def test_after_a_failed_check_experts_are_still_found_in_their_slots(monkeypatch
 
 
 @pytest.mark.filterwarnings("ignore:.* encountered in:RuntimeWarning")
-@pytest.mark.parametrize("codec", [MXFP4, NF4, INT4, replace(INT4, scale_dtype=torch.float32), fp8(128)], ids=str)
+@pytest.mark.parametrize(
+    "codec", [MXFP4, NF4, INT4, replace(INT4, scale_dtype=torch.float32), fp8(128), *CHECKPOINT_CODECS], ids=str
+)
 def test_every_code_dequantizes_to_exactly_the_reference_value(like, codec):
     shape = 8, 256 // codec.bytes_per_group
     if codec == MXFP4:  # fp16 cannot hold the extreme scales
         exponents = range(120, 128) if like.dtype == torch.float16 else (0, 1, 2, 100, 127, 200, 254, 255)
         scales = torch.tensor(exponents, dtype=torch.uint8)[:, None].expand(shape)
+    elif codec.has_zero_points:
+        scales = with_zero_points(random(*shape).bfloat16().float(), torch.arange(-128, 128, 36).int()[:, None])
     else:
         scales = random(*shape, dtype=codec.scale_dtype)
     codes = torch.arange(256, dtype=torch.uint8, device=like.device).repeat(8, 1)

@@ -107,6 +107,20 @@ def score_online_and_offline(settings, url, home, batch):
     return [(engine.fingerprint, engine.score(batch)) for engine in (online, Engine(settings))], revisions
 
 
+def score_each(settings, url, home, models, batch):
+    """Each rank is a node. Returns each model's fingerprint and scores, or its refusal."""
+    _join(url, home, ranks_per_node=1)
+    results = []
+    for model in models:
+        try:
+            with hub.pinned_revisions():
+                engine = Engine(settings.model_copy(update={"model": model}))
+            results.append((engine.fingerprint, engine.score(batch)))
+        except UserError as error:
+            results.append(str(error))
+    return results
+
+
 def download_to_a_shared_disk(_, url, home):
     """Downloads for longer than the ranks' time-out, and then asks for too much. Returns each rank's refusal."""
     _join(url, home, ranks_per_node=1, shares_disk=True)

@@ -15,9 +15,11 @@ from graftwork.batch.forward_batch import LoraMapping, Segment
 from graftwork.kernels.activation import ACTIVATIONS, SWIGLU, Situ
 from graftwork.kernels.base import TORCH_KERNELS
 from graftwork.kernels.cpu.backend import CpuKernels
+from graftwork.kernels.cuda.matmul import random_quantized
+from graftwork.kernels.cuda.self_check import ProbeInputs
 from graftwork.kernels.grouped_gemm import SortedRoutes
 from graftwork.kernels.lora import LoraTerm, MultiLoraTerms, ProjectionOperands
-from graftwork.kernels.quantization import MXFP4, NF4, QuantizedWeight, fp8
+from graftwork.kernels.quantization import BNB_NF4, MXFP4, NF4, NVFP4, QuantCodec, QuantizedWeight, fp8
 from graftwork.kernels.streamed_experts import ExpertOperands
 
 FAST = CpuKernels()
@@ -77,6 +79,25 @@ def test_a_quantized_weight_gives_the_same_bits_as_its_dequantized_values(codec,
         return output_and_gradients(lambda x: FAST.project(x, projections)[0], random(rows, len(columns)))
 
     torch.testing.assert_close(run(quantized), run(quantized.dequantize()), atol=0, rtol=0)
+
+
+@pytest.mark.parametrize(
+    "codec",
+    [BNB_NF4, NVFP4, QuantCodec("bnb-nf4", 4, 8, torch.float32)]
+    + [QuantCodec(f"int{bits}", bits, 128, dtype) for bits in (4, 8) for dtype in (torch.bfloat16, torch.int32)],
+    ids=str,
+)
+@pytest.mark.parametrize("columns", [range(256), range(7, 150)], ids=str)
+def test_a_checkpoints_format_gives_the_same_bits_as_its_dequantized_values(codec, columns):
+    quantized = random_quantized(ProbeInputs(torch.device("cpu"), torch.float32, upcast=False), codec, (70,), columns)
+
+    def run(weight, rows):
+        return output_and_gradients(
+            lambda x: FAST.project(x, [ProjectionOperands(weight)])[0], random(rows, len(columns))
+        )
+
+    for rows in (2, 50):
+        torch.testing.assert_close(run(quantized, rows), run(quantized.dequantize(), rows), atol=0, rtol=0)
 
 
 def experts_problem(tokens, rank, activation):

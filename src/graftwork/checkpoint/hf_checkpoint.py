@@ -1,8 +1,8 @@
-"""The files of a Hugging Face model checkpoint: safetensors shards, their index, and the configs."""
+"""The files of a Hugging Face model checkpoint: its shards, their index, and the configs."""
 
 import json
 import shutil
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from copy import copy
@@ -13,19 +13,20 @@ from typing import Any, Self
 from torch import Tensor
 
 from graftwork import hub
-from graftwork.checkpoint.quantized import StoredQuantizedExperts, StoredWeight, pair_codes_with_scales
+from graftwork.checkpoint.bitsandbytes_nf4 import StoredNf4
+from graftwork.checkpoint.quantized import StoredTransposed, StoredWeight, stored_parts
+from graftwork.checkpoint.quantized_formats import pair_codes_with_scales
 from graftwork.checkpoint.tensor_files import StoredTensor, read_header
+from graftwork.checkpoint.weight_files import INDEX_FILE, SINGLE_FILE, find_weight_files
 from graftwork.distributed import parallel_state
 from graftwork.distributed.collectives import SINGLE_RANK
 from graftwork.distributed.downloads import download_on_each_node, node_leaders
 from graftwork.errors import UserError
-from graftwork.files import read_json
 from graftwork.lora.projections import strip_prefixes
-from graftwork.models.quantization import Fp8Config
+from graftwork.models.quantization import WAY_ON
 from graftwork.models.schema import ModelSchema
 from graftwork.models.tensor_names import CheckpointTensors
 
-SINGLE_FILE, INDEX_FILE = "model.safetensors", "model.safetensors.index.json"
 _HEADER_THREADS = 8
 
 Header = dict[str, StoredTensor]
@@ -35,7 +36,8 @@ class HfCheckpoint:
     """Its first use downloads a hub model's shards, and reads only their headers.
 
     With `on_all_ranks`, every rank must make the same calls, and one rank of each node downloads. A job on several
-    nodes then starts with the headers alone, and `download` brings each node the shards that it reads.
+    nodes then starts with the headers alone, and `download` brings each node the shards that it reads. That needs
+    safetensors whose headers give every shape. Of any other checkpoint, each node downloads all shards.
     """
 
     def __init__(self, model: str, schema: ModelSchema, on_all_ranks: bool = False) -> None:
@@ -43,9 +45,12 @@ class HfCheckpoint:
         self.folder = schema.path.parent
         self._is_on_hub = hub.is_hub_id(model)
         self._world = parallel_state.get_untimed_group() if on_all_ranks and self._is_on_hub else SINGLE_RANK
-        self._is_partial = any(node_leaders(self._world)) if self._world.size > 1 else False
-        self._weight_map = self._read_index()
-        self._shards = sorted(set(self._weight_map.values())) or [SINGLE_FILE]
+        self._files = self._world.run_on_rank0(lambda: find_weight_files(model, self.folder))
+        self._shards = self._files.shards
+        has_headers = self._files.is_safetensors and (
+            not schema.quantization or schema.quantization.has_shapes_in_headers
+        )
+        self._is_partial = has_headers and self._world.size > 1 and any(node_leaders(self._world))
 
     @cached_property
     def tensors(self) -> Mapping[str, StoredWeight]:
@@ -58,13 +63,14 @@ class HfCheckpoint:
 
     def dequantized(self) -> Self:
         """A view of this checkpoint in which each pair of codes and scales reads as one floating-point weight."""
-        quantization = self._schema.quantization
-        fp8_block = quantization.weight_block_size if isinstance(quantization, Fp8Config) else (128, 128)
-        tensors = pair_codes_with_scales(self._raw, fp8_block)
-        view = copy(self)
-        view.tensors, view._full_names = tensors, {strip_prefixes(name): name for name in tensors}
-        vars(view).pop("schema", None)
-        return view
+        if not self._schema.quantization_config and (self.folder / "hf_quant_config.json").exists():
+            raise UserError(f"{self._model} is quantized by ModelOpt, which graftwork does not read. {WAY_ON}.")
+        view = self._with_tensors(pair_codes_with_scales(self._raw, self._schema.quantization))
+        transposed = dict(view._transposed_by_bitsandbytes())
+        return view._with_tensors({**view.tensors, **transposed}) if transposed else view
+
+    def safetensors_name(self, shard: Path) -> str:
+        return self._files.safetensors_name(shard.relative_to(self.folder).as_posix())
 
     def download(self, names: Iterable[str]) -> None:
         """Makes these tensors readable on this rank. `names` is not iterated if the node has every shard anyway."""
@@ -126,27 +132,36 @@ class HfCheckpoint:
                 if name in tensors:
                     raise UserError(f"{name} is in both {tensors[name].path} and {stored.path.name}.")
                 tensors[name] = stored
+        head = f"{self._schema.head_name}.weight"
+        if self._schema.is_tied and sum(stored == tensors.get(head) for stored in tensors.values()) > 1:
+            del tensors[head]  # a .bin file lists a tied weight under both names, and safetensors under one
         return tensors
 
     @cached_property
     def _full_names(self) -> dict[str, str]:
         return {strip_prefixes(name): name for name in self.tensors}
 
-    def _read_index(self) -> dict[str, str]:
-        """The shard of each tensor, or nothing if the checkpoint is a single file."""
-        index = self.folder / INDEX_FILE
-        if not index.exists() or (self.folder / SINGLE_FILE).exists():
-            return {}
-        weight_map = read_json(index).get("weight_map")
-        if not isinstance(weight_map, dict) or not all(isinstance(name, str) for name in weight_map.values()):
-            raise UserError(f"{index} has no weight_map from tensors to files.")
-        return weight_map
+    def _with_tensors(self, tensors: Mapping[str, StoredWeight]) -> Self:
+        view = copy(self)
+        view.tensors, view._full_names = tensors, {strip_prefixes(name): name for name in tensors}
+        vars(view).pop("schema", None)
+        return view
+
+    def _transposed_by_bitsandbytes(self) -> Iterator[tuple[str, StoredTransposed]]:
+        """It quantizes a matrix as [out, in], even where the model has it as [in, out], as GPT-2 does."""
+        if not any(isinstance(stored, StoredNf4) for stored in self.tensors.values()):
+            return
+        for name, projection in self._schema.projections.items():
+            if len(projection.shape) == 2 and (found := self.find(name, is_stacked=False)) and found.is_transposed:
+                for tensor in found.tensors:
+                    if isinstance(stored := self.tensors.get(tensor), StoredNf4):
+                        yield tensor, StoredTransposed(stored)
 
     def _restricted_to(self, modules: Sequence[str]) -> "HfCheckpoint":
         """A view of only the shards that the index lists for these modules' weights, so that no other is downloaded."""
         ways = (stored for module in modules for stored in self._schema.checkpoint_tensors(module, False))
         wanted = {strip_prefixes(stored.tensors[0]) for stored in ways}
-        shards = {shard for name, shard in self._weight_map.items() if strip_prefixes(name) in wanted}
+        shards = {shard for name, shard in self._files.weight_map.items() if strip_prefixes(name) in wanted}
         view = HfCheckpoint(self._model, self._schema)
         view._shards = sorted(shards) or view._shards
         return view
@@ -157,7 +172,7 @@ class HfCheckpoint:
         for name in self._shards:
             if not (self.folder / name).exists():
                 raise self._missing(name)
-        return [read_header(self.folder / name) for name in self._shards]
+        return [self._files.read_header(self.folder / name) for name in self._shards]
 
     def _gather_headers(self) -> list[Header]:
         """A shard's header comes from the first rank that has the file. If none has, rank 0 asks the hub for it."""
@@ -200,17 +215,8 @@ class HfCheckpoint:
                 raise UserError(f"{path} differs from that file on the hub or on another node. Download it again.")
 
     def _missing(self, name: str) -> UserError:
-        has_index = (self.folder / INDEX_FILE).exists()
-        hint = "Copy or download it again" if has_index else "Weights are read from safetensors files alone"
+        hint = "Copy or download it again" if self._files.weight_map else "There is no pytorch_model.bin either"
         return UserError(f"{self.folder / name} is missing. {hint}.")
-
-
-def stored_parts(weight: StoredWeight) -> tuple[StoredTensor, ...]:
-    """A quantized weight's codes and scales may be in different shards."""
-    if isinstance(weight, StoredTensor):
-        return (weight,)
-    matrix = weight.matrices if isinstance(weight, StoredQuantizedExperts) else weight
-    return matrix.codes, matrix.scales
 
 
 def write_index(folder: Path, weight_map: Mapping[str, str], total_size: int) -> None:

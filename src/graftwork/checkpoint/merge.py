@@ -14,8 +14,8 @@ from torch import Tensor
 
 from graftwork.checkpoint.hf_checkpoint import HfCheckpoint, write_index
 from graftwork.checkpoint.lora_transforms import expand_shared, group_by_weight, split_parts
-from graftwork.checkpoint.quantized import StoredQuantized
-from graftwork.checkpoint.tensor_files import FLOAT_DTYPES, open_tensors, write_tensors
+from graftwork.checkpoint.quantized import StoredQuantized, codec_of, stored_parts
+from graftwork.checkpoint.tensor_files import FLOAT_DTYPES, write_tensors
 from graftwork.checkpoint.weight_mapping import MatrixLocation, locate_row_blocks
 from graftwork.config.settings import Quantize
 from graftwork.errors import UserError
@@ -51,7 +51,7 @@ def merge_adapter(
     If `quantize` was applied in training, the base is rounded in the same way first, to give the trained model.
     """
     if is_dequantized := _touches_quantized(base, schema, adapter, quantize):
-        log.warning("Quantized weights cannot hold the update, so all are written in bf16 or wider.")
+        log.warning("Quantized weights cannot hold the update, so all are written dequantized.")
         base = base.dequantized()
     fake_quantizers = dict(_fake_quantizers(base, schema, quantize))
     must_untie = schema.is_tied and LoraTarget(schema.head_name) in adapter
@@ -60,25 +60,26 @@ def merge_adapter(
 
     # In a lower-precision checkpoint, a tensor such as a router's bias is in fp32 on purpose, and is not cast.
     keeps_fp32 = max(base.tensors.values(), key=lambda stored: math.prod(stored.shape)).dtype_name != "F32"
+    copied_parts = set() if is_dequantized else _quantized_parts(base, schema)
     weight_map: dict[str, str] = {}
     total_size = 0
     squared_norms = torch.zeros(2, dtype=torch.float64)  # of the update, and of its rounding error
     for path, names in groupby(sources, lambda name: base.tensors[sources[name]].path):
-        tensors = {}
-        with open_tensors(path) as shard:
-            for name in names:
-                stored = base.tensors[sources[name]]
-                tensor = stored.read() if isinstance(stored, StoredQuantized) else shard.get_tensor(sources[name])
-                may_cast = stored.dtype_name in FLOAT_DTYPES and not (keeps_fp32 and stored.dtype_name == "F32")
-                merged_dtype = dtype if dtype and may_cast else FLOAT_DTYPES.get(stored.dtype_name, tensor.dtype)
-                if fake_quantize := fake_quantizers.get(sources[name]):
-                    tensor = fake_quantize(tensor)
-                tensors[name] = merged = tensor.to(merged_dtype)
-                for location, lora in updates.get(name, ()):
-                    squared_norms += _add_update(location.view(tensor), location.view(merged), lora)
-                weight_map[name] = path.name
-                total_size += merged.nbytes
-        write_tensors(folder / path.name, tensors)
+        tensors, filename = {}, base.safetensors_name(path)
+        for name in names:
+            stored = base.tensors[sources[name]]
+            tensor = stored.read()
+            may_cast = stored.dtype_name in FLOAT_DTYPES and not (keeps_fp32 and stored.dtype_name == "F32")
+            may_cast &= (path, getattr(stored, "offset", None)) not in copied_parts
+            merged_dtype = dtype if dtype and may_cast else FLOAT_DTYPES.get(stored.dtype_name, tensor.dtype)
+            if fake_quantize := fake_quantizers.get(sources[name]):
+                tensor = fake_quantize(tensor)
+            tensors[name] = merged = tensor.to(merged_dtype)
+            for location, lora in updates.get(name, ()):
+                squared_norms += _add_update(location.view(tensor), location.view(merged), lora)
+            weight_map[name] = filename
+            total_size += merged.nbytes
+        write_tensors(folder / filename, tensors)
 
     write_index(folder, weight_map, total_size)
     changes: dict[str, Any] = {"tie_word_embeddings": False} if must_untie else {}
@@ -99,6 +100,13 @@ def _touches_quantized(base: HfCheckpoint, schema: ModelSchema, adapter: Adapter
     return any(isinstance(view.tensors[stored.tensors[0].format(expert=0)], StoredQuantized) for stored in found)
 
 
+def _quantized_parts(base: HfCheckpoint, schema: ModelSchema) -> set[tuple[Path, int | None]]:
+    """The file and offset of all codes and scales. No cast may touch them: even codes can have a float's dtype."""
+    weights = base.dequantized().tensors.values() if schema.quantization else ()
+    quantized = (weight for weight in weights if isinstance(weight, StoredQuantized))
+    return {(part.path, part.offset) for weight in quantized for part in stored_parts(weight)}
+
+
 def _fake_quantizers(
     base: HfCheckpoint, schema: ModelSchema, quantize: Quantize
 ) -> Iterator[tuple[str, Callable[[Tensor], Tensor]]]:
@@ -113,8 +121,7 @@ def _fake_quantizers(
             role = "embedding" if schema.rounds_embeddings else "router"
         for template, expert in product(found.tensors, range(weight.shape[0] if weight.is_stacked else 1)):
             name = template.format(expert=expert)
-            stored = base.tensors.get(name)
-            codec = stored.codec if isinstance(stored, StoredQuantized) else None
+            codec = codec_of(base.tensors.get(name), found.is_transposed)
             if (weight_format := choose_weight_format(quantize, role, codec)) and weight_format != codec:
                 yield name, partial(_fake_quantize, weight_format, found.is_transposed)
 

@@ -1,31 +1,35 @@
-"""Reads the quantized weights of a checkpoint, each of which is stored as codes (low-bit values) and scales.
+"""The quantized weights of a checkpoint, each of which is stored as codes (low-bit values) and scales.
 
-MXFP4 and INT4 use `weight_packed` and `weight_scale`, and gpt-oss's MXFP4 experts `NAME_blocks` and `NAME_scales`.
-FP8 uses `weight` and `weight_scale_inv`, which has one scale for each 2-D block of the matrix.
+Such a weight has the interface of a `StoredTensor`, and dequantizes as it reads. If it has a codec, it can also be read
+in that codec's form, and then stays quantized in memory. `quantized_formats.py` finds these weights among the tensors.
 """
 
+import logging
 import math
-from collections.abc import Mapping
-from dataclasses import replace
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
 
-from graftwork.checkpoint.tensor_files import FLOAT_DTYPES, StoredTensor
+from graftwork.checkpoint.tensor_files import StoredTensor
 from graftwork.distributed.sharding import Index
 from graftwork.errors import UserError
-from graftwork.kernels.quantization import INT4, MXFP4, QuantCodec, fp8
+from graftwork.kernels.quantization import MXFP4, QuantCodec, powers_of_two, with_zero_points
+
+log = logging.getLogger(__name__)
 
 
-class StoredQuantizedMatrix(NamedTuple):
-    """Has the interface of a `StoredTensor`, and dequantizes as it reads."""
+@dataclass(frozen=True, kw_only=True)
+class StoredQuantizedMatrix(ABC):
+    """A matrix [out, in], or a stack of them, of which `at` gives one."""
 
-    codes: StoredTensor
-    scales: StoredTensor
-    codec: QuantCodec
-    rows_per_scale: int = 1
+    shape: tuple[int, ...]
+    codes: StoredTensor  # as bytes
+    codec: QuantCodec | None  # None if no codec can hold it
     dtype_name: str = "BF16"  # the default dtype for writing it dequantized
 
     @property
@@ -33,15 +37,31 @@ class StoredQuantizedMatrix(NamedTuple):
         return self.codes.path
 
     @property
-    def shape(self) -> tuple[int, ...]:
-        return self.codes.shape[0], self.codes.shape[1] * 8 // self.codec.bits
+    def parts(self) -> tuple[StoredTensor, ...]:
+        """The tensors that it is read from, which may be in different shards."""
+        return tuple(part for part in vars(self).values() if isinstance(part, StoredTensor))
 
-    def at(self, index: int) -> "StoredQuantizedMatrix":
-        return self._replace(codes=self.codes.at(index), scales=self.scales.at(index))
+    @abstractmethod
+    def at(self, index: int) -> Self: ...
+
+    @abstractmethod
+    def read_quantized_into(self, rows: slice, groups: range, codes: Tensor, scales: Tensor) -> None: ...
+
+    @abstractmethod
+    def read_raw(self, index: Index) -> list[Tensor]:
+        """Reads the codes and scales whose first weight lies in a slice, so that disjoint slices share no byte."""
+
+    @abstractmethod
+    def _read_without_codec(self, rows: slice, columns: slice) -> Tensor: ...
 
     def read(self, index: Index | None = None) -> Tensor:
-        """Dequantizes a slice to fp32, which is exact."""
+        """Dequantizes a slice of a matrix, or a whole stack, to fp32."""
+        if len(self.shape) == 3:
+            assert index is None
+            return torch.stack([self.at(expert).read() for expert in range(self.shape[0])])
         rows, columns = index or (slice(0, size) for size in self.shape)
+        if not self.codec:
+            return self._read_without_codec(rows, columns)
         groups = self.codec.groups_covering(columns)
         first_column = groups.start * self.codec.group_size
         values = self.codec.dequantize(*self.read_quantized(rows, groups), torch.float32)
@@ -49,119 +69,163 @@ class StoredQuantizedMatrix(NamedTuple):
 
     def read_quantized(self, rows: slice, groups: range) -> tuple[Tensor, Tensor]:
         """Returns codes and scales in the codec's form: codes padded to whole groups, and scales for every row."""
+        assert self.codec
         height = len(range(self.shape[0])[rows])
         codes = torch.empty(height, len(groups) * self.codec.bytes_per_group, dtype=torch.uint8)
         scales = torch.empty(height, len(groups), dtype=self.codec.scale_dtype)
         self.read_quantized_into(rows, groups, codes, scales)
         return codes, scales
 
+
+@dataclass(frozen=True, kw_only=True)
+class StoredBlockScaled(StoredQuantizedMatrix):
+    """Each 2-D block of the matrix has a scale. A block may be a group in a row, a whole row or the whole matrix.
+
+    A value is `(level - zero_point) * (scale / global_scale)`.
+    """
+
+    levels: QuantCodec  # says what the codes stand for, even if it cannot hold the scales
+    block: tuple[int, int]
+    scales: StoredTensor  # [rows of blocks, columns of blocks]
+    zero_points: StoredTensor | None = None  # like the scales in int8, or packed down the columns into int32
+    global_scale: StoredTensor | None = None  # [1, 1]
+    column_groups: StoredTensor | None = None  # [in]: under activation ordering, the group of each column
+    has_signed_codes: bool = False  # int8 in two's complement, where the codec's codes count from -128
+
+    def at(self, index: int) -> Self:
+        parts = {name: part.at(index) for name, part in vars(self).items() if isinstance(part, StoredTensor)}
+        return replace(self, shape=self.shape[1:], **parts)  # type: ignore[arg-type]
+
     def read_quantized_into(self, rows: slice, groups: range, codes: Tensor, scales: Tensor) -> None:
-        size, height = self.codec.bytes_per_group, self.rows_per_scale
+        assert self.codec
+        size = self.codec.bytes_per_group
         width = min(groups.stop * size, self.codes.shape[1]) - groups.start * size
-        stored_codes = self.codes._replace(dtype_name="U8")
-        stored_codes.read((rows, slice(groups.start * size, groups.stop * size)), codes[:, :width])
+        self._read_codes(rows, slice(groups.start * size, groups.stop * size), codes[:, :width])
         if width < codes.shape[1]:
             codes[:, width:].zero_()
-        index = slice(rows.start // height, math.ceil(rows.stop / height)), slice(groups.start, groups.stop)
-        if height == 1:
-            self.scales.read(index, scales)
+        blocks = slice(groups.start, groups.stop) if self.scales.shape[1] > 1 else slice(0, 1)
+        if self.codec == MXFP4:
+            self.scales.read((rows, blocks), scales)
+        elif self.zero_points:
+            scales.copy_(with_zero_points(self._read_scales(rows, blocks), self._read_zero_points(rows, blocks)))
         else:
-            scales.copy_(self.scales.read(index).repeat_interleave(height, dim=0)[rows.start % height :][: len(codes)])
+            scales.copy_(self._read_scales(rows, blocks))
 
     def read_raw(self, index: Index) -> list[Tensor]:
-        """Reads the codes and scales whose first weight lies in a slice, so that disjoint slices share no byte."""
+        height, width = self.block
+        weights_per_entry = [
+            (self.codes, (1, 8 // self.levels.bits)),
+            (self.scales, self.block),
+            (self.zero_points, (height * self._zero_points_per_entry, width)),
+            (self.global_scale, self.shape),
+        ]
         blocks = []
-        weights_per_code, weights_per_scale = (1, 8 // self.codec.bits), (self.rows_per_scale, self.codec.group_size)
-        for stored, units in ((self.codes, weights_per_code), (self.scales, weights_per_scale)):
+        for stored, units in weights_per_entry:
             spans = zip(index, units, strict=True)
             raw = tuple(slice(math.ceil(span.start / unit), math.ceil(span.stop / unit)) for span, unit in spans)
-            if all(span.start < span.stop for span in raw):
+            if stored and all(span.start < span.stop for span in raw):
                 blocks.append(stored.read(raw))
         return blocks
 
+    def _read_without_codec(self, rows: slice, columns: slice) -> Tensor:
+        per_byte, all_blocks = 8 // self.levels.bits, slice(0, self.scales.shape[1])
+        codes = self._read_codes(rows, slice(columns.start // per_byte, math.ceil(columns.stop / per_byte)))
+        values = self.levels.values_by_byte()[codes.int()].flatten(1)
+        values = values[:, columns.start % per_byte :][:, : columns.stop - columns.start]
+        block_of = torch.arange(self.shape[1]) // self.block[1]
+        if self.column_groups and (listed := self.column_groups.read()).min() >= 0:  # -1 means that none was set
+            block_of = listed.long()
+            if block_of.max() >= self.scales.shape[1]:
+                raise UserError(f"{self.column_groups.path}: a weight_g_idx names a group that has no scale.")
+        if self.zero_points:
+            values = values - self._read_zero_points(rows, all_blocks)[:, block_of[columns]]
+        return values * self._read_scales(rows, all_blocks)[:, block_of[columns]]
 
-class StoredQuantizedExperts(NamedTuple):
-    """gpt-oss's experts. The weight is [experts, in, out], as in transformers, but the codes are [experts, out, in]."""
+    def _read_codes(self, rows: slice, span: slice, out: Tensor | None = None) -> Tensor:
+        codes = self.codes.read((rows, span), out)
+        return codes.bitwise_xor_(128) if self.has_signed_codes else codes
+
+    def _read_scales(self, rows: slice, blocks: slice) -> Tensor:
+        """Returns fp32 [rows, blocks]."""
+        stored = _read_for_rows(self.scales, rows, blocks, self.block[0])
+        scales = powers_of_two()[stored.int()].float() if stored.dtype == torch.uint8 else stored.float()
+        return scales / self.global_scale.read().float() if self.global_scale else scales
+
+    def _read_zero_points(self, rows: slice, blocks: slice) -> Tensor:
+        """Returns int32 [rows, blocks]."""
+        assert self.zero_points
+        count, bits = self._zero_points_per_entry, self.levels.bits
+        entries = _read_for_rows(self.zero_points, rows, blocks, self.block[0] * count).int()
+        if count == 1:
+            return entries
+        shifts = torch.arange(rows.start, rows.stop, dtype=torch.int32) // self.block[0] % count * bits
+        return (entries >> shifts[:, None] & 2**bits - 1) - 2 ** (bits - 1)
+
+    @property
+    def _zero_points_per_entry(self) -> int:
+        return 32 // self.levels.bits if self.zero_points and self.zero_points.dtype_name == "I32" else 1
+
+
+class StoredTransposed(NamedTuple):
+    """A weight that transformers has as [in, out] or [experts, in, out], although its codes are [..., out, in]."""
 
     matrices: StoredQuantizedMatrix
-    codec: QuantCodec = MXFP4
-    dtype_name: str = "BF16"
 
     @property
     def path(self) -> Path:
         return self.matrices.path
 
     @property
-    def shape(self) -> tuple[int, ...]:
-        return self.matrices.codes.shape[0], *self.at(0).shape[::-1]
+    def parts(self) -> tuple[StoredTensor, ...]:
+        return self.matrices.parts
 
-    def at(self, expert: int) -> StoredQuantizedMatrix:
-        return self.matrices.at(expert)
+    @property
+    def dtype_name(self) -> str:
+        return self.matrices.dtype_name
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        *experts, height, width = self.matrices.shape
+        return *experts, width, height
 
     def read(self) -> Tensor:
-        """Dequantizes all experts to bf16, which represents MXFP4 exactly."""
+        """A stack is gpt-oss's experts. They are dequantized to bf16, which represents MXFP4 exactly."""
+        if len(self.shape) == 2:
+            return self.matrices.read().T.contiguous()
         experts = torch.empty(self.shape, dtype=torch.bfloat16)
         for expert, matrix in enumerate(experts):
-            matrix.copy_(self.at(expert).read().T)
+            matrix.copy_(self.matrices.at(expert).read().T)
         return experts
 
 
-StoredQuantized = StoredQuantizedMatrix | StoredQuantizedExperts
+StoredQuantized = StoredQuantizedMatrix | StoredTransposed
 StoredWeight = StoredTensor | StoredQuantized
 
 
-def pair_codes_with_scales(tensors: Mapping[str, StoredTensor], fp8_block: tuple[int, int]) -> dict[str, StoredWeight]:
-    """Replaces each pair of codes and scales by one weight. Names and dtypes identify a pair, not the config."""
-    weights: dict[str, StoredWeight] = {}
-    consumed = set()
-    for name, stored in tensors.items():
-        module, _, leaf = name.rpartition(".")
-        if leaf == "weight_packed":
-            if f"{module}.weight" in tensors:
-                raise UserError(f"{stored.path}: {module} is stored both packed and as a weight.")
-            scales = f"{module}.weight_scale"
-            consumed |= {scales, f"{module}.weight_shape"}
-            codec = INT4 if stored.dtype_name == "I32" else MXFP4
-            weights[f"{module}.weight"] = _pair_matrix(name, _as_bytes(stored), tensors.get(scales), codec, 1)
-        elif name.endswith("_blocks") and (scales := f"{name.removesuffix('_blocks')}_scales") in tensors:
-            consumed.add(scales)
-            weights[name.removesuffix("_blocks")] = _pair_experts(name, stored, tensors[scales])
-        elif stored.dtype_name == "F8_E4M3" and (scales := f"{name}_scale_inv") in tensors:
-            consumed.add(scales)
-            weights[name] = _pair_matrix(name, stored, tensors[scales], fp8(fp8_block[1]), fp8_block[0])
-        else:
-            weights[name] = stored
-    return {name: weight for name, weight in weights.items() if name not in consumed}
+def stored_parts(weight: StoredWeight) -> tuple[StoredTensor, ...]:
+    return (weight,) if isinstance(weight, StoredTensor) else weight.parts
 
 
-def _pair_matrix(
-    name: str, codes: StoredTensor, scales: StoredTensor | None, codec: QuantCodec, rows_per_scale: int
-) -> StoredQuantizedMatrix:
-    if scales is None:
-        raise UserError(f"{codes.path}: {name} has no weight_scale beside it.")
-    is_valid = scales.dtype_name == "U8" if codec == MXFP4 else scales.dtype_name in FLOAT_DTYPES
-    if codec.bits == 4:
-        is_valid &= codes.dtype_name == "U8" and math.prod(codes.shape[1:]) % codec.bytes_per_group == 0
-    if codec == INT4 and scales.dtype_name != "BF16":
-        codec = replace(codec, scale_dtype=torch.float32)
-    units = rows_per_scale, codec.bytes_per_group
-    scales_shape = tuple(math.ceil(size / unit) for size, unit in zip(codes.shape, units, strict=False))
-    if not is_valid or len(codes.shape) != 2 or scales.shape != scales_shape:
-        block = f"{rows_per_scale} x {codec.group_size}"
-        raise UserError(f"{codes.path}: {name} is not {codec.name} with a scale for each {block} block.")
-    return StoredQuantizedMatrix(codes, scales, codec, rows_per_scale)
+def codec_of(weight: StoredWeight | None, is_transposed: bool) -> QuantCodec | None:
+    """The codec that holds a weight, or its transpose, unchanged. Its groups must run along the rows."""
+    if isinstance(weight, StoredTransposed):
+        return weight.matrices.codec if is_transposed else None
+    return weight.codec if isinstance(weight, StoredQuantizedMatrix) and not is_transposed else None
 
 
-def _as_bytes(codes: StoredTensor) -> StoredTensor:
-    """Views int32 codes as bytes. The words are little-endian, so their nibbles are already in the codecs' order."""
-    if codes.dtype_name != "I32" or not codes.shape:
-        return codes
-    return codes._replace(dtype_name="U8", shape=(*codes.shape[:-1], 4 * codes.shape[-1]))
+def log_dequantized(names: Sequence[str]) -> None:
+    """`names` are quantized weights that cannot stay so."""
+    if names:
+        log.info(
+            "No kernel reads the quantized layout of %d weights, such as %s. They are dequantized exactly as they "
+            "load, and held in the compute dtype unless quantize is set.",
+            len(names),
+            names[0],
+        )
 
 
-def _pair_experts(name: str, blocks: StoredTensor, scales: StoredTensor) -> StoredQuantizedExperts:
-    has_shapes = len(scales.shape) == 3 and blocks.shape == (*scales.shape, MXFP4.bytes_per_group)
-    if not (has_shapes and blocks.dtype_name == scales.dtype_name == "U8"):
-        raise UserError(f"{blocks.path}: {name} is not mxfp4 with a scale for each block of {MXFP4.group_size}.")
-    codes = blocks._replace(shape=(*scales.shape[:2], scales.shape[2] * MXFP4.bytes_per_group))
-    return StoredQuantizedExperts(StoredQuantizedMatrix(codes, scales, MXFP4))
+def _read_for_rows(stored: StoredTensor, rows: slice, columns: slice, height: int) -> Tensor:
+    """Reads a tensor that has one row for every `height` rows of the weight, and repeats it for each of `rows`."""
+    first = rows.start // height
+    entries = stored.read((slice(first, math.ceil(rows.stop / height)), columns))
+    return entries if height == 1 else entries[torch.arange(rows.start, rows.stop) // height - first]

@@ -1,4 +1,4 @@
-"""Reads slices of safetensors files, writes such files, and writes folders atomically."""
+"""Reads slices of stored tensors, writes safetensors files, and writes folders atomically."""
 
 import json
 import math
@@ -23,38 +23,61 @@ from graftwork.files import explain_write_errors, folders, manifest
 FLOAT_DTYPES = {"F64": torch.float64, "F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 DTYPES = FLOAT_DTYPES | {
     "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E5M2": torch.float8_e5m2,
+    "F8_E8M0": torch.float8_e8m0fnu,
+    "C64": torch.complex64,
     "U8": torch.uint8,
+    "U16": torch.uint16,
+    "U32": torch.uint32,
+    "U64": torch.uint64,
     "I8": torch.int8,
+    "I16": torch.int16,
     "I32": torch.int32,
     "I64": torch.int64,
     "BOOL": torch.bool,
 }
+_STRIDED_BYTES = 2**16  # so much of a strided tensor is read at once, even if most of it lies outside the slice
 
 
 class StoredTensor(NamedTuple):
-    """A tensor in a safetensors file, which has not been read yet."""
+    """A tensor in a file, which has not been read yet."""
 
     path: Path
     dtype_name: str  # a key of DTYPES
     shape: tuple[int, ...]
     offset: int  # of its first byte in the file
+    # In elements, if a .bin file has it as a view that is not contiguous. Axes of size 1 are left out.
+    strides: tuple[int, ...] | None = None
 
     def at(self, index: int) -> "StoredTensor":
         """The counterpart of `tensor[index]`."""
-        entry_bytes = math.prod(self.shape[1:]) * DTYPES[self.dtype_name].itemsize
-        return self._replace(shape=self.shape[1:], offset=self.offset + index * entry_bytes)
+        entry_bytes = self._element_strides()[0] * DTYPES[self.dtype_name].itemsize
+        strides = self.strides and self.strides[self.shape[0] > 1 :]
+        return self._replace(shape=self.shape[1:], offset=self.offset + index * entry_bytes, strides=strides or None)
+
+    def as_bytes(self) -> "StoredTensor":
+        """The counterpart of `tensor.view(torch.uint8)`."""
+        if self.strides:
+            raise UserError(f"{self.path} has quantized codes that are not contiguous. Save the model as safetensors.")
+        *outer, width = self.shape or (1,)
+        return self._replace(dtype_name="U8", shape=(*outer, width * DTYPES[self.dtype_name].itemsize))
 
     def read(self, index: Index | None = None, out: Tensor | None = None) -> Tensor:
-        """Reads a slice and no byte outside it. The library's own slices read, or keep mapped, the whole tensor.
+        """Reads a slice, and of a contiguous tensor no other byte. safetensors' own slices read or map all of it.
 
         The bytes go straight into `out` if it is laid out as they are. Otherwise they are copied there.
         """
-        dtype = DTYPES[self.dtype_name]
+        if not (dtype := DTYPES.get(self.dtype_name)):
+            raise UserError(f"{self.path} holds a tensor in {self.dtype_name}, which graftwork does not read.")
         if out is not None and not (out.is_cpu and out.dtype == dtype and out.is_contiguous()):
             return out.copy_(self.read(index))
         slices = index or [slice(None)] * len(self.shape)
         box = [range(size)[part] for size, part in zip(self.shape, slices, strict=True)]
         block = torch.empty([len(span) for span in box], dtype=dtype) if out is None else out
+        if not block.numel():
+            return block
+        if self.strides:
+            return self._read_strided(box, block)
         strides = [math.prod(self.shape[axis + 1 :]) * block.itemsize for axis in range(len(box))]
         # From the last sliced axis onward, the bytes form one contiguous run in the file.
         last_sliced = max((axis for axis, span in enumerate(box) if len(span) < self.shape[axis]), default=0)
@@ -69,6 +92,26 @@ class StoredTensor(NamedTuple):
                         raise UserError(f"{self.path} was cut short while it was being read.")
                     offset, unfilled = offset + count, unfilled[count:]
         return block
+
+    def _element_strides(self) -> list[int]:
+        if not self.strides:
+            return [math.prod(self.shape[axis + 1 :]) for axis in range(len(self.shape))]
+        remaining = iter(self.strides)
+        return [next(remaining) if size > 1 else 0 for size in self.shape]
+
+    def _read_strided(self, box: list[range], block: Tensor) -> Tensor:
+        """Reads from a slice's first element to its last. If that is far more than the slice, it reads it in halves."""
+        strides = self._element_strides()
+        first, last = (sum(span[end] * stride for span, stride in zip(box, strides, strict=True)) for end in (0, -1))
+        if (last - first) * block.itemsize > max(2 * block.nbytes, _STRIDED_BYTES):
+            axis = max((axis for axis, span in enumerate(box) if len(span) > 1), key=strides.__getitem__)
+            middle = len(box[axis]) // 2
+            halves = zip((box[axis][:middle], box[axis][middle:]), block.tensor_split([middle], axis), strict=True)
+            for span, half in halves:
+                self._read_strided([*box[:axis], span, *box[axis + 1 :]], half)
+            return block
+        covering = StoredTensor(self.path, self.dtype_name, (last - first + 1,), self.offset + first * block.itemsize)
+        return block.copy_(covering.read().as_strided(block.shape, strides))
 
 
 def open_tensors(path: Path) -> Any:

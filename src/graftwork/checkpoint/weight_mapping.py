@@ -1,5 +1,6 @@
 """Maps the decoder's parameters to a checkpoint's tensors, and checks that none is missing or left over."""
 
+import logging
 import math
 from collections import Counter
 from collections.abc import Container, Iterator, Mapping, Sequence
@@ -9,7 +10,14 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from graftwork.checkpoint.quantized import StoredQuantized, StoredQuantizedExperts, StoredQuantizedMatrix, StoredWeight
+from graftwork.checkpoint.quantized import (
+    StoredQuantized,
+    StoredQuantizedMatrix,
+    StoredTransposed,
+    StoredWeight,
+    codec_of,
+    log_dequantized,
+)
 from graftwork.checkpoint.tensor_files import FLOAT_DTYPES, StoredTensor
 from graftwork.distributed.sharding import Box, Index
 from graftwork.errors import UserError
@@ -19,6 +27,8 @@ from graftwork.layers.moe import UP_PROJ
 from graftwork.models.decoder import Decoder
 from graftwork.models.schema import ModelSchema
 from graftwork.models.tensor_names import CheckpointTensors
+
+log = logging.getLogger(__name__)
 
 _INV_FREQ = ".rotary_emb.inv_freq"  # older versions of transformers stored this, but it follows from the config
 
@@ -49,17 +59,13 @@ class MatrixReader:
     """Reads slices of the matrix at a `MatrixLocation`, without reading any other expert."""
 
     def __init__(self, stored: StoredWeight, location: MatrixLocation) -> None:
-        self._stored: StoredTensor | StoredQuantizedMatrix
-        if isinstance(stored, StoredQuantizedExperts):  # the codes are the transpose of the weight
-            assert location.expert is not None
-            self._stored, self._is_transposed = stored.at(location.expert), not location.is_transposed
-        else:
-            self._stored = stored if location.expert is None else stored.at(location.expert)
-            self._is_transposed = location.is_transposed
+        self.codec, self._is_transposed = codec_of(stored, location.is_transposed), location.is_transposed
+        if isinstance(stored, StoredTransposed):  # the codes are the transpose of the weight
+            stored, self._is_transposed = stored.matrices, not location.is_transposed
+        self._stored = stored if location.expert is None else stored.at(location.expert)
         height, *rest = self._stored.shape[::-1] if self._is_transposed else self._stored.shape
         self._rows = range(height)[location.rows]
         self.shape = len(self._rows), *rest
-        self.codec = self._stored.codec if isinstance(self._stored, StoredQuantizedMatrix) else None
 
     def read(self, index: Index) -> Tensor:
         span = self._stored_span(index[0]), *index[1:]
@@ -127,6 +133,11 @@ class WeightMapping:
         for piece in chain.from_iterable(self._by_parameter.values()):
             self.by_tensor.setdefault(piece.tensor, []).append(piece)
         self._validated = {name: self._validate(name, stored) for name, stored in self.stored.items()}
+        quantized = (name for name, stored in self.stored.items() if isinstance(stored, StoredQuantized))
+        modules = dict.fromkeys(self.by_tensor[name][0].parameter.removesuffix(".weight") for name in quantized)
+        log_dequantized([module for module in modules if not self.stored_format(module)])
+        if schema.quantization and schema.quantization.rounds_activations:
+            log.info("Only the weights are quantized here. Activations and the KV cache stay in the compute dtype.")
 
     def readers(self, parameters: Container[str]) -> Iterator[tuple[ParameterSlice, MatrixReader]]:
         """Yields each slice of these parameters with its reader, in the order of the files."""
@@ -148,7 +159,7 @@ class WeightMapping:
         formats: set[WeightFormat | None] = set()
         for piece in self._by_parameter.get(f"{module}.weight", ()):
             if isinstance(stored := self.stored[piece.tensor], StoredQuantized):
-                formats.add(stored.codec)
+                formats.add(codec_of(stored, piece.location.is_transposed))
             else:
                 formats.add("bfloat16" if stored.dtype_name == "BF16" else None)
         return formats.pop() if len(formats) == 1 else None

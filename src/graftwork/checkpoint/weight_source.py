@@ -14,7 +14,7 @@ import torch
 from filelock import FileLock
 from torch import Tensor
 
-from graftwork.checkpoint.hf_checkpoint import stored_parts
+from graftwork.checkpoint.quantized import stored_parts
 from graftwork.checkpoint.tensor_files import StoredTensor
 from graftwork.checkpoint.weight_mapping import MatrixReader, ParameterSlice, WeightMapping
 from graftwork.checkpoint.weight_slices import checksum, load_quantized, local_blocks

@@ -2,6 +2,7 @@
 
 A value is stored as a code of 4 or 8 bits, and each group of consecutive columns in a row shares one scale.
 Shapes: R rows, G groups. Scales are [R, G]. Codes are uint8 [R, G * bytes per group], with the low nibble first.
+A uint8 scale is an E8M0 exponent. An int32 scale also has the group's zero point: see `with_zero_points`.
 """
 
 from dataclasses import dataclass
@@ -18,33 +19,50 @@ from graftwork.kernels.autograd import FrozenMatmul
 DEQUANTIZE_BLOCK_ELEMENTS = {"cpu": 2**21, "cuda": 2**26}  # how much of a weight is dequantized at a time
 QUANTIZE_BLOCK_ELEMENTS = {"cpu": 2**20, "cuda": 2**22}  # each takes about 20 bytes while it is quantized
 _E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
+# The constants of bitsandbytes, which differ from `nf4`'s levels in their last bits.
+_BNB_NF4 = [-1.0, -0.6961928009986877, -0.5250730514526367, -0.39491748809814453, -0.28444138169288635]
+_BNB_NF4 += [-0.18477343022823334, -0.09105003625154495, 0.0, 0.07958029955625534, 0.16093020141124725]
+_BNB_NF4 += [0.24611230194568634, 0.33791524171829224, 0.44070982933044434, 0.5626170039176941, 0.7229568362236023, 1.0]
 
 
 @dataclass(frozen=True)
 class QuantCodec:
-    name: Literal["mxfp4", "nf4", "fp8", "int4"]
+    name: Literal["mxfp4", "nf4", "bnb-nf4", "nvfp4", "fp8", "int4", "int8"]
     bits: int
     group_size: int
-    scale_dtype: torch.dtype  # a uint8 scale is an E8M0 exponent
+    scale_dtype: torch.dtype
 
     @property
     def bytes_per_group(self) -> int:
         return self.group_size * self.bits // 8
+
+    @property
+    def has_whole_words(self) -> bool:
+        """Whether a group's codes fill 16-bit words, which dequantizing needs."""
+        return self.group_size * self.bits % 16 == 0
+
+    @property
+    def has_zero_points(self) -> bool:
+        return self.scale_dtype == torch.int32
 
     def groups_covering(self, columns: range | slice) -> range:
         return range(columns.start // self.group_size, -(-columns.stop // self.group_size))
 
     def dequantize(self, codes: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
         """Return [R, G * group_size], which includes any padding in the last group."""
-        table, powers = _lookup_tables(self, dtype, codes.device)
+        level_dtype = self._level_dtype(dtype)
+        table, powers = _lookup_tables(self, level_dtype, codes.device)
         pairs = codes.flatten(0, -2).view(torch.uint16).long()
-        values = table.expand(len(pairs), -1).gather(1, pairs).view(dtype).view(*scales.shape, self.group_size)
+        values = table.expand(len(pairs), -1).gather(1, pairs).view(level_dtype).view(*scales.shape, self.group_size)
         factors = powers[scales.int()] if self.scale_dtype == torch.uint8 else scales
-        return values.mul_(factors[..., None]).flatten(-2)
+        if self.has_zero_points:
+            values.sub_(((scales & 255) - 128)[..., None])
+            factors = (scales & ~255).view(torch.float32)
+        return values.mul_(factors[..., None]).flatten(-2).to(dtype)
 
     def levels(self, dtype: torch.dtype, device: torch.device) -> Tensor:
-        """Return the unscaled value of each code."""
-        return _levels_on_device(self, dtype, device)
+        """Return the unscaled value of each code, for dequantizing to `dtype`."""
+        return _levels_on_device(self, self._level_dtype(dtype), device)
 
     def values_by_byte(self) -> Tensor:
         """Return the unscaled fp32 values that each possible byte of codes stands for, [256, codes per byte]."""
@@ -64,6 +82,10 @@ class QuantCodec:
         """Quantize, then dequantize to fp32."""
         return self.dequantize(*self.quantize(values), torch.float32)[..., : values.shape[-1]]
 
+    def _level_dtype(self, dtype: torch.dtype) -> torch.dtype:
+        """bitsandbytes rounds only the product of a level and its scale."""
+        return torch.float32 if self.name == "bnb-nf4" else dtype
+
     def _quantize_rows(self, rows: Tensor) -> tuple[Tensor, Tensor]:
         groups = F.pad(rows.float(), (0, -rows.shape[1] % self.group_size)).unflatten(1, (-1, self.group_size))
         absmax = groups.abs().amax(2)
@@ -82,6 +104,8 @@ class QuantCodec:
 MXFP4 = QuantCodec("mxfp4", 4, 32, torch.uint8)
 NF4 = QuantCodec("nf4", 4, 64, torch.bfloat16)
 INT4 = QuantCodec("int4", 4, 32, torch.bfloat16)
+BNB_NF4 = QuantCodec("bnb-nf4", 4, 64, torch.float32)
+NVFP4 = QuantCodec("nvfp4", 4, 16, torch.float32)  # each scale is already divided by its matrix's global scale
 
 
 def rows_to_quantize_at_once(width: int, device: torch.device) -> int:
@@ -92,14 +116,31 @@ def fp8(group_size: int) -> QuantCodec:
     return QuantCodec("fp8", 8, group_size, torch.float32)
 
 
+def with_zero_points(scales: Tensor, zero_points: Tensor) -> Tensor:
+    """Return int32: the bits of fp32 `scales`, with the zero point + 128 in the low byte.
+
+    That byte is free, because the scales come from bf16 or fp16. So a weight is still two tensors, codes and scales.
+    """
+    return scales.view(torch.int32) | zero_points + 128
+
+
+@cache
+def powers_of_two() -> Tensor:
+    """Return the fp64 value of each E8M0 byte."""
+    exponents = torch.arange(256).double()
+    return torch.exp2(exponents - 127).where(exponents < 255, torch.nan)
+
+
 @cache
 def _levels(codec: QuantCodec) -> Tensor:
     """Return the unscaled value of each code."""
     if codec.name == "fp8":
         return torch.arange(256, dtype=torch.uint8).view(torch.float8_e4m3fn).float()
-    if codec.name == "int4":
-        return torch.arange(-8.0, 8.0)
-    if codec.name == "mxfp4":
+    if codec.name in ("int4", "int8"):
+        return torch.arange(2.0**codec.bits) - 2 ** (codec.bits - 1)
+    if codec.name == "bnb-nf4":
+        return torch.tensor(_BNB_NF4, dtype=torch.float32)
+    if codec.name in ("mxfp4", "nvfp4"):
         return torch.tensor([*_E2M1, *(-level for level in _E2M1)], dtype=torch.float32)
     # QLoRA's NF4 levels are evenly spaced quantiles of the normal distribution: seven below zero and eight above.
     top, quantile = 1 - (1 / 30 + 1 / 32) / 2, NormalDist().inv_cdf
@@ -129,9 +170,7 @@ def _lookup_tables(codec: QuantCodec, dtype: torch.dtype, device: torch.device) 
     shifts = torch.arange(0, 16, codec.bits)
     values = _levels(codec).to(dtype)[torch.arange(2**16)[:, None] >> shifts & (2**codec.bits - 1)]
     table = values.view({4: torch.int32, 8: torch.int64, 16: torch.complex128}[values[0].nbytes]).flatten()
-    exponents = torch.arange(256).double()
-    powers = torch.exp2(exponents - 127).where(exponents < 255, torch.nan).to(dtype)
-    return table.to(device, non_blocking=True), powers.to(device, non_blocking=True)
+    return table.to(device, non_blocking=True), powers_of_two().to(dtype).to(device, non_blocking=True)
 
 
 class ExpertSlots(NamedTuple):

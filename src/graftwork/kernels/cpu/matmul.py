@@ -18,8 +18,8 @@ from graftwork.kernels.lora import ProjectionOperands
 from graftwork.kernels.quantization import QuantCodec, QuantizedWeight
 
 _MAX_TERMS = 32  # as in matmul.cpp
-_WEIGHT_DTYPES = (torch.float32, torch.bfloat16, torch.uint8)
-_MATMUL, _MATMUL_TERM, _LORA_GRADIENT = struct.Struct("7qd3q"), struct.Struct("16q"), struct.Struct("15q")
+_WEIGHT_DTYPES = (torch.float32, torch.bfloat16, torch.uint8, torch.int32)
+_MATMUL, _MATMUL_TERM, _LORA_GRADIENT = struct.Struct("7qd3q"), struct.Struct("17q"), struct.Struct("15q")
 _levels = cache(QuantCodec.values_by_byte)  # the cache also keeps the table alive while C++ reads it
 
 
@@ -129,13 +129,13 @@ def _matmul(
 
 def _term(left: tuple[int, ...], depth: int, right: Tensor | QuantizedWeight, first_row: int = 0) -> bytes:
     if isinstance(right, Tensor):
-        return _MATMUL_TERM.pack(*left, depth, *_stack(right, first_row), 8 * right.itemsize, *[0] * 8)
+        return _MATMUL_TERM.pack(*left, depth, *_stack(right, first_row), 8 * right.itemsize, *[0] * 9)
     codec, scales, values = right.codec, right.scales, _stack(right.values, first_row)
     slots = right.slots.on_device.data_ptr() if right.slots else 0
     if codec is None or scales is None:
-        return _MATMUL_TERM.pack(*left, depth, *values, 8 * right.values.itemsize, *[0] * 7, slots)
+        return _MATMUL_TERM.pack(*left, depth, *values, 8 * right.values.itemsize, *[0] * 8, slots)
     coding = codec.bits, _levels(codec).data_ptr(), *_stack(scales, first_row), scales.itemsize, codec.group_size
-    return _MATMUL_TERM.pack(*left, depth, *values, *coding, right.columns.start, slots)
+    return _MATMUL_TERM.pack(*left, depth, *values, *coding, right.columns.start, codec.has_zero_points, slots)
 
 
 def _stack(matrices: Tensor, first_row: int) -> tuple[int, int, int]:

@@ -13,7 +13,7 @@ from graftwork.kernels.base import TORCH_KERNELS, Kernels
 from graftwork.kernels.cuda import triton_matmul
 from graftwork.kernels.cuda.self_check import CheckedKernels, ProbeInputs
 from graftwork.kernels.grouped_gemm import SortedRoutes
-from graftwork.kernels.quantization import ExpertSlots, QuantCodec, QuantizedWeight
+from graftwork.kernels.quantization import ExpertSlots, QuantCodec, QuantizedWeight, with_zero_points
 
 # With more rows, a dense weight is dequantized once for cuBLAS, and not again for each tile of rows.
 MAX_FUSED_ROWS = 256
@@ -177,4 +177,7 @@ def random_quantized(inputs: ProbeInputs, codec: QuantCodec, shape: Sequence[int
     if codec.name == "fp8":
         codes = codes.where(codes % 128 != 127, 0)
     scales = 122 + inputs.integers(4, *shape, groups) if codec.scale_dtype == torch.uint8 else noise / 256
+    if codec.has_zero_points:
+        zero_points = inputs.integers(2**codec.bits, *shape, groups).int() - 2 ** (codec.bits - 1)
+        scales = with_zero_points(scales.bfloat16().float(), zero_points)
     return QuantizedWeight(codes.to(torch.uint8), noise.dtype, columns, codec, scales.to(codec.scale_dtype))

@@ -312,7 +312,7 @@ def _load_tile(
 ) -> tl.tensor:
     """Dequantize COLUMNS stored columns from `left` on, of the int64 `rows` [ROWS, 1]. Past the edges they are zero."""
     ROWS: tl.constexpr = rows.shape[0]
-    PER_VALUE: tl.constexpr = 1 if CODEC is None or CODEC == "fp8" else 2
+    PER_VALUE: tl.constexpr = 1 if CODEC is None or CODEC == "fp8" or CODEC == "int8" else 2
     STRIDE: tl.constexpr = GROUPS * GROUP_SIZE // PER_VALUE
     places = tl.multiple_of(left // PER_VALUE, COLUMNS // PER_VALUE) + tl.arange(0, COLUMNS // PER_VALUE)[None, :]
     tile = tl.load(values + rows * STRIDE + places, is_row & (places < STRIDE), 0)
@@ -322,13 +322,16 @@ def _load_tile(
         runs = tl.multiple_of(left // RUN, COLUMNS // RUN) + tl.arange(0, COLUMNS // RUN)[None, :]
         groups = runs // (GROUP_SIZE // RUN)
         factors = tl.load(scales + rows * GROUPS + groups, is_row & (groups < GROUPS), 0)
+        tile = tl.reshape(_decode(tile.to(tl.int32), levels, CODEC, DTYPE), (ROWS, COLUMNS // RUN, RUN))
         if CODEC == "mxfp4":  # an E8M0 scale is an fp32 exponent, except that 0 is 2**-127 and 255 is NaN
             exponents = factors.to(tl.int32)
             bits = exponents << 23 | tl.where((exponents == 0) | (exponents == 255), 1 << 22, 0)
             factors = bits.to(tl.float32, bitcast=True).to(DTYPE)
+        elif scales.dtype.element_ty == tl.int32:  # an fp32 scale, with the zero point + 128 in its low byte
+            tile -= ((factors & 255) - 128).to(tl.float32)[:, :, None]
+            factors = (factors & -256).to(tl.float32, bitcast=True)
         else:
             factors = factors.to(tl.float32)
-        tile = tl.reshape(_decode(tile.to(tl.int32), levels, CODEC, DTYPE), (ROWS, COLUMNS // RUN, RUN))
         tile = tl.reshape(tile * factors[:, :, None], (ROWS, COLUMNS))
     return tile.to(DTYPE)
 
@@ -350,6 +353,8 @@ def _decode(codes: tl.tensor, levels: tl.tensor, CODEC: tl.constexpr, DTYPE: tl.
         values = tl.where(tl.abs(values) > 448, float("nan"), values)
     elif CODEC == "int4":  # the mantissa of 2**23 counts in ones, and this is cheaper than a conversion
         values = (tl.interleave(codes & 15, codes >> 4) | 0x4B000000).to(tl.float32, bitcast=True) - (2.0**23 + 8)
+    elif CODEC == "int8":
+        values = (codes | 0x4B000000).to(tl.float32, bitcast=True) - (2.0**23 + 128)
     else:
         values = tl.interleave(tl.load(levels + (codes & 15)), tl.load(levels + (codes >> 4)))
     return values

@@ -16,11 +16,12 @@ struct Rows {
 struct MatrixStack {
   const char* data;
   Size group_stride, row_stride, bits;
-  // The next seven fields are for weights that are quantized to 4 or 8 bits.
+  // The next eight fields are for weights that are quantized to 4 or 8 bits.
   const float* levels;  // maps a byte of codes to its one or two unscaled values
   const char* scales;
   Size scale_group_stride, scale_row_stride, scale_bytes, columns_per_scale, first_column;
-  const Size* slots;  // which matrix each group has; null if they are in the groups' order
+  Size has_zero_points;  // the low byte of each fp32 scale is then its zero point + 128
+  const Size* slots;     // which matrix each group has; null if they are in the groups' order
 
   INLINE Size slot(Size group) const { return slots ? slots[group] : group; }
 
@@ -40,8 +41,10 @@ struct MatrixStack {
       Size k = 0;
       for (; k + LANES <= count; k += LANES) store(buffer + k, load_bfloat16(from + k));
       for (; k < count; k++) buffer[k] = from_bits(uint32_t(from[k]) << 16);
+    } else if (has_zero_points) {
+      dequantize<true>(group, row, first_column + column, count, buffer);
     } else {
-      dequantize(group, row, first_column + column, count, buffer);
+      dequantize<false>(group, row, first_column + column, count, buffer);
     }
     return buffer;
   }
@@ -54,6 +57,7 @@ struct MatrixStack {
   }
 
   INLINE float scale(const char* row, Size index) const {
+    if (has_zero_points) return from_bits(((const uint32_t*)row)[index] & ~255u);
     if (scale_bytes == 4) return ((const float*)row)[index];
     if (scale_bytes == 2) return from_bits(uint32_t(((const uint16_t*)row)[index]) << 16);
     const uint32_t exponent = (uint8_t)row[index];
@@ -72,17 +76,21 @@ struct MatrixStack {
     return (Vector)pairs;
   }
 
+  template <bool HasZeroPoints>
   void dequantize(Size group, Size row, Size first, Size count, float* to) const {
     const uint8_t* codes = (const uint8_t*)data + slot(group) * group_stride + row * row_stride;
     const char* row_scales = scales + slot(group) * scale_group_stride + row * scale_row_stride;
     for (Size column = first, index = first / columns_per_scale; column < first + count; index++) {
       const float factor = scale(row_scales, index);
+      const float zero = HasZeroPoints ? int(((const uint32_t*)row_scales)[index] & 255) - 128 : 0;
       const Size end = std::min(first + count, (index + 1) * columns_per_scale);
       if (bits == 4 && column % 2 == 0)
         for (; column + LANES <= end; column += LANES)
-          store(to + column - first, lookup_4bit(codes + column / 2) * factor);
-      for (; column < end; column++)
-        to[column - first] = factor * (bits == 8 ? levels[codes[column]] : levels[2 * codes[column / 2] + column % 2]);
+          store(to + column - first, (lookup_4bit(codes + column / 2) - zero) * factor);
+      for (; column < end; column++) {
+        const float level = bits == 8 ? levels[codes[column]] : levels[2 * codes[column / 2] + column % 2];
+        to[column - first] = factor * (level - zero);
+      }
     }
   }
 };
