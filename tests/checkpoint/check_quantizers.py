@@ -34,12 +34,12 @@ def integers(bits, group_size, **fields):
     return {"num_bits": bits, "group_size": group_size, **fields}
 
 
-PRESETS = ["W4A16", "W8A16", "W8A8", "W4A8", "FP8", "FP8_DYNAMIC", "FP8_BLOCK", "NVFP4", "NVFP4A16"]
+PRESETS = ["W4A16", "W8A16", "W8A8", "W4A8", "FP8", "FP8_DYNAMIC", "NVFP4", "NVFP4A16"]
 CASES = {preset: (compressed(preset), SIZES) for preset in PRESETS}
 if IS_OLD:
     CASES["actorder"] = compressed(integers(4, 32, actorder="group")), SIZES
 else:
-    CASES |= {preset: (compressed(preset), SIZES) for preset in ("W4A16_ASYM", "W4AFP8", "MXFP4", "MXFP8")}
+    CASES |= {preset: (compressed(preset), SIZES) for preset in ("W4A16_ASYM", "W4AFP8", "FP8_BLOCK", "MXFP4", "MXFP8")}
     CASES |= {
         "fp16": (compressed("W4A16", dtype=torch.float16), SIZES),
         "fp16 asymmetric": (compressed("W4A16_ASYM", dtype=torch.float16), SIZES),
