@@ -4,6 +4,7 @@ import json
 import logging
 import shutil
 from functools import partial
+from pathlib import Path
 
 import pytest
 import torch
@@ -137,6 +138,15 @@ def test_other_quantizations_are_refused_from_the_config_alone(tmp_path, config,
     edit_json(tmp_path / "config.json", quantization_config=config)
     with pytest.raises(UserError, match=f"{named}.*Give the unquantized model.*quantize=nf4"):
         make_engine(tmp_path)
+
+
+def test_merging_into_another_quantization_is_refused_from_the_config_alone(model, command, tmp_path):
+    make_engine(model("llama")).export(tmp_path / "trained")
+    adapter = shutil.copytree(tmp_path / "trained", tmp_path / "adapter", ignore=shutil.ignore_patterns("graftwork_*"))
+    edit_tensors(adapter / "adapter_model.safetensors", dict)  # without its base's fingerprint, as PEFT writes it
+    edit_json(Path(shutil.copy(model("llama") / "config.json", tmp_path)), quantization_config={"quant_method": "gptq"})
+    error = command("adapter merge", {"model": tmp_path, "adapter": adapter, "output": tmp_path / "out"}, expect=2).err
+    assert "gptq" in error and "unquantized" in error
 
 
 def test_gguf_and_modelopt_are_refused(tmp_path):

@@ -61,6 +61,10 @@ class HfCheckpoint:
         """That of the model, for the names that this checkpoint uses."""
         return self._schema.for_checkpoint({name: stored.shape for name, stored in self.tensors.items()})
 
+    @property
+    def is_downloaded(self) -> bool:
+        return all((self.folder / name).exists() for name in self._shards)
+
     def dequantized(self) -> Self:
         """A view of this checkpoint in which each pair of codes and scales reads as one floating-point weight."""
         if not self._schema.quantization_config and (self.folder / "hf_quant_config.json").exists():

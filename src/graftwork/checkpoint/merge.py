@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
+from pydantic import TypeAdapter, ValidationError
 from torch import Tensor
 
 from graftwork.checkpoint.hf_checkpoint import HfCheckpoint, write_index
@@ -17,13 +18,14 @@ from graftwork.checkpoint.lora_transforms import expand_shared, group_by_weight,
 from graftwork.checkpoint.quantized import StoredQuantized, codec_of, stored_parts
 from graftwork.checkpoint.tensor_files import FLOAT_DTYPES, write_tensors
 from graftwork.checkpoint.weight_mapping import MatrixLocation, locate_row_blocks
+from graftwork.config.parse import describe_error
 from graftwork.config.settings import Quantize
 from graftwork.errors import UserError
 from graftwork.kernels.quantization import QuantCodec
 from graftwork.layers.base import WeightFormat
 from graftwork.lora.projections import ProjectionInfo
 from graftwork.lora.weights import AdapterWeights, LoraTarget, LoraWeights
-from graftwork.models.quantization import WeightRole, choose_weight_format
+from graftwork.models.quantization import QuantizationConfig, WeightRole, choose_weight_format
 from graftwork.models.schema import ModelSchema
 
 log = logging.getLogger(__name__)
@@ -50,6 +52,7 @@ def merge_adapter(
     If the adapter touches a quantized weight, all are dequantized: an update is smaller than a quantization step.
     If `quantize` was applied in training, the base is rounded in the same way first, to give the trained model.
     """
+    _refuse_unread_format(base, schema, adapter)
     if is_dequantized := _touches_quantized(base, schema, adapter, quantize):
         log.warning("Quantized weights cannot hold the update, so all are written dequantized.")
         base = base.dequantized()
@@ -89,6 +92,22 @@ def merge_adapter(
     base.copy_auxiliary_files(folder)
     if squared_norms[0] and (lost := math.sqrt(squared_norms[1] / squared_norms[0])) > _MAX_ROUNDING_ERROR:
         log.warning("Rounding to the weights' dtype changed the update by %.0f%%. dtype=float32 keeps it.", 100 * lost)
+
+
+def _refuse_unread_format(base: HfCheckpoint, schema: ModelSchema, adapter: AdapterWeights) -> None:
+    """Such a checkpoint can take only updates of weights that it left unquantized. None is downloaded to find out."""
+    if not schema.quantization_config or schema.quantization:
+        return
+
+    def is_unquantized(name: str) -> bool:
+        found = base.find(name, schema.projections[name].is_stacked) if base.is_downloaded else None
+        return found is not None and base.tensors[found.tensors[0].format(expert=0)].dtype_name in FLOAT_DTYPES
+
+    if not all(is_unquantized(name) for name in group_by_weight(adapter) if name.startswith(schema.layer_prefix)):
+        try:
+            TypeAdapter(QuantizationConfig).validate_python(schema.quantization_config)
+        except ValidationError as error:
+            raise UserError(f"{schema.path}: {describe_error(error)}") from None
 
 
 def _touches_quantized(base: HfCheckpoint, schema: ModelSchema, adapter: AdapterWeights, quantize: Quantize) -> bool:
