@@ -38,6 +38,7 @@ class MicroBatch:
     weights: Tensor  # [scored]
     units: tuple[int, ...]  # indices into the batch, in the order of `outputs`
     counts: tuple[int, ...]  # the number of scored targets of each unit
+    size: int  # the tokens that the model computes, with any padding
     copies: Tensor | None = None  # if `outputs` and `targets` were deduplicated: their row for each scored target
 
 
@@ -85,6 +86,7 @@ class Packer:
     # Filler tokens keep two adapters out of one block of this many tokens. FlexAttention multiplies whole blocks, so a
     # diverged adapter's NaN would reach the other's rows even at a weight of 0.
     adapter_block: int = 1
+    pads_rows: bool = False  # as in `ModelSpec`. The tokens are flat all the same, but the budget counts the padding
 
     def pack(
         self, units: Sequence[LossUnit], replica: int = 0, replicas: int = 1, at_least: int = 1
@@ -101,6 +103,10 @@ class Packer:
             budget = min(budget, -(-total // at_least))
         # Explicit targets are also scored along the prompt, which the samples of a group have in common.
         has_repeats = all(example.targets is not None for unit in units for example in examples_of(unit))
+        if self.pads_rows:
+            groups = _by_length({index: scored[index] for index in order}, budget)
+            yield from (self._assemble(group, has_repeats) for group in groups)
+            return
         taken: dict[int, list[_ScoredSequence]] = {}
         used, previous = 0, None
         for index in order:
@@ -156,7 +162,9 @@ class Packer:
 
     def _common_prefix(self, first: _ScoredSequence | None, second: _ScoredSequence) -> int:
         """Equal tokens can be shared only if they also use the same adapter and the same experts."""
-        if first is None or not self.share_prefixes or first.adapter_index != second.adapter_index or second.is_filler:
+        if first is None or not self.share_prefixes or self.pads_rows:
+            return 0
+        if first.adapter_index != second.adapter_index or second.is_filler:
             return 0
         first_routes, second_routes = first.replay.routes, second.replay.routes
         if (first_routes is None) != (second_routes is None):
@@ -189,7 +197,8 @@ class Packer:
                     routes = np.full((size, *recorded.shape[1:]), -1, np.int16)
                 routes[indices] = recorded[: len(indices)]
 
-        lora = LoraContext.of(self.adapters, lambda: self._concat([adapter_indices]))
+        adapters = [self.adapters[ordered[0].adapter_index]] if self.pads_rows else self.adapters
+        lora = LoraContext.of(adapters, lambda: self._concat([adapter_indices]))
         if self.dropout_key is not None:
             assert not lora.mapping, "a batch that mixes adapters has no dropout"
             lora = lora.with_row_data(self._concat([dropout_keys]))
@@ -204,6 +213,7 @@ class Packer:
             weights=self._concat(sequence.weights for sequence in sequences),
             units=tuple(units),
             counts=tuple(sum(len(sequence.positions) for sequence in unit) for unit in units.values()),
+            size=len(segments) * max(segment.length for segment in segments) if self.pads_rows else size,
             copies=copies,
         )
 
@@ -243,6 +253,24 @@ class Packer:
 
     def _concat(self, arrays: Iterable[NDArray]) -> Tensor:
         return torch.from_numpy(np.concatenate(list(arrays))).to(self.device, non_blocking=True)
+
+
+def _by_length(units: dict[int, list[_ScoredSequence]], budget: int) -> Iterator[dict[int, list[_ScoredSequence]]]:
+    """Groups units of one adapter and of similar length, each group within the budget once its rows are padded."""
+
+    def adapter_and_length(index: int) -> tuple[int, int]:
+        return units[index][0].adapter_index, max(len(sequence.inputs) for sequence in units[index])
+
+    for _, indices in groupby(sorted(units, key=adapter_and_length), lambda index: units[index][0].adapter_index):
+        group: dict[int, list[_ScoredSequence]] = {}
+        rows = 0
+        for index in indices:
+            if group and (rows + len(units[index])) * adapter_and_length(index)[1] > budget:
+                yield group
+                group, rows = {}, 0
+            group[index] = units[index]
+            rows += len(units[index])
+        yield group
 
 
 def prefix_tree(lengths: Sequence[int], shared: Sequence[int]) -> tuple[tuple[Segment, ...], list[NDArray[np.int64]]]:

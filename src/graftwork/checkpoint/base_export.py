@@ -14,17 +14,17 @@ import torch
 from torch import Tensor
 
 from graftwork.checkpoint.hf_checkpoint import SINGLE_FILE, write_index
-from graftwork.checkpoint.tensor_files import DTYPES, write_tensors
+from graftwork.checkpoint.tensor_files import DTYPES, FLOAT_DTYPES, write_tensors
 from graftwork.checkpoint.weight_mapping import ParameterSlice, WeightMapping
 from graftwork.distributed.sharding import Box, ShardedStateDict
 from graftwork.files import explain_write_errors, fsync
-from graftwork.models.decoder import Decoder
+from graftwork.models.backends import AnyModel
 
 SHARD_BYTES = 2**31  # the size limit of an output file, and so the extra memory that writing takes
 
 
 class BaseWeightsWriter:
-    def __init__(self, mapping: WeightMapping, decoder: Decoder, weights: ShardedStateDict) -> None:
+    def __init__(self, mapping: WeightMapping, decoder: AnyModel, weights: ShardedStateDict) -> None:
         self._mapping, self._weights, self._shapes = mapping, weights, weights.shapes
         self._compute_dtype, self._storage_kinds = decoder.runtime.dtype, decoder.base_storage_kinds()
         self._nbytes = {
@@ -95,6 +95,8 @@ class BaseWeightsWriter:
 
     def _dtype(self, name: str) -> torch.dtype:
         """A tensor is written in the compute dtype, unless both the source and the decoder keep it in fp32."""
+        if self._mapping.stored[name].dtype_name not in FLOAT_DTYPES:  # a table of indices
+            return DTYPES[self._mapping.stored[name].dtype_name]
         is_kept_fp32 = self._storage_kinds[self._mapping.by_tensor[name][0].parameter] != "compute"
         return torch.float32 if is_kept_fp32 and self._mapping.stored[name].dtype_name == "F32" else self._compute_dtype
 

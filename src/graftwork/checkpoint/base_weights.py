@@ -20,7 +20,7 @@ from graftwork.distributed.sharding import ShardedStateDict
 from graftwork.errors import UserError
 from graftwork.kernels.quantization import QuantCodec
 from graftwork.layers.base import QuantizableModule, WeightFormat
-from graftwork.models.decoder import Decoder
+from graftwork.models.backends import AnyModel
 from graftwork.models.schema import ModelSchema
 from graftwork.models.source import ModelSource
 
@@ -37,7 +37,7 @@ class QuantState(NamedTuple):
 class BaseWeights:
     """Constructing one reads only the shards' headers, and checks them against the unsharded `decoder`."""
 
-    def __init__(self, source: ModelSource, schema: ModelSchema, decoder: Decoder) -> None:
+    def __init__(self, source: ModelSource, schema: ModelSchema, decoder: AnyModel) -> None:
         self._source, self._decoder = source, decoder
         self._checkpoint = HfCheckpoint(source.name, schema, on_all_ranks=True).dequantized()
         self._mapping = WeightMapping(source.name, self._checkpoint.tensors, self._checkpoint.schema, decoder)

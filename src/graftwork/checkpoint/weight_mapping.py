@@ -24,7 +24,7 @@ from graftwork.errors import UserError
 from graftwork.layers.base import WeightFormat
 from graftwork.layers.linear import GroupedLinear
 from graftwork.layers.moe import UP_PROJ
-from graftwork.models.decoder import Decoder
+from graftwork.models.backends import AnyModel
 from graftwork.models.schema import ModelSchema
 from graftwork.models.tensor_names import CheckpointTensors
 
@@ -118,7 +118,7 @@ class ParameterSlice:
 
 
 class WeightMapping:
-    def __init__(self, model: str, tensors: Mapping[str, StoredWeight], schema: ModelSchema, decoder: Decoder) -> None:
+    def __init__(self, model: str, tensors: Mapping[str, StoredWeight], schema: ModelSchema, decoder: AnyModel) -> None:
         """`decoder` must be the unsharded model. Only its parameters' names and shapes are used."""
         self._model, self._schema, self.tied_names = model, schema, decoder.tied_names()
         self._stacked = {name for name, module in decoder.projections().items() if isinstance(module, GroupedLinear)}
@@ -128,6 +128,7 @@ class WeightMapping:
         self.skipped_parts = Counter(filter(None, parts.values()))
         self.stored = {name: tensors[name] for name, part in parts.items() if not (part or name.endswith(_INV_FREQ))}
         self._shapes = {name: tuple(parameter.shape) for name, parameter in decoder.base_parameters().items()}
+        self._integers = {name for name, weight in decoder.base_parameters().items() if not weight.is_floating_point()}
         self._by_parameter = {name: self._find_slices(name, shape) for name, shape in self._shapes.items()}
         self.by_tensor: dict[str, list[ParameterSlice]] = {}
         for piece in chain.from_iterable(self._by_parameter.values()):
@@ -168,13 +169,13 @@ class WeightMapping:
         """Returns the tensor in its expected shape. A vector may be stored with axes of size 1, or zero-padded."""
         if name not in self.by_tensor:
             raise UserError(f"{stored.path} holds {name}, which the model in config.json does not have.")
-        if stored.dtype_name not in FLOAT_DTYPES:
+        if stored.dtype_name not in FLOAT_DTYPES and self.by_tensor[name][0].parameter not in self._integers:
             raise UserError(f"{stored.path}: {name} is {stored.dtype_name}, a quantized format that is not supported.")
         expected = self.by_tensor[name][0].tensor_shape
         if stored.shape == expected:
             return stored
         length = math.prod(stored.shape)
-        if isinstance(stored, StoredTensor) and len(expected) == 1 and length in stored.shape:
+        if isinstance(stored, StoredTensor) and len(expected) == 1 and length in (*stored.shape, 1):
             multiple = self._schema.names.padded.get(name.rpartition(".")[2], 1)
             if length in (expected[0], math.ceil(expected[0] / multiple) * multiple):
                 return stored._replace(shape=expected)

@@ -80,7 +80,8 @@ class BatchRunner:
             adapter.refresh_copies()
         lora_ids = tuple(adapter.lora_id for adapter in adapters)
         runtime = self._config.runtime
-        block = BLOCK if runtime.compiled and not self._on_cpu else 1
+        options["pads_rows"] = self._config.decoder.spec.pads_rows
+        block = BLOCK if runtime.compiled and not self._on_cpu and not options["pads_rows"] else 1
         packer = Packer(self._config.micro_batch_tokens, runtime.device, lora_ids, adapter_block=block, **options)
         return passes.micro_batches(adapters[0].model.decoder, packer, units, at_least)
 
@@ -90,7 +91,7 @@ class BatchRunner:
         model, sizer, aux_coef = adapters[0].model, self._sizer, self._config.settings.moe.aux_loss_coef
         mesh = self._mesh
         try:
-            longest = mesh.dp.all_reduce_max(max(len(batch.tokens) for batch in batches))
+            longest = mesh.dp.all_reduce_max(max(batch.size for batch in batches))
             sizer.check_micro_batch(longest)
             mode = sizer.recompute(longest)
             if (idle := self._samplers.idle_bytes) and not sizer.fits(longest, mode, beside=idle):
@@ -125,7 +126,7 @@ class BatchRunner:
             except torch.OutOfMemoryError as error:
                 if world.size > 1 and not isinstance(error, passes.SharedOutOfMemoryError):
                     raise  # the other ranks are waiting in a collective of the pass
-                sizes = [(len(batch.tokens), len(batch.units) > 1) for batch in batches]
+                sizes = [(batch.size, len(batch.units) > 1) for batch in batches]
                 shared = world.all_gather_object((max(sizes), bool(self._samplers.idle_bytes)))
                 (tokens, can_split), _ = max(shared)
                 if any(has_idle for _, has_idle in shared):

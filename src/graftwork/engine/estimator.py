@@ -96,8 +96,7 @@ class Estimator:
         """A rank's base weights under LoRA, in a layout of one stage."""
         model, no_adapters = self.model, nn.Identity()
         built = {i: self._parameter_bytes(parameter_infos(layer), no_adapters) for i, layer in model.layers.items()}
-        outside = {info.parameter: info for info in parameter_infos(model.decoder) if ".layers." not in info.name}
-        parts = [self._parameter_bytes(outside.values(), no_adapters), *(built[i] for i in model.representatives)]
+        parts = [self._parameter_bytes(self._outside_infos, no_adapters), *(built[i] for i in model.representatives)]
         return sum(part.weights for part in parts)
 
     def stages(
@@ -108,7 +107,7 @@ class Estimator:
         With `is_layerwise`, what a layer saves counts only while it runs, since the caller puts its input away.
         """
         model = self.model
-        costs = without_recompute = [PassCost()] * (len(self.spec.layers) + 2)
+        costs = without_recompute = [PassCost()] * (self.spec.num_layers + 2)
         if measure:
             sizes = work.micro_batch_tokens, work.sequence_tokens
             costs = without_recompute = model.measure(*sizes, recompute)
@@ -194,19 +193,26 @@ class Estimator:
 
     def _boundary_bytes(self, work: Workload, layers: range) -> int:
         """A micro-batch's hidden states as they enter the stage and as they leave it."""
-        edges = (edge for edge in (layers.start, layers.stop) if 0 < edge < len(self.spec.layers))
+        edges = (edge for edge in (layers.start, layers.stop) if 0 < edge < self.spec.num_layers)
         width = sum(self.spec.stage_input_width(edge) for edge in edges)
         return work.micro_batch_tokens * width * self.model.runtime.dtype.itemsize
 
+    @cached_property
+    def _outside_infos(self) -> list[ParameterInfo]:
+        """The parameters outside the layers. A tied head is listed only as the embedding."""
+        in_layers = {parameter for layer in self.model.layers.values() for parameter in layer.parameters()}
+        infos = reversed(list(parameter_infos(self.model.decoder)))
+        return list({info.parameter: info for info in infos if info.parameter not in in_layers}.values())
+
     def _outside_layers(self, is_first: bool, is_last: bool) -> _ParameterBytes:
-        decoder, is_tied = self.model.decoder, self.spec.tie_word_embeddings
+        decoder, is_tied = self.model.decoder, self.model.config.schema.is_tied
 
         def is_on_stage(name: str) -> bool:
             if "embed_tokens" in name:
                 return is_first or (is_last and is_tied)
-            return is_last and ".layers." not in name and not (is_tied and name.startswith("lm_head"))
+            return is_last
 
-        base = (info for info in parameter_infos(decoder) if is_on_stage(info.name))
+        base = (info for info in self._outside_infos if is_on_stage(info.name))
         return self._parameter_bytes(base, decoder.lm_head if is_last else nn.Identity())
 
     def _parameter_bytes(self, base: Iterable[ParameterInfo], lora_root: nn.Module) -> _ParameterBytes:

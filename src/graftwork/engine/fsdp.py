@@ -16,16 +16,16 @@ from graftwork.distributed.sharding import ShardedTensor, ShardSpec
 from graftwork.errors import UserError
 from graftwork.layers.base import StorageKind, parameter_infos
 from graftwork.layers.moe import Experts
-from graftwork.models.decoder import Decoder
+from graftwork.models.backends import AnyModel
 
 
 def is_fsdp_sharded(shard: ShardSpec, storage: StorageKind) -> bool:
-    """False for weights that no other replica stores, and for small fp32 ones that the all-gather would round."""
-    return shard.dp_group.size > 1 and storage not in ("fp32", "fp32_frozen")
+    """False for weights that no other replica stores, and for small ones that the all-gather's cast would round."""
+    return shard.dp_group.size > 1 and storage not in ("fp32", "fp32_frozen", torch.int32, torch.int64, torch.bool)
 
 
 class Fsdp:
-    def __init__(self, decoder: Decoder, reshard_after_forward: bool, tunes_base: bool) -> None:
+    def __init__(self, decoder: AnyModel, reshard_after_forward: bool, tunes_base: bool) -> None:
         self._param_dtype = decoder.runtime.dtype if tunes_base else None  # frozen weights are gathered as stored
         self._decoder, self._reshard = decoder, reshard_after_forward
         self._units: dict[Any, bool] = {}  # FSDP module -> its reshard_after_forward

@@ -45,7 +45,8 @@ def _all_reduce_grads(parameters: list[ShardedTensor], group_of: Callable[[Shard
     by_group: dict[tuple[RankGroup, torch.device], list[Tensor]] = {}
     for tensor, shard in parameters:
         if group_of(shard).size > 1:
-            assert tensor.grad is not None, "every rank runs the same graph"
+            if tensor.grad is None:  # a wrapped model may not have called its module, as for an expert without tokens
+                tensor.grad = torch.zeros_like(tensor)
             by_group.setdefault((group_of(shard), tensor.device), []).append(tensor.grad)
     for (group, _), gradients in by_group.items():
         for bucket in _buckets(gradients):

@@ -12,6 +12,7 @@ from graftwork.distributed.mesh import Mesh, ParallelDims, build_mesh
 from graftwork.engine.model_config import ModelConfig
 from graftwork.errors import UserError
 from graftwork.kernels.runtime import choose_runtime
+from graftwork.models.backends import check_wrapped_settings
 from graftwork.models.partition import check_parallel_dims
 from graftwork.models.source import ModelSource
 
@@ -32,7 +33,10 @@ def launch(function: Callable[[Settings], Result], settings: Settings) -> Result
 def check_before_launch(settings: Settings, samples: bool) -> None:
     """Finds a bad parallel layout or device in this one process, before any rank is started."""
     join_started_ranks(settings)
-    spec, dims = ModelSource.open(settings).family.decoder_spec(), ParallelDims.from_settings(settings.parallel)
+    source, dims = ModelSource.open(settings), ParallelDims.from_settings(settings.parallel)
+    spec = source.family.decoder_spec()
+    if source.is_wrapped:
+        check_wrapped_settings(settings, source.family.model_type)
     check_parallel_dims(spec, dims, parallel_state.launched_world_size(), samples)
     choose_runtime(settings)
 

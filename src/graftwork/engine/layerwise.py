@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from graftwork.batch.packing import MicroBatch
 from graftwork.layers.moe import RoutingInfo
-from graftwork.models.protocol import CausalLM, LayerState
+from graftwork.models.protocol import LayerState, LayerwiseLM
 from graftwork.offload.expert_blocks import Sweep
 from graftwork.offload.parking import Parked, Parking
 from graftwork.offload.streamer import WeightStreamer
@@ -25,7 +25,7 @@ _ParkedState = list[Parked]
 _ParkedGradients = list[Parked | None]  # for each tensor of a state
 
 
-def run_layerwise(model: CausalLM, streamer: WeightStreamer, batches: Sequence[MicroBatch], finish: Finish) -> None:
+def run_layerwise(model: LayerwiseLM, streamer: WeightStreamer, batches: Sequence[MicroBatch], finish: Finish) -> None:
     """Runs the backward pass too, if gradients are enabled."""
     with closing(Parking(streamer.plan, model.runtime.device)) as parking:
         _LayerwisePass(model, streamer, batches, parking).run(finish)
@@ -33,7 +33,7 @@ def run_layerwise(model: CausalLM, streamer: WeightStreamer, batches: Sequence[M
 
 class _LayerwisePass:
     def __init__(
-        self, model: CausalLM, streamer: WeightStreamer, batches: Sequence[MicroBatch], parking: Parking
+        self, model: LayerwiseLM, streamer: WeightStreamer, batches: Sequence[MicroBatch], parking: Parking
     ) -> None:
         self._model, self._streamer, self._batches, self._parking = model, streamer, batches, parking
         self._trains = torch.is_grad_enabled()

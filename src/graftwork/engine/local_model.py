@@ -4,7 +4,7 @@ import weakref
 from collections.abc import Callable, Hashable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
-from typing import Self
+from typing import Self, cast
 
 import torch
 from torch import nn
@@ -15,9 +15,10 @@ from graftwork.distributed.sharding import ShardedStateDict, ShardedTensor
 from graftwork.engine.adapter_config import AdapterConfig
 from graftwork.engine.fsdp import Fsdp
 from graftwork.engine.model_config import ModelConfig
-from graftwork.layers.base import WeightFormat, parameter_infos, storage_dtype
+from graftwork.layers.base import WeightFormat, is_trainable, parameter_infos, storage_dtype
 from graftwork.layers.joined import join_weights
 from graftwork.lora.weights import LoraTarget
+from graftwork.models.backends import build_model
 from graftwork.models.decoder import Decoder
 from graftwork.offload.streamer import WeightStreamer
 
@@ -30,11 +31,11 @@ class LocalModel:
     ) -> None:
         """`stored_format` gives the format of a module's weight in the checkpoint."""
         parallel, runtime = config.settings.parallel, config.runtime
-        self.decoder = decoder = Decoder(config.decoder.spec, runtime, mesh)
+        self.decoder = decoder = build_model(config.decoder.spec, runtime, mesh)
         decoder.set_weight_formats(config.quantize, stored_format)
         unallocated = set(decoder.parameters())
         self._fsdp = Fsdp(decoder, parallel.reshard_after_forward, tunes_base) if parallel.fsdp else None
-        self.streamer = WeightStreamer(decoder, config.offload) if config.offload else None
+        self.streamer = WeightStreamer(cast(Decoder, decoder), config.offload) if config.offload else None
         self._offloaded = self.streamer.modules if self.streamer else {}
         offloaded = {parameter for module in self._offloaded.values() for parameter in module.stored_parameters}
         # Layer by layer, so that FSDP shards each before the next is allocated.
@@ -48,7 +49,7 @@ class LocalModel:
                     else:
                         empty = torch.empty_like(parameter, dtype=dtype, device=runtime.device)
                     # Swapping in place keeps a tied head tied.
-                    torch.utils.swap_tensors(parameter, nn.Parameter(empty, tunes_base and storage != "fp32_frozen"))
+                    torch.utils.swap_tensors(parameter, nn.Parameter(empty, tunes_base and is_trainable(storage)))
             for owner in module.modules():
                 for name, buffer in owner.named_buffers(recurse=False):
                     setattr(owner, name, buffer.to(runtime.device))

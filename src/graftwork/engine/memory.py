@@ -27,12 +27,14 @@ from graftwork.engine.fsdp import is_fsdp_sharded
 from graftwork.engine.meta_device import DeviceEmulation, run_cached
 from graftwork.engine.model_config import ModelConfig
 from graftwork.kernels.runtime import Runtime
-from graftwork.layers.base import parameter_infos, storage_dtype
+from graftwork.layers.base import is_trainable, parameter_infos, storage_dtype
 from graftwork.layers.joined import join_weights
 from graftwork.layers.moe import Moe
 from graftwork.lora.projections import split_layer_index
 from graftwork.lora.weights import LoraWeights
-from graftwork.models.decoder import Decoder
+from graftwork.models.backends import AnyModel, build_model
+from graftwork.models.spec import DecoderSpec
+from graftwork.models.wrapped.model import WrappedModel
 
 _META = torch.device("meta")
 
@@ -68,7 +70,9 @@ class MetaModel:
         Of layers with the same spec and LoRA targets, the second stands for the rest, because the first also pays
         for what they share, such as attention masks. The last layer skips unscored tokens, and stands for itself.
         """
-        layers, targets = self.config.decoder.spec.layers, defaultdict(list)
+        if not isinstance(spec := self.config.decoder.spec, DecoderSpec):  # its layers cannot be built apart
+            return list(range(spec.num_layers))
+        layers, targets = spec.layers, defaultdict(list)
         for target, lora_spec in self.config.adapter.specs.items():
             index, name = split_layer_index(target.projection)
             targets[index].append((name, target.part, lora_spec))
@@ -84,26 +88,31 @@ class MetaModel:
     @cached_property
     def layers(self) -> dict[int, nn.Module]:
         """The layers that are built, by their index in the whole model."""
-        return dict(zip(sorted(set(self.representatives)), self.decoder.model.layers.values(), strict=True))
+        return dict(zip(sorted(set(self.representatives)), self.decoder.layers, strict=True))
 
     @cached_property
-    def decoder(self) -> Decoder:
+    def decoder(self) -> AnyModel:
         """The embedding, the representative layers and the head, in one pipeline stage."""
         config, runtime, built = self.config, self.runtime, sorted(set(self.representatives))
         spec = config.decoder.spec
-        decoder = Decoder(replace(spec, layers=tuple(spec.layers[i] for i in built)), runtime, Mesh.fake(self.dims))
+        if isinstance(spec, DecoderSpec):
+            spec = replace(spec, layers=tuple(spec.layers[index] for index in built))
+        decoder = build_model(spec, runtime, Mesh.fake(self.dims))
         decoder.set_weight_formats(config.quantize, config.expected_format)
         for _, parameter, shard, storage in parameter_infos(decoder):
             is_gathered = self.fsdp and is_fsdp_sharded(shard, storage)  # FSDP gathers in the compute dtype
-            parameter.requires_grad_(config.tunes_base and storage != "fp32_frozen")
+            parameter.requires_grad_(config.tunes_base and is_trainable(storage))
             parameter.data = parameter.to(storage_dtype(storage, runtime.dtype, config.tunes_base and not is_gathered))
         if not self.fsdp:
             join_weights(decoder, runtime.dtype)
+        projections, prefix = decoder.projections(), config.schema.layer_prefix
         for target, lora_spec in config.adapter.specs.items():
             index, name = split_layer_index(target.projection)
             if index is None or index in built:
-                owner = decoder.lm_head if index is None else decoder.model.layers[str(built.index(index))]
-                projection: Any = owner if index is None else owner.get_submodule(name)
+                is_renumbered = index is not None and built.index(index) != index
+                projection = projections[
+                    f"{prefix}{built.index(index or 0)}.{name}" if is_renumbered else target.projection
+                ]
                 shards = projection.lora_shards(target.part, lora_spec.rank, lora_spec.is_shared)
                 a, b = (torch.empty(shard.region.shape, device=_META) for shard in shards)
                 dropout = config.adapter.settings.lora.dropout
@@ -127,7 +136,10 @@ class MetaModel:
         for parameter in trained:  # as an earlier micro-batch leaves them
             parameter.grad = torch.empty_like(parameter)
 
-        modules = [decoder.model.embed_tokens, *self.layers.values()]
+        modules = [
+            decoder.embedding if isinstance(decoder, WrappedModel) else decoder.model.embed_tokens,
+            *self.layers.values(),
+        ]
         weights = [*decoder.parameters(), *decoder.lora_copy_tensors(), *(weight.grad for weight in trained)]
         reads_routes = self.runtime.device.type == "cpu" or self.runtime.experts != "torch_mm"
         tracker = _MemoryTracker(len(modules) + 1, weights, real_indices=reads_routes)

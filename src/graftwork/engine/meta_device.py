@@ -52,6 +52,8 @@ def _run_on_meta(func: Any, args: Any, kwargs: dict[str, Any], real_indices: boo
         return args[0] if args[0].is_meta else args[0].zero_()  # an unknown index must still be in range
     if any(on_meta) and not all(on_meta):
         args, kwargs = tree_map_only(Tensor, lambda tensor: tensor.to(_META), (args, kwargs))
+    if func is aten._local_scalar_dense.default and args[0].is_meta:  # transformers' code asks if it may skip a mask
+        return args[0].new_zeros((), device="cpu").item()
     if func is aten._grouped_mm.default:  # its meta kernel takes bf16 alone
         left, right, offsets = args[:3]
         return left.new_empty(*(offsets.shape if right.ndim == 2 else ()), len(left), right.shape[-1])
@@ -76,7 +78,8 @@ class DeviceEmulation(TorchFunctionMode):
             self._on_collective("all_to_all", args[1].nbytes)
             return args[0].copy_(args[1])
         if func is F.scaled_dot_product_attention:  # every device's fused kernel saves the same tensors
-            q, k, v, mask = args
+            q, k, v, mask = (*args, (kwargs or {}).get("attn_mask"))[:4]
+            mask = mask if mask is None or mask.is_floating_point() else mask.to(q.dtype)
             return aten._scaled_dot_product_flash_attention_for_cpu(q, k, v, attn_mask=mask)[0]
         if func == Tensor.is_cuda.__get__:  # type: ignore[attr-defined]
             return self._is_cuda

@@ -19,11 +19,12 @@ from graftwork.distributed.mesh import ParallelDims
 from graftwork.engine.adapter_config import AdapterConfig
 from graftwork.errors import UserError
 from graftwork.kernels.runtime import Runtime, choose_runtime
-from graftwork.layers.base import WeightFormat
-from graftwork.models.decoder import Decoder
+from graftwork.layers.base import WeightFormat, is_trainable
+from graftwork.models.backends import build_model, check_wrapped_settings, describe_wrapping
 from graftwork.models.partition import check_parallel_dims
 from graftwork.models.source import ModelSource
 from graftwork.models.spec import DecoderSpec
+from graftwork.models.wrapped.spec import WrappedSpec
 from graftwork.offload.plan import OffloadPlan
 from graftwork.sampling.kv_cache import PAGE_SIZE, CacheCapacity, pages_for
 
@@ -53,11 +54,14 @@ class ModelConfig:
         self.source = ModelSource.open(settings)
         self.parallel_dims = ParallelDims.from_settings(settings.parallel)
         spec = spec or self.source.family.decoder_spec()
+        if isinstance(spec, WrappedSpec):
+            check_wrapped_settings(settings, self.source.family.model_type)
+            log.info("%s", describe_wrapping(spec, self.source.family.model_type))
         check_parallel_dims(spec, self.parallel_dims, parallel_state.launched_world_size(), samples=settings.is_rl)
         self.schema = self.source.schema
         self.adapter = AdapterConfig.from_settings(settings, self.schema, trainable)  # the engine's default adapter
         self.runtime = runtime or choose_runtime(self.adapter.settings)  # a warm start's dropout rules out HybridEP
-        self.decoder = Decoder(spec, self.runtime)  # unsharded, and on the meta device
+        self.decoder = build_model(spec, self.runtime)  # unsharded, and on the meta device
         if trainable:
             self._check_trainable()
         # Where the settings leave these two open, `Sizer` replaces them by what suits the memory.
@@ -112,7 +116,7 @@ class ModelConfig:
             return self.adapter.num_parameters
         kinds = self.decoder.base_storage_kinds()
         return sum(
-            weight.numel() for name, weight in self.decoder.base_parameters().items() if kinds[name] != "fp32_frozen"
+            weight.numel() for name, weight in self.decoder.base_parameters().items() if is_trainable(kinds[name])
         )
 
     @property
@@ -122,7 +126,11 @@ class ModelConfig:
     def expected_format(self, module: str) -> WeightFormat | None:
         """The format that config.json implies for a module's weight. Loading goes by the stored tensors instead."""
         quantization, config = self.source.family.quantization_config, self.source.config
-        codec = quantization.expected_format(module) if quantization and ".layers." in module else None
+        codec = (
+            quantization.expected_format(module)
+            if quantization and module.startswith(self.schema.layer_prefix)
+            else None
+        )
         sections = config, config.get("text_config") or {}
         dtypes = (section.get(key) for section in sections for key in ("dtype", "torch_dtype"))
         return codec or ("bfloat16" if next(filter(None, dtypes), None) == "bfloat16" else None)
@@ -162,7 +170,9 @@ class ModelConfig:
 
     def token_costs(self, examples: Sequence[Example]) -> list[TokenCost]:
         """The tokens that each example would add to a micro-batch, if they were packed in this order."""
-        return Packer(self.micro_batch_tokens, self.runtime.device).costs(examples)
+        return Packer(self.micro_batch_tokens, self.runtime.device, pads_rows=self.decoder.spec.pads_rows).costs(
+            examples
+        )
 
     def cache_room(self, prompt_tokens: int) -> int:
         """The longest completion that fits in the KV cache beside a prompt. Its last token takes no slot."""
@@ -203,7 +213,7 @@ class ModelConfig:
         if dropout := self.source.family.attention_dropout:
             raise UserError(
                 f"{self.source.folder / 'config.json'}: attention_dropout={dropout} is not supported in training. "
-                "Set it to 0 in a copy of the model's folder."
+                "Set it to 0 in a copy of the model's folder, or set backend=transformers to train without it."
             )
         if self.decoder.spec.moe is None and (given := self.settings.moe.model_dump(exclude_defaults=True)):
             raise UserError(f"moe.{next(iter(given))} is for routed experts, and this model has none. Remove it.")

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import reduce
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -17,7 +18,7 @@ from graftwork.engine.losses import CustomLoss
 from graftwork.engine.pipeline import StageOutput, run_forward, run_forward_and_backward
 from graftwork.errors import NotFiniteError
 from graftwork.layers.moe import RoutingInfo
-from graftwork.models.protocol import CausalLM
+from graftwork.models.protocol import CausalLM, LayerwiseLM
 from graftwork.offload.streamer import WeightStreamer
 
 ExpertLoad = dict[int, Tensor]  # MoE layer -> [experts] the number of tokens that each expert computed
@@ -64,7 +65,7 @@ def score(model: CausalLM, batches: Sequence[MicroBatch], streamer: WeightStream
         return output
 
     if streamer:
-        run_layerwise(model, streamer, batches, record)
+        run_layerwise(cast(LayerwiseLM, model), streamer, batches, record)
     else:
         run_forward(model, [len(batch.tokens) for batch in batches], step)
     return model.mesh.all_gather_dict(dict(zip(scores, _to_host(list(scores.values())), strict=True)))
@@ -101,7 +102,7 @@ def forward_backward(
 
     def step(number: int, previous_stage: StageOutput | None) -> StageOutput:
         batch, (hidden, earlier_loss) = batches[number], previous_stage or (None, None)
-        output, routings = _forward(model, batch, hidden, recompute(len(batch.tokens)), bool(aux_coef))
+        output, routings = _forward(model, batch, hidden, recompute(batch.size), bool(aux_coef))
         return StageOutput(output, loss_so_far(number, output, routings, earlier_loss))
 
     def loss_so_far(
@@ -128,7 +129,7 @@ def forward_backward(
 
     try:
         if streamer:
-            run_layerwise(model, streamer, batches, loss_so_far)
+            run_layerwise(cast(LayerwiseLM, model), streamer, batches, loss_so_far)
         else:
             run_forward_and_backward(model, [len(batch.tokens) for batch in batches], step)
     except torch.OutOfMemoryError as error:

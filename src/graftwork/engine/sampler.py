@@ -103,9 +103,10 @@ class Sampler:
 
     def _reset(self) -> None:
         config = self._config
-        moves_weights = config.settings.parallel.fsdp or bool(config.offload)
+        # FSDP and offloading move the weights between steps, and transformers' code may wait for the device.
+        allows_graphs = not (config.settings.parallel.fsdp or config.offload or config.source.is_wrapped)
         limits = config.settings.sampling.model_copy(update={"cache_gib": config.cache_gib})
-        self.scheduler = Scheduler(self._model.decoder, limits, config.micro_batch_tokens, moves_weights)
+        self.scheduler = Scheduler(self._model.decoder, limits, config.micro_batch_tokens, allows_graphs)
         self.num_cached_tokens = 0  # over all replicas
         self._active, self._new = {}, []
         self._any_replica_busy = False

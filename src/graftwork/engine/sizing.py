@@ -66,7 +66,8 @@ class Sizer:
         self._estimator = Estimator(model, budget.process)
         self.speed = Speed(self._estimator)
         asked = self._settings.train.recompute
-        self._modes = MODES if asked == "auto" else (asked,)
+        possible: tuple[Recompute, ...] = ("none", "full") if self._config.source.is_wrapped else MODES
+        self._modes = possible if asked == "auto" else (asked,)
         self._peaks: dict[Recompute, dict[int, int]] = {mode: {} for mode in MODES}  # as measured, by tokens
         self._ran_out_at = dict.fromkeys(MODES, math.inf)  # the fewest tokens with which a mode has really failed
         # A server's adapters come and go, and its KV cache stays while it trains them.
@@ -287,6 +288,7 @@ class Sizer:
         """What keeps `offload=auto` from offloading, as the change that would allow it."""
         settings = self._settings
         obstacles = {
+            "use a native family": self._config.source.is_wrapped,
             "set tuning=lora": self._config.tunes_base,
             "use another layout than parallel.pp or fsdp": self.model.dims.pp > 1 or self.model.fsdp,
             "set offload=auto": settings.offload != "auto",

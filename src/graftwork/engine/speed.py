@@ -7,7 +7,6 @@ from typing import NamedTuple
 from graftwork.config.settings import Recompute
 from graftwork.engine.estimator import Estimator, Workload
 from graftwork.engine.offload_sizing import OffloadSummary
-from graftwork.layers.moe import Moe
 
 HOST_BYTES_PER_SECOND, DISK_BYTES_PER_SECOND = 2e10, 2e9  # PCIe 4, and an NVMe disk
 # The work of a training pass, in forward passes. A frozen weight has no gradient, so a backward pass counts as one.
@@ -55,6 +54,5 @@ class Speed:
         config, moe = self._config, self._config.decoder.spec.moe
         if not moe:
             return config.parameters
-        blocks = (module for module in config.decoder.modules() if isinstance(module, Moe))
-        routed = sum(weight.numel() for block in blocks for weight in block.experts.parameters())
+        routed = sum(math.prod(info.shape) for info in config.schema.projections.values() if info.is_routed)
         return config.parameters - routed * (1 - moe.top_k / moe.experts)

@@ -26,6 +26,10 @@ def storage_dtype(storage: StorageKind, compute: torch.dtype, tunes_base: bool) 
     return compute if storage == "compute" and not tunes_base else torch.float32
 
 
+def is_trainable(storage: StorageKind) -> bool:
+    return storage in ("compute", "fp32")
+
+
 class ShardedModule(nn.Module):
     """A module that records its parameters' sharding itself, because FSDP replaces the parameter objects."""
 
@@ -106,6 +110,6 @@ class ParameterInfo(NamedTuple):
 def parameter_infos(root: nn.Module) -> Iterator[ParameterInfo]:
     """Yield every parameter under `root` except those of adapters. A tied one appears under both of its names."""
     for path, module in root.named_modules():
-        if isinstance(module, ShardedModule):
-            for name, shard in module.shards.items():
-                yield ParameterInfo(f"{path}.{name}", getattr(module, name), shard, module.storage_kinds[name])
+        records = vars(module)  # of a `ShardedModule`, or of a transformers module that has been given them
+        for name, shard in records.get("shards", {}).items():
+            yield ParameterInfo(f"{path}.{name}", getattr(module, name), shard, records["storage_kinds"][name])

@@ -11,7 +11,7 @@ TargetGroup = Literal["attn", "mlp", "unembed"]
 Shape = tuple[int, ...]
 
 _PREFIXES = re.compile(r"^((base_model|model|language_model|llm)\.)*")
-_LAYER = re.compile(r"(?:^|\.)layers\.(\d+)\.(.*)")
+_LAYER = re.compile(r"(?:^|\.)(?:layers?|h|blocks)\.(\d+)\.(.*)")
 
 
 class ProjectionInfo(NamedTuple):

@@ -7,11 +7,14 @@ from itertools import pairwise, product
 from graftwork.distributed.mesh import ParallelDims
 from graftwork.errors import UserError
 from graftwork.models.spec import DecoderSpec
+from graftwork.models.wrapped.spec import WrappedSpec
 
 _MAX_SUGGESTIONS = 3
 
 
-def check_parallel_dims(spec: DecoderSpec, dims: ParallelDims, started: int | None, samples: bool) -> None:
+def check_parallel_dims(
+    spec: DecoderSpec | WrappedSpec, dims: ParallelDims, started: int | None, samples: bool
+) -> None:
     """Refuse `dims` if they cannot run, and suggest the nearest ones that can.
 
     `started` is the number of ranks that a launcher has started, if any. A run that `samples` cannot have pp > 1.
@@ -31,7 +34,7 @@ def check_parallel_dims(spec: DecoderSpec, dims: ParallelDims, started: int | No
     raise UserError(f"{error}. With a world size of {world_size}, these would work: {suggestions}.")
 
 
-def valid_parallel_dims(spec: DecoderSpec, world_size: int) -> Iterator[ParallelDims]:
+def valid_parallel_dims(spec: DecoderSpec | WrappedSpec, world_size: int) -> Iterator[ParallelDims]:
     divisors = [size for size in range(1, world_size + 1) if world_size % size == 0]
     for tp, pp, ep in product(divisors, repeat=3):
         dp, remainder = divmod(world_size, tp * pp)
@@ -39,8 +42,11 @@ def valid_parallel_dims(spec: DecoderSpec, world_size: int) -> Iterator[Parallel
             yield ParallelDims(dp, tp, pp, ep)
 
 
-def _parallelism_errors(spec: DecoderSpec, dims: ParallelDims) -> Iterator[str]:
+def _parallelism_errors(spec: DecoderSpec | WrappedSpec, dims: ParallelDims) -> Iterator[str]:
     dp, tp, pp, ep = dims
+    if not isinstance(spec, DecoderSpec):
+        yield from ["A model that runs through transformers is split only by parallel.fsdp"] * (tp * pp * ep > 1)
+        return
     if dp * tp % ep:
         yield f"parallel.ep={ep} does not divide dp x tp = {dp * tp}, the ranks that it spreads experts over"
     if ep > 1 and spec.moe is None:
@@ -56,8 +62,10 @@ def _parallelism_errors(spec: DecoderSpec, dims: ParallelDims) -> Iterator[str]:
         yield f"parallel.tp={tp} is more than the vocabulary"
 
 
-def stage_layers(spec: DecoderSpec, stages: int) -> list[range]:
+def stage_layers(spec: DecoderSpec | WrappedSpec, stages: int) -> list[range]:
     """Divide the layers so that the busiest stage has the fewest active parameters. The last also runs the head."""
+    if not isinstance(spec, DecoderSpec):
+        return [range(spec.num_layers)]
     layer_costs = [
         layer.mixer.active_parameters(spec.hidden_size) + layer.feed_forward.active_parameters(spec.hidden_size)
         for layer in spec.layers

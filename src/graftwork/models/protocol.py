@@ -1,4 +1,4 @@
-"""What the engine's passes and the sampler need from a model. `Decoder` and its `DecoderSpec` implement this.
+"""What the engine's passes and the sampler need from a model. `Decoder` and `WrappedModel` implement this.
 
 Shapes: T tokens, N output rows, H hidden size, V vocabulary.
 """
@@ -45,6 +45,14 @@ class ModelSpec(Protocol):
     def is_recurrent(self) -> bool:
         """Whether a sequence has a recurrent state, so that its KV cache alone is not enough to continue it."""
 
+    @property
+    def pads_rows(self) -> bool:
+        """Whether the model can take neither packed rows nor the KV cache.
+
+        A micro-batch then has one adapter and shares no prefix. A prompt is prefilled whole, and a sequence's recurrent
+        state holds its keys and values too, which `kv_cache_shapes` only counts.
+        """
+
     def kv_cache_shapes(self, tp: int) -> Sequence[Sequence[tuple[int, int]]]:
         """For each layer, the (heads, width) of each tensor that one token adds to a rank's KV cache."""
 
@@ -82,8 +90,17 @@ class CausalLM(Protocol):
         targets' logprobs. With `route_all`, every token goes through the last layer's router.
         """
 
-    def embed(self, inputs: Tensor) -> LayerState:
-        """This and the next two are the steps of a call, for a pass that takes a whole batch through each layer."""
+    def compute_logits(self, hidden: Tensor, temperatures: Tensor, lora: LoraContext) -> Tensor:
+        """Apply the head for sampling: hidden states [N, H] and temperatures [N] -> fp32 logits [N, V]."""
+
+    def projections(self) -> Mapping[str, Projection]:
+        """This rank's modules that can take an adapter, by their Hugging Face names."""
+
+
+class LayerwiseLM(CausalLM, Protocol):
+    """A model that also offers the steps of a call, for a pass that takes a whole batch through each layer."""
+
+    def embed(self, inputs: Tensor) -> LayerState: ...
 
     def run_layer(
         self, index: int, state: LayerState, batch: ForwardBatch, outputs: Tensor | None
@@ -93,11 +110,5 @@ class CausalLM(Protocol):
     def finish(self, state: LayerState, batch: ForwardBatch, outputs: Tensor | None, targets: Targets | None) -> Tensor:
         """Apply the final norm, and with `targets` the head."""
 
-    def compute_logits(self, hidden: Tensor, temperatures: Tensor, lora: LoraContext) -> Tensor:
-        """Apply the head for sampling: hidden states [N, H] and temperatures [N] -> fp32 logits [N, V]."""
-
     def layer_parameters(self, index: int) -> Iterator[nn.Parameter]:
         """With those of its adapters."""
-
-    def projections(self) -> Mapping[str, Projection]:
-        """This rank's modules that can take an adapter, by their Hugging Face names."""

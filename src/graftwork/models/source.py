@@ -1,7 +1,8 @@
 """A model as its config.json describes it, before any weights are downloaded."""
 
+import json
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any, Self
 
@@ -11,8 +12,9 @@ from graftwork.errors import UserError
 from graftwork.files import read_json
 from graftwork.models.family import Family
 from graftwork.models.family_schema import FamilySchema
-from graftwork.models.registry import read_family
+from graftwork.models.registry import find_family, read_family
 from graftwork.models.schema import ModelSchema
+from graftwork.models.wrapped.family import WrappedFamily
 
 
 @dataclass(frozen=True)
@@ -20,6 +22,8 @@ class ModelSource:
     name: str  # the hub id or folder, as the user gave it
     folder: Path  # holds at least the configs and the tokenizer
     config: dict[str, Any]
+    is_wrapped: bool  # whether transformers runs it
+    trust_remote_code: bool
 
     @classmethod
     def open(cls, settings: Settings) -> Self:
@@ -35,12 +39,26 @@ class ModelSource:
             tuned = folder / "model"
             fix = f"model={tuned}" if tuned.is_dir() else f"its base, and adapter={folder / 'adapter'}"
             raise UserError(f"model={name} is a run's folder. Give {fix}.")
-        return cls(name, folder, read_json(path))
+        config = read_json(path)
+        is_wrapped = settings.backend == "transformers"
+        is_wrapped |= settings.backend == "auto" and not find_family(config.get("model_type"))
+        if is_wrapped and settings.trust_remote_code and "auto_map" in config:
+            resolve_on_all_ranks(name, ("*.py",))
+        return cls(name, folder, config, is_wrapped, settings.trust_remote_code)
 
     @cached_property
-    def family(self) -> Family:
+    def family(self) -> Family | WrappedFamily:
+        if self.is_wrapped:
+            return _wrapped_family(json.dumps(self.config), self.folder / "config.json", self.trust_remote_code)
         return read_family(self.config, self.folder / "config.json")
 
     @cached_property
     def schema(self) -> ModelSchema:
+        if self.is_wrapped and isinstance(self.family, WrappedFamily):
+            return self.family.schema
         return FamilySchema(self.config, self.folder / "config.json")
+
+
+@lru_cache(maxsize=2)  # a command opens its model several times
+def _wrapped_family(config: str, path: Path, trust_remote_code: bool) -> WrappedFamily:
+    return WrappedFamily(json.loads(config), path, trust_remote_code)

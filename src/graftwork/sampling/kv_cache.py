@@ -55,7 +55,7 @@ class KVCache:
         self.num_recurrent_states = 0
         self.layers = {
             layer: [torch.zeros(heads, 0, width, dtype=runtime.dtype, device=runtime.device) for heads, width in shapes]
-            for layer, shapes in enumerate(spec.kv_cache_shapes(tp))
+            for layer, shapes in enumerate(() if spec.pads_rows else spec.kv_cache_shapes(tp))
         }
         # [slots, layers, top-k] the experts that each token went to
         self.routes = np.zeros((0, spec.num_layers, spec.top_k), np.int16) if spec.moe_layers else None

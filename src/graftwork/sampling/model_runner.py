@@ -52,7 +52,7 @@ class ModelRunner:
         self._model, self._cache, self._device = model, cache, model.runtime.device
         self._on_gpu = self._device.type != "cpu"
         # On a CPU, scattering states back into a pool would cost more than the launches that it saves.
-        is_pooled = model.spec.is_recurrent and self._on_gpu
+        is_pooled = model.spec.is_recurrent and self._on_gpu and not model.spec.pads_rows
         self.states = RecurrentStatePool(cache, max_batch, self._device) if is_pooled else None
         self.graphs = DecodeGraphs(model, cache, self.states) if allows_graphs and supports_cuda_graphs(model) else None
         self._drawn = torch.empty(0)  # the last step's tokens, on the device
@@ -151,7 +151,7 @@ class ModelRunner:
     ) -> KVCacheMetadata:
         reads_in_place = self._on_gpu and self._model.kernels.has_paged_decode
         splits = _split_into_blocks(decoding, math.inf if reads_in_place else _MAX_BLOCK_SLOTS)
-        blocks = tuple(self._decode_block(groups) for groups in splits)
+        blocks = () if self._model.spec.pads_rows else tuple(self._decode_block(groups) for groups in splits)
         common = self._cache.layers, self._tensor(slots), tuple(prefills), blocks
         states = [group.recurrent_state for group, _ in chunks]
         if self.states and decoding:

@@ -24,13 +24,13 @@ from graftwork.sampling.sequence import Sequence, SequenceGroup
 
 
 class Scheduler:
-    def __init__(self, model: CausalLM, limits: SamplingSettings, prefill_tokens: int, moves_weights: bool) -> None:
-        """`moves_weights` says that the weights change their addresses between steps, under FSDP or offloading."""
+    def __init__(self, model: CausalLM, limits: SamplingSettings, prefill_tokens: int, allows_graphs: bool) -> None:
         self.cache = KVCache(model.spec, model.runtime, limits.cache_gib, model.mesh.tp.size)
         self.prefix_cache = (RecurrentPrefixCache if model.spec.is_recurrent else BlockPrefixCache)(self.cache)
-        self.runner = ModelRunner(model, self.cache, limits.max_batch, allows_graphs=not moves_weights)
+        self.runner = ModelRunner(model, self.cache, limits.max_batch, allows_graphs)
         self.num_computed_tokens = 0
         self._shares_experts = model.mesh.dispatch.size > 1
+        self._has_own_cache = model.spec.pads_rows
         self._max_batch, self._prefill_tokens = limits.max_batch, prefill_tokens
         self._waiting: deque[Sequence] = deque()
         self._running: list[Sequence] = []  # in the order of arrival, which keeps a group together
@@ -51,6 +51,9 @@ class Scheduler:
     def add(self, group: SequenceGroup, indices: Iterable[int]) -> None:
         """Queues the group's samples with these indices. The prompt and one whole completion must fit in the cache."""
         assert pages_for(len(group.prompt)) + group.completion_pages <= self.cache.capacity.for_one_sample
+        if self._has_own_cache:  # there, each sample has a copy of the prompt
+            spare = self.cache.capacity.for_one_sample - pages_for(len(group.prompt)) - group.completion_pages
+            group.copied_pages = min(pages_for(len(group.prompt)), spare)
         sequences = [Sequence(group, index, derive_key(group.request.seed, index)) for index in indices]
         group.num_unfinished = len(sequences)
         self._waiting += sequences
@@ -149,10 +152,16 @@ class Scheduler:
         return True
 
     def _next_chunks(self) -> list[tuple[SequenceGroup, int]]:
-        """Chunked prefill: the prompts to advance in this step, and by how many tokens."""
+        """Chunked prefill: the prompts to advance in this step, and by how many tokens.
+
+        A model with a cache of its own gets whole prompts, the first of which may pass the budget.
+        """
         chunks, budget = [], self._prefill_tokens
         for group in dict.fromkeys(sequence.group for sequence in self._running):
-            if length := min(budget, len(group.prompt) - group.num_computed_tokens):
+            left = len(group.prompt) - group.num_computed_tokens
+            if self._has_own_cache and left > budget > 0 and not chunks:
+                budget = left
+            if (length := min(budget, left)) and (length == left or not self._has_own_cache):
                 chunks.append((group, length))
                 budget -= length
         return chunks
@@ -160,7 +169,7 @@ class Scheduler:
     def _finish(self, sequence: Sequence, reason: FinishReason) -> None:
         group, slots, routes = sequence.group, sequence.written_slots, self.cache.routes
         pool, row = self.runner.states, sequence.state_row
-        if group.request.keep_cache:
+        if group.request.keep_cache and not self._has_own_cache:
             # A step that was launched ahead has taken in the last token too, so the prefix must then include it.
             tokens = group.prompt + sequence.tokens[: sequence.num_drawn - 1]
             state = pool.view(row) if pool and row else sequence.recurrent_state

@@ -28,6 +28,7 @@ class SequenceGroup:
 
     is_aborted: bool = False
     num_unfinished: int = 0
+    copied_pages: int = 0  # what each sample needs beside its completion, if it cannot share the prompt
     slots: Slots = field(default_factory=no_slots)  # of the prompt; empty until the scheduler admits it
     num_computed_tokens: int = 0  # of the prompt, whose K and V are in the cache
     recurrent_state: RecurrentState = field(default_factory=dict)  # after those tokens
@@ -47,7 +48,7 @@ class SequenceGroup:
     @property
     def completion_pages(self) -> int:
         """The most pages that one completion can need. Its last token is never an input, and takes no slot."""
-        return pages_for(self.request.sampling.max_new_tokens - 1)
+        return pages_for(self.request.sampling.max_new_tokens - 1) + self.copied_pages
 
     @cached_property
     def batching_key(self) -> object:
