@@ -59,7 +59,8 @@ class ModelSchema:
         return MTP if split_layer_index(tensor)[0] in mtp_layers else None
 
     def expert_name(self, target: LoraTarget) -> str:
-        return self.names.expert_names[HF_EXPERT_NAMES.index(target.name.rpartition(".")[2])]
+        leaf = target.name.rpartition(".")[2]
+        return dict(zip(HF_EXPERT_NAMES, self.names.expert_names, strict=True)).get(leaf, leaf)
 
     def checkpoint_tensors(self, name: str, is_bare: bool) -> list[CheckpointTensors]:
         """List the ways in which a checkpoint may store a weight, from the usual one to the decoder's own name.

@@ -4,6 +4,7 @@ The reference is each row alone, through the model's own attention. Packed rows,
 own cache are compared with that, in fp32 and on stand-in weights. So the check needs only config.json.
 """
 
+import logging
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
@@ -25,7 +26,9 @@ from graftwork.models.wrapped.own_cache import OwnCacheRunner, count_values
 from graftwork.models.wrapped.spec import OwnCacheUse, WrappedSpec
 from graftwork.models.wrapped.stand_in import StandInWeights
 
-_TOLERANCE = 1e-4  # of a token's hidden state, relative to its norm
+log = logging.getLogger(__name__)
+
+_TOLERANCE = 1e-4  # of a token's hidden state, relative to how far the tokens' states lie apart
 _PREFIX, _LENGTHS = 4, (10, 7, 8)  # the first two rows share a prefix, as a prompt's samples do
 _NO_ADAPTER = LoraContext()
 
@@ -84,7 +87,7 @@ class ModelCheck:
         return _Rows(self.model, seed=1)
 
     def _passes(self, comparison: Callable[[_Rows], bool]) -> bool:
-        """Rounding can make a router choose another expert. That does not happen on two sets of rows, and a leak does."""
+        """Rounding can change a router's choice, but hardly on two sets of rows. A leak shows on both."""
         return comparison(self._rows) or comparison(self._other_rows)
 
     def _padding_is_harmless(self, rows: _Rows) -> bool:
@@ -119,6 +122,7 @@ class ModelCheck:
         except CannotPackError as error:
             reason = str(error)
         except Exception:
+            log.debug("The model failed on packed rows.", exc_info=True)
             reason = "it does not take graftwork's attention"
         return replace(spec, why_padded=reason)
 
@@ -126,7 +130,7 @@ class ModelCheck:
         sizes: list[int] = []  # of the cache of two sequences, after each of two tokens
 
         def decodes_alike(use: OwnCacheUse, rows: _Rows) -> bool:
-            runner, (first, second, third) = OwnCacheRunner(self.model.run_adapter, use), rows.tokens
+            runner, (first, _, third) = OwnCacheRunner(self.model.run_adapter, use), rows.tokens
             other = 3 if use == "batched" else _PREFIX  # a shorter prompt is padded
             prompts, prefilled = runner.prefill(None, [third[:other], first[:_PREFIX]])
             found, expected = [*prefilled], [rows.alone[2][:other], rows.alone[0][:_PREFIX]]
@@ -150,7 +154,7 @@ class ModelCheck:
                         spec, own_cache_use=use, cache_shapes=(((1, per_token),),), state_values=state_values
                     )
             except Exception:  # the next way is slower, and asks less of the model
-                continue
+                log.debug("The model's cache cannot be used as %s.", use, exc_info=True)
         return replace(spec, cache_shapes=(((1, spec.hidden_size),),))
 
     def _logit_scale(self) -> float | None:
@@ -164,7 +168,8 @@ class ModelCheck:
         if logits.shape != plain.shape:
             return None
         scale = float(logits[0] @ plain[0] / plain[0].square().sum())
-        return float(torch.tensor(scale).float()) if _agree([logits], [scale * plain], 1e-5) else None
+        is_linear = ((logits - scale * plain).norm(dim=1) < 1e-5 * logits.norm(dim=1)).all()
+        return float(torch.tensor(scale, dtype=torch.float32)) if is_linear else None
 
     def _unreached(self, module: nn.Module, prefix: str) -> Iterator[str]:
         """The largest modules outside the layers that have weights, and no part that was called."""
@@ -199,7 +204,8 @@ def _set_attention(implementations: Sequence[tuple[Any, str | None]]) -> None:
         config._attn_implementation = implementation
 
 
-def _agree(found: Sequence[Tensor], expected: Sequence[Tensor], tolerance: float = _TOLERANCE) -> bool:
+def _agree(found: Sequence[Tensor], expected: Sequence[Tensor]) -> bool:
     """Whether two lists of [tokens, width] are the same, token by token."""
     ours, theirs = torch.cat(list(found)), torch.cat(list(expected))
-    return ours.shape == theirs.shape and bool(((ours - theirs).norm(dim=1) <= tolerance * theirs.norm(dim=1)).all())
+    spread = (theirs - theirs.mean(0)).norm(dim=1).mean()
+    return ours.shape == theirs.shape and bool((ours - theirs).norm(dim=1).max() < _TOLERANCE * spread)

@@ -36,6 +36,8 @@ from graftwork.models.wrapped.spec import WrappedSpec
 
 # Linear modules that choose or weight what others compute. They are never quantized, and no target group has them.
 GATE_NAMES = re.compile(r"(^|\.)(gate|\w*router|\w*experts?_gate|indexer)(\.|$)")
+# Mamba 2's scan gives the same for chunks of any size. Without its CUDA kernels, time and memory grow with that size.
+_CPU_SCAN_CHUNK = 16
 
 
 class _BackboneDone(Exception):
@@ -68,6 +70,9 @@ class WrappedModel(ShardedModel):
         self._hand_out_kernels()
         if not spec.pads_rows:
             use_packed_attention(model)
+        for module in model.modules():
+            if runtime.device.type == "cpu" and hasattr(module, "ssm_state_size") and hasattr(module, "chunk_size"):
+                module.chunk_size = min(module.chunk_size, _CPU_SCAN_CHUNK)
 
         by_owner = {
             owner: list(self._adopt_tensors(owner, path, in_fp32))

@@ -86,8 +86,11 @@ class OwnCacheRunner:
         """The hidden states [B, count, H] of the cohort's last tokens, which are added to its cache."""
         if self._use == "uncached":
             return self._run_backbone(cohort.adapter, cohort.tokens, use_cache=False)[0][:, -count:]
-        arguments = cohort.cache | {"use_cache": True, "attention_mask": cohort.mask}
+        arguments = cohort.cache | {"use_cache": True}
         if self._use == "batched":
+            # A model without attention has left the padding behind, and cannot take a mask that is longer than its input.
+            has_keys = any(hasattr(layer, "keys") for cache in cohort.cache.values() for layer in cache.layers)
+            arguments["attention_mask"] = cohort.mask if has_keys or not cohort.cache else None
             arguments["position_ids"] = (cohort.mask.cumsum(1)[:, -count:] - 1).clamp(min=0)
         output = self._run_backbone(cohort.adapter, cohort.tokens[:, -count:], **arguments)
         cohort.cache = {name: value for name, value in output.items() if hasattr(value, "reorder_cache")}

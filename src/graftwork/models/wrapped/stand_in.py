@@ -24,14 +24,16 @@ class StandInWeights(TorchDispatchMode):
         generator = torch.Generator().manual_seed(0)
         sizes = max(sum(parameter.shape) for parameter in model.parameters())
         self._pool = 0.05 * torch.randn(max(sizes, _POOL_ELEMENTS), generator=generator)
-        for parameter in model.parameters():
+        for name, parameter in model.named_parameters():
             if not parameter.is_floating_point():  # a table of indices
                 values = torch.zeros_like(parameter, device="cpu")
             elif parameter.numel() > _MOST_REAL_ELEMENTS:
                 values = self._pool.as_strided(parameter.shape, [1] * parameter.ndim)
             else:
                 values = torch.randn(parameter.shape, generator=generator)
-                values = 1 + 0.1 * values if parameter.ndim == 1 else values * parameter.shape[-1] ** -0.5
+                # Blocks that add little keep the tokens apart through any number of layers.
+                values *= 0.02 if parameter.ndim == 1 else 0.5 * parameter.shape[-1] ** -0.5
+                values += parameter.ndim == 1 and not name.endswith("bias")
             torch.utils.swap_tensors(parameter, nn.Parameter(values, requires_grad=False))
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
