@@ -10,6 +10,7 @@ import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 from typing import NamedTuple
@@ -33,7 +34,7 @@ class Measurement(NamedTuple):
     tokens: float  # a step; in RL, each sample's prompt and completion
 
 
-def ours(name: str, data: Path, output: Path) -> list[str]:
+def ours(name: str, data: Path, output: Path, backend: str | None = None) -> list[str]:
     workload = WORKLOADS[name]
     settings = {
         "model": workload.model,
@@ -50,6 +51,8 @@ def ours(name: str, data: Path, output: Path) -> list[str]:
         "optim.schedule": "constant",
         "optim.warmup_steps": 0,
     }
+    if backend:
+        settings["backend"] = backend
     if workload.new_tokens:
         settings |= {
             "algorithm": "grpo",
@@ -126,14 +129,14 @@ def step_flops(workload: Workload, made: list[rows.TokenRow], tokens: float) -> 
 
 
 def compare(
-    name: str, steps: int, repeats: int, source: str | None, ceiling: float, earlier: Path | None
+    name: str, steps: int, repeats: int, source: str | None, ceiling: float, earlier: Path | None, backend: str | None
 ) -> Comparison:
     """The other side is the graftwork in the folder `earlier`, or without that TRL + PEFT."""
     workload = WORKLOADS[name]
     made = list(rows.from_file(workload, steps, source) if source else rows.generated(workload, steps))
     if len(made) < (needed := steps * workload.batch_rows):
         sys.exit(f"{source} has {len(made)} rows to train on, and {steps} steps need {needed}.")
-    sides = {"theirs": (ours if earlier else peer, earlier), "ours": (ours, None)}
+    sides = {"theirs": (ours if earlier else peer, earlier), "ours": (partial(ours, backend=backend), None)}
     runs: dict[str, list[Measurement]] = {side: [] for side in sides}
     for _ in range(repeats):
         for side, (command, package) in sides.items():  # in turns, so that a slow spell of the machine falls on both
@@ -177,6 +180,7 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=3, help="timed steps, after one that is dropped (default: 3)")
     parser.add_argument("--repeats", type=int, default=3, help="runs of each side, for the median (default: 3)")
     parser.add_argument("--against", metavar="COMMIT", help="compare with graftwork as of a commit, and not with TRL")
+    parser.add_argument("--backend", choices=["native", "transformers"], help="graftwork's; its own choice by default")
     parser.add_argument("--chart", type=Path, help="an image file to draw the result in")
     arguments = parser.parse_args()
     if unknown := set(arguments.workloads) - set(WORKLOADS):
@@ -194,7 +198,8 @@ def main() -> None:
     comparisons = []
     with source_at(arguments.against) as earlier:
         for name in arguments.workloads or WORKLOADS:
-            comparisons.append(compare(name, arguments.steps + 1, arguments.repeats, arguments.data, ceiling, earlier))
+            options = arguments.repeats, arguments.data, ceiling, earlier, arguments.backend
+            comparisons.append(compare(name, arguments.steps + 1, *options))
             print(comparisons[-1].row(), flush=True)
     if arguments.chart:
         draw(comparisons, rival, arguments.chart)

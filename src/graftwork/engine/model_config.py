@@ -20,10 +20,9 @@ from graftwork.engine.adapter_config import AdapterConfig
 from graftwork.errors import UserError
 from graftwork.kernels.runtime import Runtime, choose_runtime
 from graftwork.layers.base import WeightFormat, is_trainable
-from graftwork.models.backends import build_model, check_wrapped_settings, describe_wrapping
+from graftwork.models.backends import AnySpec, build_model, check_wrapped_settings, describe_wrapping
 from graftwork.models.partition import check_parallel_dims
 from graftwork.models.source import ModelSource
-from graftwork.models.spec import DecoderSpec
 from graftwork.models.wrapped.spec import WrappedSpec
 from graftwork.offload.plan import OffloadPlan
 from graftwork.sampling.kv_cache import PAGE_SIZE, CacheCapacity, pages_for
@@ -46,7 +45,7 @@ class ModelConfig:
         self,
         settings: Settings,
         trainable: bool = True,
-        spec: DecoderSpec | None = None,
+        spec: AnySpec | None = None,
         runtime: Runtime | None = None,
     ) -> None:
         self.settings, self.trainable = settings, trainable

@@ -42,7 +42,7 @@ class OffloadSizer:
         layers = [built[index] for index in model.representatives]
         stored = ([part for module in layer.dense.values() for part in module.stored_parameters] for layer in layers)
         self._dense = list(map(arena_bytes, stored))  # for each layer
-        self._embedding = 0 if self._spec.tie_word_embeddings else model.decoder.model.embed_tokens.weight.nbytes
+        self._embedding = 0 if model.config.schema.is_tied else model.decoder.model.embed_tokens.weight.nbytes
 
         all_experts = [layer.experts for layer in layers if layer.experts]
         self._experts = all_experts[0].num_local if all_experts else 0  # of one layer

@@ -156,7 +156,8 @@ class Scheduler:
 
         A model with a cache of its own gets whole prompts, the first of which may pass the budget.
         """
-        chunks, budget = [], self._prefill_tokens
+        chunks: list[tuple[SequenceGroup, int]] = []
+        budget = self._prefill_tokens
         for group in dict.fromkeys(sequence.group for sequence in self._running):
             left = len(group.prompt) - group.num_computed_tokens
             if self._has_own_cache and left > budget > 0 and not chunks:

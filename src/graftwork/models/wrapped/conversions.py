@@ -23,9 +23,9 @@ class CheckpointConversions:
 
         self._path, self._prefix = path, model.base_model_prefix
         self._shapes = {name: tuple(tensor.shape) for name, tensor in model.state_dict().items()}
-        rules = get_model_conversion_mapping(model)
+        rules: list[Any] = get_model_conversion_mapping(model)
         self._renamings = [rule for rule in rules if not isinstance(rule, WeightConverter)]
-        self._converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
+        self._converters: list[Any] = [rule for rule in rules if isinstance(rule, WeightConverter)]
 
     def targets(self, tensors: Sequence[str]) -> dict[str, tuple[str, str | None]]:
         """For each tensor that the model loads: the weight that it goes into, and the converter's matching pattern."""

@@ -81,7 +81,7 @@ class WrappedModel(ShardedModel):
         }
         for layer in dict.fromkeys(self.layers):
             own = [tensor for owner in layer.modules() for tensor in by_owner.pop(owner, ())]
-            layer.forward = partial(_run_layer, layer.forward, own)  # type: ignore[method-assign]
+            layer.forward = partial(_run_layer, layer.forward, own)
         self._outside_layers = [tensor for tensors in by_owner.values() for tensor in tensors]
         # The outermost module that the model calls, of those that hold the layers, is its backbone.
         path = spec.layers_path
@@ -94,7 +94,7 @@ class WrappedModel(ShardedModel):
         return list(self.model.get_submodule(self.spec.layers_path))
 
     @property
-    def embedding(self) -> nn.Module:
+    def embedding(self) -> nn.Embedding:
         return self.model.get_input_embeddings()
 
     @property

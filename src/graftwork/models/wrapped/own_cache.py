@@ -88,7 +88,7 @@ class OwnCacheRunner:
             return self._run_backbone(cohort.adapter, cohort.tokens, use_cache=False)[0][:, -count:]
         arguments = cohort.cache | {"use_cache": True}
         if self._use == "batched":
-            # A model without attention has left the padding behind, and cannot take a mask that is longer than its input.
+            # Without keys, a cache has left the padding behind, and its model takes no mask longer than the input.
             has_keys = any(hasattr(layer, "keys") for cache in cohort.cache.values() for layer in cache.layers)
             arguments["attention_mask"] = cohort.mask if has_keys or not cohort.cache else None
             arguments["position_ids"] = (cohort.mask.cumsum(1)[:, -count:] - 1).clamp(min=0)

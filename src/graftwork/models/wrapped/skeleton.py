@@ -51,7 +51,7 @@ class Skeletons:
     def build(self, dtype: torch.dtype) -> Any:
         """Parameters are on the meta device. Buffers such as RoPE's frequencies, which no checkpoint has, are real."""
 
-        def on_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter:
+        def on_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> Any:
             return parameter if parameter.is_meta else nn.Parameter(parameter.to("meta"), parameter.requires_grad)
 
         hook = nn.modules.module.register_module_parameter_registration_hook(on_meta)
@@ -67,7 +67,7 @@ class Skeletons:
         if self._trusts and "AutoModelForCausalLM" in self._own_code:
             return transformers.AutoModelForCausalLM
         if not self.config.is_encoder_decoder:
-            causal = transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(kind, None)
+            causal: Any = transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(kind, None)
             is_saved_as_causal = causal and causal.__name__ in (self.config.architectures or ())
             if kind in transformers.MODEL_FOR_MULTIMODAL_LM_MAPPING and not is_saved_as_causal:
                 return transformers.AutoModelForMultimodalLM
