@@ -17,7 +17,11 @@ WRAPPED = {
     "gpt2": ("packed", _SIZES),  # Conv1D, and a tied head
     "cohere2": ("packed", _WINDOWED | {"logit_scale": 0.5}),
     "phi": ("packed", _GATED),  # a head with a bias
-    "falcon": ("batched", _SIZES),  # attention of its own, and a subclass of Linear
+    "falcon": ("packed", _SIZES),  # a subclass of Linear
+    "hrm_text": (
+        "packed",
+        _SIZES | {"intermediate_size": 28, "head_dim": 8},
+    ),  # fused tensors; layers that run repeatedly
     "vaultgemma": ("batched", _WINDOWED | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0}),
     "lfm2": ("batched", _GATED | {"full_attn_idxs": [1], "block_auto_adjust_ff_dim": False}),  # a convolution
     "mamba": ("batched", _SIZES | {"state_size": 4}),

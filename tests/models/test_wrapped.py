@@ -39,7 +39,8 @@ def tiny(model, tmp_path_factory):
 
 def oracle(folder, adapter=None):
     kind = json.loads((folder / "config.json").read_text())["model_type"]
-    base, report = auto_class(kind).from_pretrained(folder, dtype=torch.float32, output_loading_info=True)
+    options = {"dtype": torch.float32, "experts_implementation": "eager", "output_loading_info": True}
+    base, report = auto_class(kind).from_pretrained(folder, **options)
     assert not report["missing_keys"]
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")

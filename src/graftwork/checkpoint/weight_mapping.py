@@ -48,7 +48,8 @@ class MatrixLocation(NamedTuple):
 def locate_row_blocks(stored: CheckpointTensors, name: str) -> list[tuple[str, slice]]:
     """Splits the weight `name` into equal blocks of rows, and returns the checkpoint tensor and rows that hold each."""
     if not stored.is_interleaved:
-        return [(tensor, slice(None)) for tensor in stored.tensors]
+        before, after = stored.other_rows
+        return [(tensor, slice(before or None, -after or None)) for tensor in stored.tensors]
     gate, up = (stored.tensors[0], slice(0, None, 2)), (stored.tensors[0], slice(1, None, 2))
     if f"gate_{UP_PROJ}" in name:
         return [gate, up]
@@ -211,7 +212,7 @@ def _slices(
     blocks = locate_row_blocks(stored, parameter)
     num_rows, *columns = shape[1:] if is_stacked else shape
     height = num_rows // len(blocks)
-    matrix_shape = (2 * height if stored.is_interleaved else height, *columns)
+    matrix_shape = (2 * height if stored.is_interleaved else height + sum(stored.other_rows), *columns)
     if stored.is_transposed:
         matrix_shape = matrix_shape[::-1]
     for block, (template, stored_rows) in enumerate(blocks):

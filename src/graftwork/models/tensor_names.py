@@ -27,6 +27,7 @@ class CheckpointTensors(NamedTuple):
     tensors: tuple[str, ...]  # equal blocks of the output rows; `{expert}` in a name means one tensor per expert
     is_transposed: bool = False
     is_interleaved: bool = False  # rows of gate and up alternate, even if the decoder has them as two weights
+    other_rows: tuple[int, int] = (0, 0)  # before and after this weight's, in a tensor that fuses several weights
 
     def renamed(self, rename: Callable[[str], str]) -> Self:
         return self._replace(tensors=tuple(map(rename, self.tensors)))

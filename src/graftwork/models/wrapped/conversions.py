@@ -5,7 +5,7 @@ Those rules are restated as `CheckpointTensors`, so that loading, quantizing, me
 
 import re
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -47,13 +47,17 @@ class CheckpointConversions:
         sources: dict[str, dict[str | None, str]] = defaultdict(dict)  # weight -> pattern -> one of its tensors
         for tensor, (target, pattern) in targets.items():
             sources[target][pattern] = tensor
-        return {weight: self._describe(weight, by_pattern, shapes) for weight, by_pattern in sources.items()}
+        return dict(
+            pair for weight, by_pattern in sources.items() for pair in self._describe(weight, by_pattern, shapes)
+        )
 
     def _describe(
         self, weight: str, by_pattern: Mapping[str | None, str], shapes: Mapping[str, Sequence[int]]
-    ) -> CheckpointTensors:
+    ) -> Iterator[tuple[str, CheckpointTensors]]:
+        """Where one tensor holds several weights, `weight` is the first of them, and all are yielded."""
         if None in by_pattern:
-            return CheckpointTensors((by_pattern[None],))
+            yield weight, CheckpointTensors((by_pattern[None],))
+            return
         converter = next(rule for rule in self._converters if by_pattern.keys() & set(rule.source_patterns))
         if missing := [pattern for pattern in converter.source_patterns if pattern not in by_pattern]:
             raise UserError(f"The weights in {self._path.parent} lack the {missing[0]} of {weight}.")
@@ -66,9 +70,21 @@ class CheckpointConversions:
             elif kind == "Transpose" and {operation.dim0 % axes, operation.dim1 % axes} == {axes - 2, axes - 1}:
                 is_skipped = operation.check_dims and tuple(shapes.get(stored.tensors[0], ())) == self._shapes[weight]
                 stored = stored._replace(is_transposed=not is_skipped)
+            elif (
+                kind in ("Chunk", "Split")
+                and operation.dim == 0
+                and len(converter.operations) == 1 < len(converter.target_patterns)
+            ):
+                weights = [
+                    weight.replace(converter.target_patterns[0], pattern) for pattern in converter.target_patterns
+                ]
+                heights = [self._shapes[name][0] for name in weights]
+                for index, name in enumerate(weights):
+                    yield name, stored._replace(other_rows=(sum(heights[:index]), sum(heights[index + 1 :])))
+                return
             elif not (kind == "Force16BytesAlignment" or (kind == "Concatenate" and operation.dim % axes == row_axis)):
                 raise UserError(
                     f"{self._path.parent} stores {weight} in a form that graftwork does not read ({kind}). Load the "
                     "model in transformers, and save it with save_pretrained(folder, save_original_format=False)."
                 )
-        return stored
+        yield weight, stored

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from copy import copy
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -42,6 +43,8 @@ class WrappedSchema(ModelSchema):
         self.projections = {
             name: self._describe(name, projection, check) for name, projection in model.projections().items()
         }
+        groups = {info.group for info in self.projections.values()}  # Mamba has no MLP
+        self.names = replace(self.names, default_groups=tuple(filter(groups.__contains__, self.names.default_groups)))
         owners = {name: info.block if info.is_stacked else name for name, info in self.projections.items()}
         self._transposed = {
             name for name, owner in owners.items() if getattr(model.model.get_submodule(owner), "is_transposed", False)
