@@ -7,7 +7,7 @@ Shapes: T tokens, B rows of L tokens, N output rows, H hidden size, V vocabulary
 """
 
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any, NamedTuple
@@ -34,8 +34,8 @@ from graftwork.models.wrapped.own_cache import OwnCacheRunner
 from graftwork.models.wrapped.skeleton import quietly
 from graftwork.models.wrapped.spec import WrappedSpec
 
-# Linear modules that choose or weight what others compute. They are never quantized, and no target group has them.
-GATE_NAMES = re.compile(r"(^|\.)(gate|\w*router|\w*experts?_gate|indexer)(\.|$)")
+LAYER_INDEX = re.compile(r"\.\d+\.")  # a few models have several lists of layers
+_GATE_NAMES = re.compile(r"(^|\.)(gate|\w*router|\w*experts?_gate|indexer)(\.|$)")
 # Mamba 2's scan gives the same for chunks of any size. Without its CUDA kernels, time and memory grow with that size.
 _CPU_SCAN_CHUNK = 16
 
@@ -154,7 +154,7 @@ class WrappedModel(ShardedModel):
         """Only the layers' weights change. Outside them, and where weights are tied, other code reads them too."""
         tied = {name for names in self.tied_names().values() for name in names}
         for name, module in self.quantizable_modules().items():
-            if is_quantizable(name, self.spec.layers_path, tied):
+            if is_layer_projection(name) and f"{name}.weight" not in tied:
                 in_checkpoint = usable_checkpoint_format(stored(name), self.runtime)
                 if weight_format := choose_weight_format(quantize, "projection", in_checkpoint):
                     module.set_weight_format(weight_format)
@@ -216,8 +216,9 @@ class WrappedModel(ShardedModel):
         )
 
 
-def is_quantizable(module: str, layers_path: str, tied: Iterable[str]) -> bool:
-    return module.startswith(f"{layers_path}.") and not GATE_NAMES.search(module) and f"{module}.weight" not in tied
+def is_layer_projection(module: str) -> bool:
+    """False outside the layers, and for a module that selects or weights what others compute, such as a router."""
+    return LAYER_INDEX.search(module) is not None and not _GATE_NAMES.search(module)
 
 
 @contextmanager

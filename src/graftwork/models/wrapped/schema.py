@@ -17,7 +17,7 @@ from graftwork.models.schema import ModelSchema
 from graftwork.models.tensor_names import CheckpointTensors, TensorNames
 from graftwork.models.wrapped.check import ModelCheck
 from graftwork.models.wrapped.conversions import CheckpointConversions
-from graftwork.models.wrapped.model import is_quantizable
+from graftwork.models.wrapped.model import LAYER_INDEX, is_layer_projection
 
 _MIXER_CLASSES = re.compile(r"Attention|Attn|Mixer|Mamba|Conv|Delta|Recurrent|LSTM")
 # PEFT refuses an adapter on `out_proj` in these, since Mamba's CUDA kernels use that weight without its module.
@@ -84,18 +84,17 @@ class WrappedSchema(ModelSchema):
             return ProjectionInfo(name, (), kind="tower")
         if name == self.head_name:
             return info._replace(group="unembed")
-        if not is_quantizable(name, check.spec.layers_path, self._tied):
+        if not is_layer_projection(name):
+            return info._replace(kind="auxiliary")
+        if f"{name}.weight" in self._tied:  # like an auxiliary, it is never quantized
             info = info._replace(kind="auxiliary")
-            if f"{name}.weight" not in self._tied:
-                return info
         if projection not in check.called or (self.model_type in _MAMBA_TYPES and info.leaf == "out_proj"):
             return info
-        return info._replace(group=self._group(name, check.model.model))
+        return info._replace(group=_group(name, check.model.model))
 
-    def _group(self, name: str, model: nn.Module) -> TargetGroup:
-        """By the class of the block that holds it, which is a child of its layer."""
-        index, block, *rest = name.removeprefix(self.layer_prefix).split(".")
-        kind = type(
-            model.get_submodule(f"{self.layer_prefix}{index}.{block}" if rest else f"{self.layer_prefix}{index}")
-        ).__name__
-        return "attn" if _MIXER_CLASSES.search(kind) else "mlp"
+
+def _group(name: str, model: nn.Module) -> TargetGroup:
+    """By the class of the layer's child that holds the projection, or of the layer if it holds that itself."""
+    block, dot, _ = (in_layer := LAYER_INDEX.split(name, maxsplit=1)[1]).partition(".")
+    owner = model.get_submodule((name.removesuffix(in_layer) + (block if dot else "")).rstrip("."))
+    return "attn" if _MIXER_CLASSES.search(type(owner).__name__) else "mlp"
