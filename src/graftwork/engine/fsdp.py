@@ -21,7 +21,7 @@ from graftwork.models.backends import AnyModel
 
 def is_fsdp_sharded(shard: ShardSpec, storage: StorageKind) -> bool:
     """False for weights that no other replica stores, and for small ones that the all-gather's cast would round."""
-    return shard.dp_group.size > 1 and storage not in ("fp32", "fp32_frozen", torch.int32, torch.int64, torch.bool)
+    return shard.dp_group.size > 1 and storage not in ("fp32", "fp32_frozen", torch.int64, torch.bool)
 
 
 class Fsdp:
