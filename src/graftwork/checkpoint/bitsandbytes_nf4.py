@@ -18,12 +18,11 @@ from graftwork.checkpoint.tensor_files import StoredTensor
 from graftwork.config.parse import describe_error
 from graftwork.distributed.sharding import Index
 from graftwork.errors import UserError
-from graftwork.kernels.quantization import BNB_NF4
+from graftwork.kernels.quantization import BNB_NF4, bnb_nf4
 
 STATE_SUFFIX = ".quant_state.bitsandbytes__nf4"
 SUFFIXES = STATE_SUFFIX, ".absmax", ".quant_map", ".nested_absmax", ".nested_quant_map"
 
-_MIN_GROUP_SIZE = 8  # with an fp32 scale for fewer columns, little memory is saved
 _DTYPE_NAMES = {"bfloat16": "BF16", "float16": "F16", "float32": "F32"}
 
 
@@ -102,12 +101,11 @@ def pair_nf4(name: str, tensors: Mapping[str, StoredTensor]) -> StoredNf4:
     size, packed = math.prod(state.shape), codes.as_bytes()  # `quant_storage` only gives the bytes another dtype
     if math.prod(packed.shape) != math.ceil(size / 2):
         raise UserError(f"{codes.path}: {name} does not have the 4-bit codes of a weight of shape {state.shape}.")
-    blocks, group_size = math.ceil(size / state.blocksize), math.gcd(state.shape[-1], state.blocksize)
-    nested = state.nested_blocksize
+    blocks, nested = math.ceil(size / state.blocksize), state.nested_blocksize
     return StoredNf4(
         shape=state.shape,
         codes=packed._replace(shape=(math.prod(packed.shape),)),
-        codec=replace(BNB_NF4, group_size=group_size) if group_size % _MIN_GROUP_SIZE == 0 else None,
+        codec=bnb_nf4(state.shape[-1], state.blocksize),
         dtype_name=_DTYPE_NAMES[state.dtype],
         state=state,
         absmax=part("absmax", blocks, "U8") if nested else part("absmax", blocks, "F32", "F16", "BF16"),

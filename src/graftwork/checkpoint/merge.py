@@ -170,9 +170,8 @@ def _locate_updates(
         blocks = locate_row_blocks(stored, name)
         for part, lora in split_parts(weight, parts).items():
             template, rows = blocks[weight.parts.index(part) if len(blocks) > 1 else 0]
-            if (
-                weight.parts and len(blocks) == 1 and not stored.is_interleaved
-            ):  # one tensor has all parts, in the decoder's order
+            # One tensor may have all parts, in the decoder's order.
+            if weight.parts and len(blocks) == 1 and not stored.is_interleaved:
                 rows = weight.rows(part)
             lora = expand_shared(weight, lora)
             for expert in range(weight.shape[0]) if weight.is_stacked else [None]:

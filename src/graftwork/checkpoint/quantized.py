@@ -217,10 +217,10 @@ def log_dequantized(names: Sequence[str]) -> None:
     """`names` are quantized weights that cannot stay so."""
     if names:
         log.info(
-            "No kernel reads the quantized layout of %d weights, such as %s. They are dequantized exactly as they "
-            "load, and held in the compute dtype unless quantize is set.",
-            len(names),
+            "No kernel reads the quantized layout of %s%s, so it is dequantized exactly as it loads, and held in the "
+            "compute dtype unless quantize is set.",
             names[0],
+            f" and {len(names) - 1} more" if names[1:] else "",
         )
 
 

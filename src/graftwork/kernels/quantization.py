@@ -5,7 +5,8 @@ Shapes: R rows, G groups. Scales are [R, G]. Codes are uint8 [R, G * bytes per g
 A uint8 scale is an E8M0 exponent. An int32 scale also has the group's zero point: see `with_zero_points`.
 """
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, replace
 from functools import cache
 from statistics import NormalDist
 from typing import Literal, NamedTuple
@@ -114,6 +115,12 @@ def rows_to_quantize_at_once(width: int, device: torch.device) -> int:
 
 def fp8(group_size: int) -> QuantCodec:
     return QuantCodec("fp8", 8, group_size, torch.float32)
+
+
+def bnb_nf4(width: int, block_size: int) -> QuantCodec | None:
+    """bitsandbytes' blocks run on from row to row, so a group must divide both. Tiny groups would save no memory."""
+    group_size = math.gcd(width, block_size)
+    return replace(BNB_NF4, group_size=group_size) if group_size % 8 == 0 else None
 
 
 def with_zero_points(scales: Tensor, zero_points: Tensor) -> Tensor:

@@ -134,12 +134,20 @@ class CompressedTensorsConfig(BaseModel):
         if not self.config_groups:
             codec = {"pack-quantized": INT4, "mxfp4-pack-quantized": MXFP4}.get(self.format)
             return codec if ".experts." in projection else None
-        module = as_expert_module(projection)
-        group = max(self.config_groups.values(), key=lambda group: _closeness(module, group.targets))
-        if not (group.weights and _closeness(module, group.targets)) or _closeness(module, self.ignore or []):
+        if not ((group := self._group_of(projection)) and group.weights):
             return None
         codec = group.weights.codec(self._is_packed(group))
         return codec if codec.has_whole_words and group.weights.actorder not in (True, "group", "dynamic") else None
+
+    def quantizes(self, projection: str) -> bool:
+        """If so and there is no `expected_format`, the weight is held in the compute dtype."""
+        return self._group_of(projection) is not None
+
+    def _group_of(self, projection: str) -> _ConfigGroup | None:
+        module, groups = as_expert_module(projection), (self.config_groups or {}).values()
+        group = max(groups, key=lambda group: _closeness(module, group.targets), default=None)
+        is_target = group and group.weights and _closeness(module, group.targets)
+        return group if is_target and not _closeness(module, self.ignore or []) else None
 
     @property
     def _groups(self) -> list[_ConfigGroup]:

@@ -1,16 +1,17 @@
 """The supported kinds of `quantization_config`, and the choice of each frozen weight's format in memory."""
 
 import re
+from collections.abc import Mapping
 from contextlib import suppress
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BaseModel, Field, PositiveInt, ValidationError, ValidatorFunctionWrapHandler, WrapValidator
 
 from graftwork.config.settings import Quantize
-from graftwork.kernels.quantization import BNB_NF4, MXFP4, NF4, QuantCodec, fp8
+from graftwork.kernels.quantization import BNB_NF4, MXFP4, NF4, QuantCodec, bnb_nf4, fp8
 from graftwork.kernels.runtime import Runtime
 from graftwork.layers.base import WeightFormat
-from graftwork.lora.projections import strip_prefixes
+from graftwork.lora.projections import ProjectionInfo, strip_prefixes
 from graftwork.models.compressed_tensors import CompressedTensorsConfig, as_expert_module
 
 WeightRole = Literal["projection", "router", "embedding"]  # the head counts as an embedding
@@ -89,6 +90,20 @@ QuantizationConfig = Annotated[
     Field(discriminator="quant_method"),
     WrapValidator(_refuse_others),
 ]
+
+
+def expected_projection_format(
+    quantization: QuantizationConfig, projection: ProjectionInfo, config: Mapping[str, Any], plain: WeightFormat | None
+) -> WeightFormat | None:
+    """`expected_format`, with what the shape and the rest of `config` add. `plain` is that of unquantized weights."""
+    codec = quantization.expected_format(projection.name)
+    if isinstance(quantization, CompressedTensorsConfig) and quantization.quantizes(projection.name):
+        return codec
+    if codec == BNB_NF4:
+        # Since version 5, transformers stacks an MoE's experts, and gives bitsandbytes only the other projections.
+        is_stacking = not re.match(r"[1-4]\.", str(config.get("transformers_version", "4.")))
+        return plain if projection.is_stacked and is_stacking else bnb_nf4(projection.shape[-1], BNB_NF4.group_size)
+    return codec or plain
 
 
 def usable_checkpoint_format(stored: WeightFormat | None, runtime: Runtime) -> WeightFormat | None:
