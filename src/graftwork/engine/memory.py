@@ -27,7 +27,7 @@ from graftwork.engine.fsdp import is_fsdp_sharded
 from graftwork.engine.meta_device import DeviceEmulation, run_cached
 from graftwork.engine.model_config import ModelConfig
 from graftwork.kernels.runtime import Runtime
-from graftwork.layers.base import is_trainable, parameter_infos, storage_dtype
+from graftwork.layers.base import WeightFormat, is_trainable, parameter_infos, storage_dtype
 from graftwork.layers.joined import join_weights
 from graftwork.layers.moe import Moe
 from graftwork.lora.projections import split_layer_index
@@ -67,8 +67,8 @@ class MetaModel:
     def representatives(self) -> list[int]:
         """For each layer, the one that is built and measured in its place.
 
-        Of layers with the same spec and LoRA targets, the second stands for the rest, because the first also pays
-        for what they share, such as attention masks. The last layer skips unscored tokens, and stands for itself.
+        Of layers with the same spec, formats and LoRA targets, the second stands for the rest, because the first also
+        pays for what they share, such as attention masks. The last layer skips unscored tokens, and stands for itself.
         """
         if not isinstance(spec := self.config.decoder.spec, DecoderSpec):  # its layers cannot be built apart
             return list(range(spec.num_layers))
@@ -76,10 +76,13 @@ class MetaModel:
         for target, lora_spec in self.config.adapter.specs.items():
             index, name = split_layer_index(target.projection)
             targets[index].append((name, target.part, lora_spec))
+        formats = defaultdict(list)  # a quantizer may have skipped some layers
+        for name in self.config.decoder.projections():
+            formats[split_layer_index(name)[0]].append(self.config.expected_format(name))
         alike: dict[Hashable, list[int]] = defaultdict(list)
         input_needs_grad, representatives = not targets, []
         for index, layer in enumerate(layers[:-1]):
-            group = alike[layer, tuple(targets[index]), input_needs_grad]
+            group = alike[layer, tuple(formats[index]), tuple(targets[index]), input_needs_grad]
             group.append(index)
             representatives.append(group[:2][-1])
             input_needs_grad |= bool(targets[index])
@@ -98,7 +101,14 @@ class MetaModel:
         if isinstance(spec, DecoderSpec):
             spec = replace(spec, layers=tuple(spec.layers[index] for index in built))
         decoder = build_model(spec, runtime, Mesh.fake(self.dims))
-        decoder.set_weight_formats(config.quantize, config.expected_format)
+
+        def expected_format(module: str) -> WeightFormat | None:
+            index, name = split_layer_index(module)
+            is_renumbered = index is not None and isinstance(spec, DecoderSpec) and built[index] != index
+            whole_name = f"{config.schema.layer_prefix}{built[index or 0]}.{name}" if is_renumbered else module
+            return config.expected_format(whole_name)
+
+        decoder.set_weight_formats(config.quantize, expected_format)
         for _, parameter, shard, storage in parameter_infos(decoder):
             is_gathered = self.fsdp and is_fsdp_sharded(shard, storage)  # FSDP gathers in the compute dtype
             parameter.requires_grad_(config.tunes_base and is_trainable(storage))

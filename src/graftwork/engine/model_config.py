@@ -22,6 +22,7 @@ from graftwork.kernels.runtime import Runtime, choose_runtime
 from graftwork.layers.base import WeightFormat, is_trainable
 from graftwork.models.backends import AnySpec, build_model, check_wrapped_settings, describe_wrapping
 from graftwork.models.partition import check_parallel_dims
+from graftwork.models.quantization import expected_projection_format
 from graftwork.models.source import ModelSource
 from graftwork.models.wrapped.spec import WrappedSpec
 from graftwork.offload.plan import OffloadPlan
@@ -125,14 +126,12 @@ class ModelConfig:
     def expected_format(self, module: str) -> WeightFormat | None:
         """The format that config.json implies for a module's weight. Loading goes by the stored tensors instead."""
         quantization, config = self.source.family.quantization_config, self.source.config
-        codec = (
-            quantization.expected_format(module)
-            if quantization and module.startswith(self.schema.layer_prefix)
-            else None
-        )
         sections = config, config.get("text_config") or {}
         dtypes = (section.get(key) for section in sections for key in ("dtype", "torch_dtype"))
-        return codec or ("bfloat16" if next(filter(None, dtypes), None) == "bfloat16" else None)
+        plain: WeightFormat | None = "bfloat16" if next(filter(None, dtypes), None) == "bfloat16" else None
+        if quantization and module.startswith(self.schema.layer_prefix) and module in self.schema.projections:
+            return expected_projection_format(quantization, self.schema.projections[module], config, plain)
+        return plain
 
     @cached_property
     def clock(self) -> datetime:
