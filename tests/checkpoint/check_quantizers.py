@@ -11,11 +11,13 @@ from functools import partial
 import compressed_tensors
 import pytest
 import torch
+from bitsandbytes.functional import dequantize_4bit
 from harness.engines import decoder_of, make_engine
 from harness.oracles import assert_same_scores
 from harness.quantized_fixtures import DIGESTS, FIXTURES, assert_trains_as_dequantized, digests, stored_weights
 from harness.quantizers import write_compressed, write_nf4
-from transformers import AutoModelForCausalLM, BitsAndBytesConfig
+from safetensors.torch import load_file
+from transformers import AutoConfig, AutoModelForCausalLM, BitsAndBytesConfig
 
 # Later releases cannot write activation ordering, and this one lacks some of their formats.
 IS_OLD = compressed_tensors.__version__.startswith("0.12.")
@@ -109,3 +111,19 @@ def test_write_fixtures(model):
         shutil.rmtree(folder := FIXTURES / name, ignore_errors=True)
         expected = write(model("qwen3_moe", **sizes), folder)
         (folder / DIGESTS).write_text(json.dumps(digests(expected, torch.bfloat16), indent=0) + "\n")
+
+
+@pytest.mark.skipif(IS_OLD or not os.environ.get("WRITE_FIXTURES"), reason="WRITE_FIXTURES is not set")
+def test_write_the_gpt2_fixture(tmp_path):
+    torch.manual_seed(0)
+    sizes = {"n_embd": 32, "n_layer": 1, "n_head": 2, "n_positions": 128, "vocab_size": 272, "initializer_range": 0.1}
+    config = AutoConfig.for_model("gpt2", bos_token_id=0, eos_token_id=0, **sizes)
+    AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(tmp_path)
+    nf4 = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
+    quantized = AutoModelForCausalLM.from_pretrained(tmp_path, quantization_config=nf4, device_map="cpu")
+    quantized.save_pretrained(folder := FIXTURES / "gpt2-nf4")
+    expected = load_file(tmp_path / "model.safetensors")
+    for name, weight in quantized.named_parameters():
+        if hasattr(weight, "quant_state"):
+            expected[name] = dequantize_4bit(weight.data, weight.quant_state).T
+    (folder / DIGESTS).write_text(json.dumps(digests(expected, torch.bfloat16), indent=0) + "\n")

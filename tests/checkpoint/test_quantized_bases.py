@@ -13,9 +13,11 @@ from harness.checks import assert_close, assert_identical
 from harness.engines import decoder_of, loss_and_gradients, make_engine, randomized
 from harness.files import edit_json, edit_tensors
 from harness.offloading import TIGHT, engine_with, settings_of
+from harness.oracles import assert_same_scores
 from harness.quantized_fixtures import DIGESTS, FIXTURES, assert_trains_as_dequantized, digests, stored_weights
 from harness.rows import random_examples
 from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM
 
 from graftwork import UserError, launch, load_settings
 from graftwork.planning.plan import make_plan
@@ -64,15 +66,15 @@ def test_offloading_and_the_plain_kernels_change_nothing(name):
 
 
 def test_sharding_changes_no_value_and_no_fingerprint(tmp_path):
-    def cases(**parallel):
-        common = {"dtype": "float32", "parallel": parallel}
-        return [load_settings(model=FIXTURES / name, adapter=tmp_path / name, **common) for name in HELD]
+    def settings(name, **parallel):
+        return load_settings(model=FIXTURES / name, adapter=tmp_path / name, dtype="float32", parallel=parallel)
 
-    for name in HELD:
+    names, batch = ("compressed", "nf4"), random_examples()
+    for name in names:
         randomized(make_engine(FIXTURES / name)).export(tmp_path / name)
-    sharded, batch = cases(tp=2) + cases(dp=2, fsdp=True), random_examples()
+    sharded = [settings(name, **layout) for layout in ({"tp": 2}, {"dp": 2, "fsdp": True}) for name in names]
     found = launch(partial(on_ranks.fingerprints_and_gradients, cases=sharded, batch=batch), sharded[0])
-    expected = on_ranks.fingerprints_and_gradients(None, cases(), batch)
+    expected = on_ranks.fingerprints_and_gradients(None, list(map(settings, names)), batch)
     for (fingerprint, gradients), wanted in zip(found, 2 * expected, strict=True):
         assert fingerprint == wanted[0]
         assert_close(gradients, wanted[1])
@@ -89,21 +91,39 @@ def test_a_merge_that_touches_no_quantized_weight_casts_no_codes(command, tmp_pa
     assert any(name.endswith(".absmax") for name in load_file(tmp_path / "merged/model.safetensors"))
 
 
-@pytest.mark.parametrize("name", ["compressed", "actorder"])
+def planned_bytes(folder):
+    return make_plan(load_settings(model=folder, dtype="float32"), row_tokens=4).layout.stages[0].memory.weights
+
+
+@pytest.mark.parametrize("name", ["compressed", "actorder", "nf4"])
 def test_plan_counts_the_weights_from_the_config_alone(tmp_path, name):
-    shutil.copy(FIXTURES / name / "config.json", tmp_path)
-    plan = make_plan(load_settings(model=tmp_path, dtype="bfloat16"), row_tokens=4)
-    held = decoder_of(make_engine(FIXTURES / name, dtype="bfloat16")).parameters()
-    assert plan.layout.stages[0].memory.weights == sum(weight.nbytes for weight in held)
+    edit_json(shutil.copyfile(FIXTURES / name / "config.json", tmp_path / "config.json"), transformers_version="4.57.1")
+    assert planned_bytes(tmp_path) == sum(part.nbytes for part in decoder_of(make_engine(FIXTURES / name)).parameters())
 
 
-def test_plan_counts_nf4_and_its_skipped_modules(model, tmp_path):
-    def planned(**config):
-        shutil.copy(model("llama", hidden_size=64, intermediate_size=128) / "config.json", tmp_path)
-        edit_json(tmp_path / "config.json", quantization_config=NF4_CONFIG | config)
-        return make_plan(load_settings(model=tmp_path, dtype="bfloat16"), row_tokens=4).layout.stages[0].memory.weights
+def test_plan_counts_the_layers_and_experts_that_bitsandbytes_skipped(model, tmp_path):
+    def planned(skipped, version):
+        sizes = {"hidden_size": 64, "moe_intermediate_size": 128, "num_hidden_layers": 6}
+        quantization = NF4_CONFIG | {"llm_int8_skip_modules": skipped}
+        config = json.loads((model("qwen3_moe") / "config.json").read_text()) | sizes
+        config |= {"quantization_config": quantization, "transformers_version": version}
+        (tmp_path / "config.json").write_text(json.dumps(config))
+        return planned_bytes(tmp_path)
 
-    assert planned(llm_int8_skip_modules=["model.layers.1.mlp"]) - planned() == 3 * 64 * 128 * (16 - 4.5) / 8
+    quantized, per_layer = planned([], "4.57.1"), 4 * 3 * 64 * 128 * (32 - 4.5) / 8
+    assert planned(["model.layers.1.mlp", "model.layers.4.mlp"], "4.57.1") == quantized + 2 * per_layer
+    assert planned([], "5.0.0") == quantized + 6 * per_layer
+
+
+@pytest.mark.parametrize("name", ["compressed", "gpt2-nf4"])
+def test_the_wrapped_backend_reads_them_too(tmp_path, name):
+    """GPT-2 has its weights as [in, out], and bitsandbytes quantizes their transposes."""
+    folder = FIXTURES / name
+    make_engine(folder, backend="transformers", tuning="full").export(tmp_path / "plain")
+    plain, engine = load_file(tmp_path / "plain/model.safetensors"), make_engine(folder, backend="transformers")
+    assert digests(plain, torch.bfloat16) == json.loads((folder / DIGESTS).read_text())
+    assert any(module.codec for module in decoder_of(engine).projections().values())
+    assert_same_scores(engine, AutoModelForCausalLM.from_pretrained(tmp_path / "plain", dtype=torch.float32))
 
 
 def with_weights(**weights):
