@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 COMMIT ?= HEAD
 
-.PHONY: demo test test-avx2 test-second-device test-gpu-check test-quantizers fusion-check lint benchmark regression gpu-check
+.PHONY: demo test test-avx2 test-second-device test-gpu-check test-quantizers test-verify fusion-check lint benchmark regression gpu-check
 
 demo: $(VENV)/.installed
 	$(BIN)/graftwork train recipes/demo.yaml resume=true
@@ -38,6 +38,10 @@ test-quantizers: $(VENV)/.installed-dev
 	$(BIN)/python -m pip install --quiet --no-deps --upgrade --target $(QUANTIZERS)/old compressed-tensors==0.12.2
 	for path in $(QUANTIZERS)/new $(QUANTIZERS)/old:$(QUANTIZERS)/new; do \
 		TORCHDYNAMO_DISABLE=1 PYTHONPATH=$$path $(BIN)/pytest -q tests/checkpoint/check_quantizers.py || exit 1; done
+
+# Compares every native family with transformers on a full-size config, as `graftwork verify` does.
+test-verify: $(VENV)/.installed-dev
+	VERIFY_ALL=1 $(BIN)/pytest -q -n auto --maxprocesses 4 tests/planning/test_verify_family.py
 
 # Compiles every fused region with Inductor on the CPU. It takes a few minutes, and needs a C++ compiler.
 fusion-check: $(VENV)/.installed-dev

@@ -17,6 +17,7 @@ from rich.console import Console
 
 from graftwork.allocator import keep_freed_memory
 from graftwork.cli.terminal import console, show_logs, status_line
+from graftwork.cli.verify import verify
 from graftwork.config.settings import Settings
 from graftwork.config.training import for_training
 from graftwork.data import preview
@@ -31,7 +32,6 @@ from graftwork.engine import BASE_ADAPTER, DEFAULT_ADAPTER, Engine, ModelConfig,
 from graftwork.engine.launch import check_before_launch
 from graftwork.errors import RunError, UserError
 from graftwork.files import user_path
-from graftwork.planning import verify as verification
 from graftwork.report.callbacks import callbacks_for
 from graftwork.rng import derive_key
 from graftwork.trainers import evaluation
@@ -174,19 +174,6 @@ def serve(settings: Settings) -> None:
     from graftwork.server.main import run_server
 
     run_server(settings)
-
-
-def verify(settings: Settings) -> None:
-    if parallel_state.launched_world_size() is not None:
-        raise UserError("verify starts its own ranks. Run it without torchrun.")
-    (verdict,) = verification.verify(settings)
-    width, tolerance = max(map(len, verdict.errors)), verification.TOLERANCE
-    print(f"{verdict.toy}. Relative error against one process:")
-    failed = [kind for kind, error in verdict.errors.items() if error > tolerance]
-    for kind, error in verdict.errors.items():
-        print(f"{kind:{width}}  {error:.1e}{'  FAILED' if kind in failed else ''}")
-    if failed:
-        raise RunError(f"This layout differs from one process in {len(failed)} of these, by more than {tolerance:g}.")
 
 
 def _resume_processor(config: ModelConfig, checkpoint: Path) -> None:

@@ -94,9 +94,14 @@ def data(arguments: Arguments = None, rows: Annotated[int, typer.Option(min=0, h
 
 
 @app.command(epilog=_EPILOG)
-def verify(arguments: Arguments = None) -> None:
-    """Compare the layout's gradients with one process's, on a toy of the model."""
-    _run("verify", arguments)
+def verify(
+    arguments: Arguments = None,
+    transformers: Annotated[
+        bool | None, typer.Option(help="Compare with transformers too. Unset: only if the recipe has one rank.")
+    ] = None,
+) -> None:
+    """Compare a toy of the model with transformers, and its layout with one process."""
+    _run("verify", arguments, transformers=transformers)
 
 
 @app.command(epilog=_EPILOG)

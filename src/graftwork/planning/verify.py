@@ -28,10 +28,12 @@ from graftwork.layers.linear import GroupedLinear
 from graftwork.lora.projections import split_layer_index
 from graftwork.lora.spec import LoraSpec, lora_specs_of
 from graftwork.lora.weights import AdapterWeights, LoraTarget, LoraWeights
+from graftwork.models.backends import AnyModel, AnySpec
 from graftwork.models.decoder import Decoder
 from graftwork.models.schema import ModelSchema
 from graftwork.models.source import ModelSource
 from graftwork.models.spec import DecoderSpec
+from graftwork.planning.toy_model import ToyModel
 
 log = logging.getLogger(__name__)
 
@@ -60,13 +62,17 @@ class _Toy(NamedTuple):
         return ParallelDims.from_settings(self.parallel.parallel)
 
     @property
-    def spec(self) -> DecoderSpec:
+    def spec(self) -> AnySpec:
         """Each rank derives this itself, since an activation function cannot be pickled."""
-        return _scaled_down_spec(ModelSource.open(self.single).family.decoder_spec(), self.real_dims, self.dims)
+        spec = ModelSource.open(self.single).family.decoder_spec()
+        return _scaled_down_spec(spec, self.real_dims, self.dims) if isinstance(spec, DecoderSpec) else spec
 
 
 def verify(*recipes: Settings) -> list[VerifyResult]:
-    """The recipes must have the same parallel layout, so that its ranks are started only once."""
+    """The recipes must have the same parallel layout, so that its ranks are started only once.
+
+    Raises `NoToyError` if a model runs through transformers, and its config cannot be shrunk.
+    """
     with tempfile.TemporaryDirectory(prefix="graftwork-") as folder:
         toys = [_toy(recipe, Path(folder, str(number))) for number, recipe in enumerate(recipes)]
         expected = [_measure(toy, toy.single) for toy in toys]
@@ -79,10 +85,13 @@ def _toy(settings: Settings, folder: Path) -> _Toy:
     if settings.moe.dispatcher == "hybridep":
         log.warning("hybridep is not checked: verify runs in fp32, and so through all_to_all.")
     dims = _scaled_down_dims(real.parallel_dims)
-    spec = _scaled_down_spec(real.decoder.spec, real.parallel_dims, dims)
-    folder.mkdir()
-    shutil.copyfile(real.source.folder / "config.json", folder / "config.json")
-    write_tensors(folder / SINGLE_FILE, dict(_random_weights(Decoder(spec, real.runtime), real.schema)))
+    if isinstance(real.decoder.spec, DecoderSpec):
+        spec = _scaled_down_spec(real.decoder.spec, real.parallel_dims, dims)
+        folder.mkdir()
+        shutil.copyfile(real.source.folder / "config.json", folder / "config.json")
+        write_tensors(folder / SINGLE_FILE, dict(_random_weights(Decoder(spec, real.runtime), real.schema)))
+    else:  # a wrapped model has no specs to scale down, so its config is
+        ToyModel(real.source, folder)
     device = real.runtime.device.type if torch.cuda.device_count() >= dims.world_size else "cpu"
     single = _toy_settings(real, str(folder), device)
     train = {"recompute": settings.train.recompute, "micro_batch_tokens": 48}
@@ -100,7 +109,7 @@ def _compare(toy: _Toy, expected: Mapping[str, Tensor], found: Mapping[str, Tens
         error = float((found[name] - tensor).norm() / size.clamp(min=1e-12))
         errors[kind] = max(errors.get(kind, 0.0), math.inf if math.isnan(error) else error)
     layout = f"{toy.dims}, FSDP" if toy.parallel.parallel.fsdp else toy.dims
-    return VerifyResult(f"{len(toy.spec.layers)} layers in fp32 on {toy.parallel.device}, under {layout}", errors)
+    return VerifyResult(f"{toy.spec.num_layers} layers in fp32 on {toy.parallel.device}, under {layout}", errors)
 
 
 def _scaled_down_dims(real: ParallelDims) -> ParallelDims:
@@ -158,13 +167,13 @@ def _toy_settings(real: ModelConfig, folder: str, device: str) -> Settings:
     toy: dict[str, object] = {"dtype": "float32", "device": device, "tuning": settings.tuning, "optim.name": "sgd"}
     toy |= {f"moe.{key}": getattr(settings.moe, key) for key in ("experts", "aux_loss_coef")}
     toy |= {"lora.dropout": real.adapter.settings.lora.dropout, "quantize": real.quantize}
-    toy["offload"] = settings.offload
+    toy |= {key: getattr(settings, key) for key in ("offload", "backend", "trust_remote_code")}
     if real.quantize == "auto" and real.source.family.quantization_config:
         toy["quantize"] = "mxfp4"  # the toy's checkpoint is not quantized, so quantize it while loading
     return with_overrides(Settings(model=folder), toy)
 
 
-def _random_adapter(decoder: Decoder, lora_specs: Mapping[LoraTarget, LoraSpec]) -> AdapterWeights:
+def _random_adapter(decoder: AnyModel, lora_specs: Mapping[LoraTarget, LoraSpec]) -> AdapterWeights:
     """In every layer, each kind of target that the recipe adapts. B is random, since at zero A has no gradient."""
     kinds = {
         (split_layer_index(target.projection)[1], target.part): spec.is_shared for target, spec in lora_specs.items()
@@ -190,9 +199,11 @@ def _measure(toy: _Toy, settings: Settings) -> dict[str, Tensor]:
     if weights:  # the toy's layers are not those of the config.json that parameters are otherwise counted by
         config.trainable_parameters = sum(lora.a.numel() + lora.b.numel() for lora in weights.values())
     engine, rng = Engine(config), np.random.default_rng(0)
-    tokens = _VOCAB_SIZE - toy.spec.head_padding
+    spec = config.decoder.spec
+    tokens = spec.vocab_size - (spec.head_padding if isinstance(spec, DecoderSpec) else 0)
     common = rng.integers(tokens, size=20)
     rows = [np.append(common[: 20 * (length % 2)], rng.integers(tokens, size=length)) for length in _LENGTHS]
+    rows = [row[: config.context_length] for row in rows]
     result = engine.forward_backward(Example(row, np.arange(len(row) - 1) >= len(row) // 3) for row in rows)
     gradients = engine.gradients()
     return gradients | {"loss": torch.tensor(result.loss), "gradient norm": torch.tensor(engine.optim_step())}
