@@ -45,10 +45,11 @@ def shrink_config(config: Mapping[str, Any], resolved: Mapping[str, Any], unread
         if name != "text_config" and isinstance(section, dict) and "model_type" in section:
             toy[name] = _shrink_tower(toy.get(name) or {}, section)
     text = toy["text_config"] if isinstance(toy.get("text_config"), dict) else toy
-    real = (resolved if text is toy else resolved.get("text_config", {})) | text
+    real = dict(resolved if text is toy else resolved.get("text_config", {})) | text
     sizes = _sizes(real) | _lengths(real, {name.removeprefix("text_config.") for name in unread})
     if text.get("head_dim") and sizes.get("hidden_size", 0) > _MAX_HIDDEN_SIZE:  # these heads do not derive their width
         sizes["hidden_size"] = _HIDDEN_SIZE
+    sizes |= _mamba_sizes(real, sizes.get("hidden_size", _HIDDEN_SIZE))
     for name, value in sizes.items():
         *parents, field = name.split(".")
         if parents and parents[0] not in text:
@@ -117,6 +118,17 @@ def _head_counts(heads: Mapping[str, int]) -> dict[str, int]:
         is_only_kv = "key_value" in name and fewest == count
         counts[name] = min(fewest, 2) * (1 if count == fewest or is_only_kv else 2)
     return counts
+
+
+def _mamba_sizes(real: Mapping[str, Any], hidden_size: int) -> dict[str, int]:
+    """The heads of a Mamba-2 layer must together be as wide as its expanded hidden state."""
+    if not (expand := real.get("mamba_expand") or real.get("expand")):
+        return {}
+    inner = int(expand * hidden_size)
+    sizes = {"mamba_d_ssm": inner, "mamba_n_heads": 4, "mamba_d_head": inner // 4}
+    sizes |= {"num_heads": 4, "head_dim": inner // 4} if "num_heads" in real else {}
+    sizes |= {name: min(real.get(name) or 1, 2) for name in ("mamba_n_groups", "n_groups")}
+    return {name: size for name, size in sizes.items() if isinstance(real.get(name), int)}
 
 
 def _expert_counts(real: Mapping[str, Any]) -> dict[str, int]:

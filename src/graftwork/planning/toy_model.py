@@ -39,7 +39,7 @@ class ToyModel:
         self.folder, self._trusts = folder, source.is_wrapped and source.trust_remote_code
         if not source.is_wrapped and source.family.model_type not in transformers.CONFIG_MAPPING:
             raise NoToyError(f"transformers {transformers.__version__} has no {source.family.model_type}")
-        self.unread = [] if source.is_wrapped else unread_fields(type(source.family), source.config)
+        self.unread = _unread_fields(type(source.family), source.config) if isinstance(source.family, Family) else []
         folder.mkdir()
         for code in source.folder.glob("*.py") if self._trusts else ():
             shutil.copyfile(code, folder / code.name)
@@ -91,14 +91,16 @@ def in_transformers(task: str) -> Iterator[None]:
     except NoToyError:
         raise
     except Exception as error:  # a config's values reach code that can raise anything
-        cause = error.__cause__ if isinstance(error.__cause__, Exception) else error
+        cause = error
+        while isinstance(cause.__cause__, Exception):  # the outer errors only name a validator
+            cause = cause.__cause__
         raise NoToyError(f"transformers could not {task}: {error_summary(cause)}") from error
     finally:
         if showed_progress:
             logging.enable_progress_bar()
 
 
-def unread_fields(family: type[Family], config: Mapping[str, Any]) -> list[str]:
+def _unread_fields(family: type[Family], config: Mapping[str, Any]) -> list[str]:
     """The fields that can hold nonsense without the family noticing. That also sees through `normalize_config`."""
     expected = family.model_validate(config).model_dump()
 
