@@ -9,7 +9,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForMultimoda
 
 from harness import kimi_k3
 from harness.files import edit_json
-from harness.sizes import MULTIMODAL, SIZES
+from harness.sizes import MULTIMODAL, SIZES, TEXT_CHANGES
 
 CHATML = (
     "{% for turn in messages %}{{ '<|im_start|>' + turn.role + '\\n' + turn.content + '<|im_end|>\\n' }}{% endfor %}"
@@ -35,9 +35,10 @@ def save_model(folder, family, variant="training", save=None, **changes):
 
 def _config(family, variant, changes):
     text_family, outer = MULTIMODAL.get(family, (family, None))
-    fields = deepcopy(SIZES[text_family][variant]) | changes
+    fields = deepcopy(SIZES[text_family][variant] | TEXT_CHANGES.get(family, {}) | changes)
     if outer:
-        return AutoConfig.for_model(family, text_config=fields, **deepcopy(outer))
+        tied = {"tie_word_embeddings": fields.get("tie_word_embeddings", False)}
+        return AutoConfig.for_model(family, text_config=tied | fields, **tied | deepcopy(outer))
     if family == "kimi_linear" and "linear_attn_config" not in SIZES[family][variant]:
         fields.setdefault("layer_types", ["linear_attention", "full_attention"] * (fields["num_hidden_layers"] // 2))
     return AutoConfig.for_model(family, **{"tie_word_embeddings": False} | fields)
@@ -54,6 +55,8 @@ def _perturb(model):
     for name, buffer in model.named_buffers():
         if name.endswith("e_score_correction_bias"):
             buffer.normal_(std=0.1)
+        if name.endswith("layer_scalar"):
+            buffer.uniform_(0.6, 1.2)
 
 
 def with_tokenizer(source, folder, template=CHATML):

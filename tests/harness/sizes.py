@@ -56,6 +56,18 @@ _GATED_DELTA_NET = {
     "rms_norm_eps": 1e-3,  # so narrow a head's output can be near zero, where its norm would magnify rounding
 }
 _YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64, "rope_theta": 500.0}
+_SLIDING = {"head_dim": 12, "layer_types": ["sliding_attention", "full_attention"]}
+_INDEXER = {"index_topk": 32, "index_n_heads": 2, "index_head_dim": 8}
+_QWEN4 = _GATED_DELTA_NET | {"hc_count": 3, "hc_lowrank": 7, "indexer_n_heads": 16, "indexer_head_dim": 10}
+_QWEN4 |= {"rope_parameters": {"rope_type": "default", "partial_rotary_factor": 0.5, "rope_theta": 500.0}}
+_GEMMA4 = {"head_dim": 8, "global_head_dim": 16, "vocab_size_per_layer_input": VOCABULARY}
+_GEMMA4 |= {"hidden_size_per_layer_input": 6, "layer_types": ["sliding_attention", "full_attention"]}
+GEMMA4_SHARED_KV = {"num_hidden_layers": 5, "num_kv_shared_layers": 2, "use_double_wide_mlp": True}
+GEMMA4_SHARED_KV |= {"layer_types": ["sliding_attention", *["sliding_attention", "full_attention"] * 2]}
+GEMMA4_MOE = {"enable_moe_block": True, "num_experts": EXPERTS, "top_k_experts": TOP_K, "moe_intermediate_size": 10}
+GEMMA4_MOE |= {"attention_k_eq_v": True, "num_global_key_value_heads": 1, "hidden_size_per_layer_input": 0}
+_GRANITE = {"embedding_multiplier": 3.0, "attention_multiplier": 0.3, "residual_multiplier": 0.6, "logits_scaling": 2.0}
+LONGROPE = {"rope_type": "longrope", "short_factor": [1.0, 1.1, 1.3], "long_factor": [1.5, 4.0, 9.0]}
 
 # model_type -> variant -> the fields of its config. Kimi K3's sizes are in kimi_k3.py, beside its builder.
 SIZES = {
@@ -65,8 +77,7 @@ SIZES = {
     "qwen3": _core_family({"head_dim": 12}, names={"head_dim": 12}),
     "qwen3_moe": _core_family(_QWEN3_MOE, names=_QWEN3_MOE | {"mlp_only_layers": [0]}),
     "granitemoe": _core_family(
-        _LOCAL_EXPERTS
-        | {"embedding_multiplier": 3.0, "attention_multiplier": 0.3, "residual_multiplier": 0.6, "logits_scaling": 2.0},
+        _LOCAL_EXPERTS | _GRANITE,
         names=_LOCAL_EXPERTS,
     ),
     "kimi_linear": _core_family(
@@ -90,7 +101,7 @@ SIZES = {
     ),
     "glm4_moe": _family(_ROUTED_EXPERTS | {"head_dim": 12}, **_GROUPED_ROUTING, attention_bias=True, use_qk_norm=True),
     "glm_moe_dsa": _family(
-        _ROUTED_EXPERTS | _LATENT_ATTENTION | {"index_topk": 32, "index_n_heads": 2, "index_head_dim": 8},
+        _ROUTED_EXPERTS | _LATENT_ATTENTION | _INDEXER,
         num_hidden_layers=3,
         indexer_types=["full", "shared", "full"],
         index_topk=9,
@@ -108,11 +119,56 @@ SIZES = {
         log_scaling_n_floor=9,
         route_scale=2.0,
     ),
+    "gemma2": _family(
+        _SLIDING, sliding_window=5, query_pre_attn_scalar=7, attn_logit_softcapping=1.5, final_logit_softcapping=3.0
+    ),
+    "gemma3_text": _family(
+        _SLIDING,
+        sliding_window=5,
+        query_pre_attn_scalar=20,
+        rope_parameters={
+            "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 900.0},
+            "sliding_attention": {"rope_type": "default", "rope_theta": 50.0},
+        },
+    ),
+    # The text model is of the small kind, and the multimodal one below of the kind with experts.
+    "gemma4_text": _family(
+        _GEMMA4 | GEMMA4_SHARED_KV, sliding_window=5, final_logit_softcapping=3.0, initializer_range=0.08
+    ),
+    "phi3": _family(
+        {},
+        rope_parameters=LONGROPE | {"partial_rotary_factor": 0.75},
+        original_max_position_embeddings=64,
+        max_position_embeddings=512,
+    ),
+    "mixtral": _family(_LOCAL_EXPERTS, sliding_window=9),
+    "ministral3": _family(
+        {"head_dim": 12},
+        rope_parameters=_YARN | {"original_max_position_embeddings": 16, "llama_4_scaling_beta": 0.3},
+        max_position_embeddings=512,
+    ),
+    "qwen2_moe": _family(_SHARED_EXPERT),
+    "qwen4_text": _family(_QWEN4, indexer_budget=9, indexer_compress_ratio=3, output_gate_type="sigmoid"),
+    "qwen4_moe_text": _family(_QWEN4 | _SHARED_EXPERT, indexer_budget=12),
+    "olmo2": _family({}),
+    "olmo3": _family(
+        _SLIDING,
+        sliding_window=5,
+        rope_parameters={"full_attention": _YARN, "sliding_attention": {"rope_type": "default", "rope_theta": 500.0}},
+    ),
+    "olmoe": _family({"num_experts": EXPERTS, "num_experts_per_tok": TOP_K}, clip_qkv=1.5),
+    "smollm3": _family({"no_rope_layer_interval": 2}),
+    "granite": _family({}, **_GRANITE),
+    "minimax_m2": _family(_LOCAL_EXPERTS | {"head_dim": 12}, rotary_dim=6),
+    "glm4_moe_lite": _family(_ROUTED_EXPERTS | _LATENT_ATTENTION),
+    "deepseek_v32": _family(_ROUTED_EXPERTS | _LATENT_ATTENTION | _INDEXER, index_topk=9, index_n_heads=16),
 }
 
 _VISION = {"hidden_size": 16, "intermediate_size": 16, "patch_size": 2}
 _QWEN_VISION = _VISION | {"depth": 1, "num_heads": 2, "out_hidden_size": 32}
 _KIMI_VISION = _VISION | {"num_hidden_layers": 1, "num_attention_heads": 2}
+_GEMMA4_VISION = _KIMI_VISION | {"num_key_value_heads": 2, "head_dim": 8, "position_embedding_size": 4}
+_GEMMA4_UNSHARED = {"num_hidden_layers": 2, "num_kv_shared_layers": 0, "layer_types": _GEMMA4["layer_types"]}
 # model_type -> (the family of its text model, the other fields of its config)
 MULTIMODAL = {
     "qwen3_5": ("qwen3_5_text", {"vision_config": _QWEN_VISION}),
@@ -122,10 +178,19 @@ MULTIMODAL = {
         {"vision_config": _KIMI_VISION, "projection_hidden_size": 16, "tie_word_embeddings": False},
     ),
     "inkling_mm_model": ("inkling_text", {"vision_config": {"n_layers": 2, "patch_size": 2, "hidden_size": 16}}),
+    "gemma3": ("gemma3_text", {"vision_config": _KIMI_VISION | {"image_size": 8}, "mm_tokens_per_image": 4}),
+    "gemma4": ("gemma4_text", {"vision_config": _GEMMA4_VISION}),
+    "mistral3": ("ministral3", {"vision_config": _KIMI_VISION | {"image_size": 8, "head_dim": 8}}),
+    "qwen4": ("qwen4_text", {"vision_config": _QWEN_VISION}),
+    "qwen4_moe": ("qwen4_moe_text", {"vision_config": _QWEN_VISION}),
 }
+# model_type -> the fields in which its text model differs from that family's own
+TEXT_CHANGES = {"gemma4": GEMMA4_MOE | _GEMMA4_UNSHARED, "mistral3": {"model_type": "ministral3"}}
 
 ALL_FAMILIES = (*SIZES, *MULTIMODAL, "kimi_k3")
-DENSE_FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "qwen3_5", "qwen3_5_text")
+DENSE_FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "qwen3_5", "qwen3_5_text", "qwen4", "qwen4_text", "phi3")
+DENSE_FAMILIES += ("gemma2", "gemma3", "gemma3_text", "gemma4_text", "ministral3", "mistral3", "olmo2", "olmo3")
+DENSE_FAMILIES += ("smollm3", "granite")
 # The tests of the engine and the trainers run on the core families. tests/models checks the others in the same ways.
 CORE_FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "qwen3_moe", "granitemoe", "kimi_linear")
 CORE_MOE_FAMILIES = ("qwen3_moe", "granitemoe")

@@ -162,6 +162,7 @@ class ForwardBatch(Memoizing):
     context: tuple[Segment, ...] | KVCacheMetadata  # segments in the tokens' order for training, a cache for sampling
     lora: LoraContext
     routes: Tensor | None = None  # [tokens, layers, top-k] experts to replay; -1 leaves the choice to the router
+    sequence_lengths: Tensor | None = None  # [tokens] of each one's whole sequence, for LongRoPE; None if it ends there
 
 
 @dataclass(frozen=True)

@@ -164,11 +164,12 @@ class _CompatibilityChecker:
     def _has_keys_unknown_to_peft(self) -> bool:
         hf_names = set(map(strip_prefixes, self.file.stored))
         renamed = {strip_prefixes(self.names.to_checkpoint_name(name)) for name in self.file.stored} - hf_names
+        outside = [name for name in self.weights if split_layer_index(name)[0] is None]
         for key in self.file.keys:
             in_layer = split_layer_index(key)[0] is not None
-            prefix = KEY_PREFIX + (self.schema.layer_prefix if in_layer else self.schema.head_name)
+            prefixes = tuple(KEY_PREFIX + name for name in ([self.schema.layer_prefix] if in_layer else outside))
             is_renamed = strip_prefixes(key).rpartition(".lora_")[0] in renamed
-            if ".lora_" in key and (not key.startswith(prefix) or WRAPPER_NAMES.search(key) or is_renamed):
+            if ".lora_" in key and (not key.startswith(prefixes) or WRAPPER_NAMES.search(key) or is_renamed):
                 return True
         return False
 

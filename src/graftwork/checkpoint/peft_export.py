@@ -117,7 +117,8 @@ def _exported_modules(
         weight = schema.projections[name]
         module = checkpoint_module_name(schema, name) if is_for_servers else name
         if not weight.is_stacked:
-            is_parameter = weight.kind == "router" and names.in_transformers
+            # In transformers a router is a bare weight, except that Gemma 4's has a linear layer, `proj`.
+            is_parameter = weight.kind == "router" and weight.leaf != "proj" and names.in_transformers
             yield _ExportedModule(weight, f"{module}.weight" if is_parameter else module, parts[WHOLE])
         elif layout == "fused":
             yield _ExportedModule(weight, module, transforms.fuse_parts(weight, parts))

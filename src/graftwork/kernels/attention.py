@@ -69,12 +69,13 @@ def cached_paths(prefills: Sequence[Prefill], decodes: Sequence[DecodeBlock]) ->
 
 
 class ScoreModifiers(NamedTuple):
-    """Attention sinks, a relative position bias and sparse key selection, none of which flash attention supports."""
+    """Sinks, a relative position bias, sparse key selection and a soft cap, which PyTorch's flash attention lacks."""
 
     sinks: Tensor | None = None  # [Q] the score of an extra key that every query sees, and whose value is zero
     relative: Tensor | None = None  # [T, Q, size] `relative @ by_distance` is the bias for each distance
     by_distance: Tensor | None = None  # [size, max distance]
     selected: Tensor | None = None  # [T, top-k] distances back to the only visible keys; negative for padding
+    soft_cap: float | None = None  # a score becomes `soft_cap * tanh(score / soft_cap)`, before any bias
 
     def for_rows(self, rows: slice) -> Self:
         relative, selected = (None if tensor is None else tensor[rows] for tensor in (self.relative, self.selected))
@@ -89,6 +90,8 @@ class ScoreModifiers(NamedTuple):
     def softmax(self, scores: Tensor, distances: Tensor, window: int | None) -> Tensor:
         """Turn fp32 scores [T, Q, L] into probabilities. `distances` [T, L] are below L, and negative where masked."""
         masked, length = is_masked(distances, window), distances.shape[1]
+        if self.soft_cap:
+            scores = (scores / self.soft_cap).tanh() * self.soft_cap
         if self.relative is not None and self.by_distance is not None:
             table = F.pad(self.by_distance[:, :length].float(), (0, 1))  # the bias is zero beyond the max distance
             columns = distances.clamp(0, table.shape[1] - 1)[:, None].expand_as(scores)
@@ -157,7 +160,7 @@ def write_kv_cache(k: Tensor, v: Tensor, cache: KVCacheMetadata, layer: int) -> 
 
     All tokens are written before any is read, so a prompt can extend another that is prefilled in the same pass.
     """
-    (keys, values), slots = cache.layers[layer], cache.slot_mapping
+    (keys, values), slots = cache.layers[layer][:2], cache.slot_mapping
     return keys.index_copy_(1, slots, k.transpose(0, 1)), values.index_copy_(1, slots, v.transpose(0, 1))
 
 

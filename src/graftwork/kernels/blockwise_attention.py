@@ -5,6 +5,7 @@ Shapes: T tokens, N indexer heads, D head size, L keys, K selected keys.
 """
 
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -54,7 +55,7 @@ def blockwise_attend_along_paths(
     return torch.cat(outputs)
 
 
-def _attend_block(q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None, *mods: Tensor | None) -> Tensor:
+def _attend_block(q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None, *mods: Any) -> Tensor:
     grouped = (q.float() * scale).unflatten(1, (k.shape[1], -1))
     scores = torch.einsum("tgrd,lgd->tgrl", grouped, k.float()).flatten(1, 2)
     weights = ScoreModifiers(*mods).softmax(scores, causal_distances(len(q), len(k), q.device), window)

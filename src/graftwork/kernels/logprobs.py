@@ -5,7 +5,7 @@ and each rank's logsumexp gives the logprob. Shapes: N rows, H hidden size, V th
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -19,6 +19,21 @@ from graftwork.kernels.quantization import QuantizedWeight
 
 CHUNK_ELEMENTS = 2**25  # logits in one chunk: 128 MiB in fp32
 _MASKED_LOGIT = -1e30  # finite, since a rank's whole shard may be masked and its gradient must not become NaN
+
+
+class LogitCap(NamedTuple):
+    """A soft cap on the logits. It is not linear, so the temperatures apply after it and not to the head's input."""
+
+    limit: float
+    temperatures: Tensor  # [N]
+
+    def __call__(self, logits: Tensor, rows: slice = slice(None)) -> Tensor:
+        return (logits.float() / self.limit).tanh() * (self.limit / self.temperatures[rows, None])
+
+    def with_slopes(self, logits: Tensor, rows: slice) -> tuple[Tensor, Tensor]:
+        """Return the capped logits and their derivatives, outside autograd. `logits` may be overwritten."""
+        squashed, temperatures = logits.float().div_(self.limit).tanh_(), self.temperatures[rows, None]
+        return squashed * (self.limit / temperatures), squashed.square_().sub_(1).div_(-temperatures)
 
 
 def _chunks(rows: int, vocab_size: int, group: RankGroup) -> list[slice]:
@@ -77,6 +92,7 @@ def frozen_head_logprobs(
     mask: VocabMask | None = None,
     group: RankGroup = SINGLE_RANK,
     kernels: Kernels = TORCH_KERNELS,
+    cap: LogitCap | None = None,
 ) -> Tensor:
     """Compute the same as `recomputed_logprobs` for a frozen LM head [V, H] without LoRA, with no recomputation.
 
@@ -90,15 +106,21 @@ def frozen_head_logprobs(
     d_hidden = torch.empty_like(hidden) if with_gradient else None  # [N, H] the gradient of each row's -logprob
     with torch.no_grad():
         # Each chunk reads the whole head twice. A GPU keeps bf16 logits as they are, so twice the rows fit in a chunk.
-        for rows in _chunks(len(hidden), vocab_size if hidden.is_cpu else vocab_size * hidden.itemsize // 4, group):
-            logits = _apply_mask(kernels.matmul(hidden[rows], weight), mask, rows, columns)
+        # A cap makes two fp32 tensors of them.
+        row_size = 2 * vocab_size if cap else vocab_size if hidden.is_cpu else vocab_size * hidden.itemsize // 4
+        for rows in _chunks(len(hidden), row_size, group):
+            logits, slopes = kernels.matmul(hidden[rows], weight), None
+            if cap:
+                logits, slopes = cap.with_slopes(logits, rows)
+            logits = _apply_mask(logits, mask, rows, columns)
             if group.size == 1:
                 logprobs[rows], d_logits = kernels.target_logprobs(logits, local[rows, 0], with_gradient)
             else:
                 logprobs[rows], d_logits = _tp_logprobs(logits, local[rows], is_local[rows], group, with_gradient)
             if d_hidden is not None:
+                d_logits = d_logits if slopes is None else d_logits.mul_(slopes)
                 d_hidden[rows] = kernels.matmul_backward(d_logits.to(weight.dtype), weight)
-            del logits, d_logits  # free them before the next chunk is allocated
+            del logits, d_logits, slopes  # free them before the next chunk is allocated
     return _PrecomputedGradient.apply(hidden, logprobs, d_hidden) if with_gradient else logprobs
 
 

@@ -6,12 +6,12 @@ replicate one KV head.
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Self, cast
+from typing import Literal, NamedTuple, Self, cast
 
 import torch
 from torch import Tensor, nn
 
-from graftwork.batch.forward_batch import ForwardBatch, KVCacheMetadata
+from graftwork.batch.forward_batch import ForwardBatch, KVCacheMetadata, LoraContext
 from graftwork.distributed.mesh import Mesh, ParallelDims
 from graftwork.distributed.sharding import Region, ShardSpec
 from graftwork.kernels.attention import ScoreModifiers
@@ -19,9 +19,18 @@ from graftwork.kernels.runtime import Runtime
 from graftwork.layers.base import ShardedModule
 from graftwork.layers.joined import JoinedLinears
 from graftwork.layers.linear import Linear, TPSplit
-from graftwork.layers.norm import RMSNorm
+from graftwork.layers.norm import ColumnParallelRMSNorm, RMSNorm, UnweightedRMSNorm
 from graftwork.layers.recurrent import ShortConvolution
 from graftwork.layers.rotary import RopeSpec, RotaryEmbedding
+
+KeysAndValues = tuple[Tensor, ...]  # [tokens, KV heads, head size] each, after norms and RoPE; or an empty tuple
+
+
+class QueryGrowth(NamedTuple):
+    """Queries are scaled by `1 + rate * log(1 + position // period)`."""
+
+    rate: float
+    period: int
 
 
 @dataclass(frozen=True)
@@ -36,13 +45,26 @@ class AttentionSpec:
     output_bias: bool = False
     qk_norm_eps: float | None = None  # None leaves queries and keys unnormalized
     qk_norm_zero_centered: bool = False
+    qk_norm_spans_heads: bool = False  # one norm over all heads of a token, instead of one for each head
+    v_norm_eps: float | None = None  # of a norm on each head's value, which has no weight
+    qkv_limit: float | None = None  # queries, keys and values are clamped to this, before RoPE
+    packs_qkv: bool = False  # the three projections are one weight, qkv_proj
+    values_from_keys: bool = False  # there is no v_proj, and the output of k_proj serves as both
+    # A layer that reuses has only q_proj, and takes the K and V of the last layer that stores and has the same window.
+    kv_sharing: Literal["store", "reuse"] | None = None
+    query_growth: QueryGrowth | None = None
+    soft_cap: float | None = None  # of the scores
     gated: bool = False  # q_proj also gives a gate for each head's output, right after that head's query
     sinks: bool = False
     name: str = "self_attn"
 
+    @property
+    def kv_projections(self) -> tuple[str, ...]:
+        return () if self.kv_sharing == "reuse" else ("k_proj",) if self.values_from_keys else ("k_proj", "v_proj")
+
     def kv_cache_shapes(self, tp: int) -> tuple[tuple[int, int], ...]:
         """The (heads, width) of each tensor that one token adds to a rank's KV cache."""
-        return ((max(1, self.kv_heads // tp), self.head_dim),) * 2
+        return () if self.kv_sharing == "reuse" else ((max(1, self.kv_heads // tp), self.head_dim),) * 2
 
     def recurrent_state_bytes(self, tp: int, dtype: torch.dtype) -> int:
         """The size on one rank of the state that a sequence keeps whatever its length."""
@@ -52,40 +74,49 @@ class AttentionSpec:
         return Attention(self, hidden_size, layer, mesh)
 
     def active_parameters(self, hidden_size: int) -> int:
-        return ((2 + self.gated) * self.heads + 2 * self.kv_heads) * self.head_dim * hidden_size
+        return ((2 + self.gated) * self.heads + len(self.kv_projections) * self.kv_heads) * self.head_dim * hidden_size
 
     def parallelism_errors(self, dims: ParallelDims) -> Iterator[str]:
         if self.heads % dims.tp:
             yield f"parallel.tp={dims.tp} does not divide the model's {self.heads} attention heads"
         if self.kv_heads % dims.tp and dims.tp % self.kv_heads:
             yield f"parallel.tp={dims.tp} neither divides nor is a multiple of the {self.kv_heads} key/value heads"
+        elif self.kv_heads % dims.tp and self.packs_qkv:
+            yield f"parallel.tp={dims.tp} does not divide the {self.kv_heads} key/value heads that qkv_proj packs"
 
     def scaled_down(self, dims: ParallelDims, toy_dims: ParallelDims) -> Self:
         kv_heads = toy_dims.tp // 2 if dims.tp > self.kv_heads else 2 * toy_dims.tp
         heads = 2 * toy_dims.tp * (2 if self.heads > self.kv_heads else 1)
         rope = self.rope and self.rope.scaled_down(3 if 2 * len(self.rope.frequencies) == self.head_dim else 2)
-        return replace(self, heads=heads, kv_heads=kv_heads, head_dim=6, rope=rope, window=self.window and 8)
+        toy = replace(self, heads=heads, kv_heads=kv_heads, head_dim=6, rope=rope, window=self.window and 8)
+        return replace(toy, query_growth=self.query_growth and self.query_growth._replace(period=16))
 
 
 class Attention(ShardedModule):
     sinks: nn.Parameter
+    k_proj: Linear
+    v_proj: Linear
 
     def __init__(self, spec: AttentionSpec, hidden_size: int, layer: int, mesh: Mesh) -> None:
+        """`layer` is the one whose KV cache it uses."""
         super().__init__()
         self.spec, self.layer = spec, layer
         self.tp = mesh.tp
         q_size, kv_size = spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim
-        kv_split = TPSplit("column", mesh.tp, replicas=mesh.tp_subgroups[max(1, mesh.tp.size // spec.kv_heads)])
-        self.q_proj = Linear(hidden_size, q_size * (1 + spec.gated), mesh, TPSplit("column", mesh.tp), spec.qkv_bias)
-        self.k_proj = Linear(hidden_size, kv_size, mesh, kv_split, spec.qkv_bias)
-        self.v_proj = Linear(hidden_size, kv_size, mesh, kv_split, spec.qkv_bias)
-        self.joined = JoinedLinears(self.q_proj, self.k_proj, self.v_proj)
+        by_head = TPSplit("column", mesh.tp)
+        if spec.packs_qkv:
+            blocks = q_size, kv_size, kv_size
+            self.qkv_proj = Linear(hidden_size, sum(blocks), mesh, by_head._replace(blocks=blocks), spec.qkv_bias)
+        else:
+            kv_split = by_head._replace(replicas=mesh.tp_subgroups[max(1, mesh.tp.size // spec.kv_heads)])
+            self.q_proj = Linear(hidden_size, q_size * (1 + spec.gated), mesh, by_head, spec.qkv_bias)
+            for name in spec.kv_projections:
+                self.add_module(name, Linear(hidden_size, kv_size, mesh, kv_split, spec.qkv_bias))
+            self.joined = JoinedLinears(self.q_proj, *(getattr(self, name) for name in spec.kv_projections))
         self.o_proj = Linear(q_size, hidden_size, mesh, TPSplit("row", mesh.tp), spec.output_bias)
-        eps = spec.qk_norm_eps
-        self.q_norm, self.k_norm = (
-            nn.Identity() if eps is None else RMSNorm(spec.head_dim, eps, mesh, mesh.tp, spec.qk_norm_zero_centered)
-            for _ in range(2)
-        )
+        self.q_norm = self._norm_after("q_proj", mesh)
+        self.k_norm = self._norm_after("k_proj", mesh) if spec.kv_projections else nn.Identity()
+        self.v_norm = nn.Identity() if spec.v_norm_eps is None else UnweightedRMSNorm(spec.v_norm_eps)
         if spec.rope:
             self.rotary = RotaryEmbedding(spec.rope)
         if spec.sinks:
@@ -94,18 +125,21 @@ class Attention(ShardedModule):
 
     def forward(self, x: Tensor, batch: ForwardBatch, recompute: bool) -> Tensor:
         """`recompute` is ignored, because attention saves little beyond the outputs of its projections."""
+        return self.with_kv(x, batch)[0]
+
+    def with_kv(self, x: Tensor, batch: ForwardBatch, kv: KeysAndValues = ()) -> tuple[Tensor, KeysAndValues]:
+        """Return the output, and the keys and values. A layer that reuses those of another is given them."""
         spec = self.spec
-        qkv = self.joined(self.tp.copy_to_tp(x), batch.lora)
-        q, k, v = (flat.unflatten(1, (-1, spec.head_dim)) for flat in qkv)
+        q, *own = self._project(self.tp.copy_to_tp(x), batch.lora)
         q, gate = q.unflatten(1, (-1, 2)).unbind(2) if spec.gated else (q, None)
-        q, k = (
-            self.rotary(heads, batch, norm.operands if isinstance(norm, RMSNorm) else None)
-            for heads, norm in ((q, self.q_norm), (k, self.k_norm))
-        )
-        output = self.attend(q, k, v, batch, ScoreModifiers(self.sinks) if spec.sinks else None)
+        q = self._rotate(q, self.q_norm, batch)
+        if growth := spec.query_growth:
+            q = q * (1 + growth.rate * (batch.positions[:, None, None] // growth.period).log1p()).to(q.dtype)
+        k, v = kv or (self._rotate(own[0], self.k_norm, batch), self.v_norm(own[-1]))
+        output = self.attend(q, k, v, batch, self._score_modifiers(x, batch))
         if gate is not None:
             output = output * gate.sigmoid()
-        return self.o_proj(output.flatten(1), batch.lora)
+        return self.o_proj(output.flatten(1), batch.lora), (k, v)
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, batch: ForwardBatch, modifiers: ScoreModifiers | None) -> Tensor:
         """Attend over the KV cache when sampling, and over the tree of packed segments when training."""
@@ -118,6 +152,39 @@ class Attention(ShardedModule):
         if modifiers is None:
             return self.kernels.tree_attention(q, k, v, context, scale, window)
         return self.kernels.modified_tree_attention(q, k, v, context, scale, window, modifiers)
+
+    def _norm_after(self, projection: str, mesh: Mesh) -> nn.Module:
+        spec = self.spec
+        if spec.qk_norm_eps is None:
+            return nn.Identity()
+        if spec.qk_norm_spans_heads:
+            return ColumnParallelRMSNorm(getattr(self, projection).shard, spec.qk_norm_eps, mesh.tp)
+        return RMSNorm(spec.head_dim, spec.qk_norm_eps, mesh, mesh.tp, spec.qk_norm_zero_centered)
+
+    def _project(self, x: Tensor, lora: LoraContext) -> list[Tensor]:
+        """The queries and any keys and values of its own, each as [tokens, heads, head size]."""
+        spec = self.spec
+        if spec.packs_qkv:
+            outputs = list(self.qkv_proj(x, lora).split([size // self.tp.size for size in self.qkv_proj.split.blocks], 1))
+        else:
+            outputs = self.joined(x, lora)
+        if spec.qk_norm_spans_heads:
+            outputs[:2] = self.q_norm(outputs[0]), self.k_norm(outputs[1])
+        if spec.qkv_limit:
+            outputs = [flat.clamp(-spec.qkv_limit, spec.qkv_limit) for flat in outputs]
+        return [flat.unflatten(1, (-1, spec.head_dim)) for flat in outputs]
+
+    def _rotate(self, heads: Tensor, norm: nn.Module, batch: ForwardBatch) -> Tensor:
+        """A norm of single heads is applied here, since one kernel can do both."""
+        if not isinstance(norm, RMSNorm):
+            return self.rotary(heads, batch) if self.spec.rope else heads
+        return self.rotary(heads, batch, norm.operands) if self.spec.rope else norm(heads)
+
+    def _score_modifiers(self, x: Tensor, batch: ForwardBatch) -> ScoreModifiers | None:
+        spec = self.spec
+        if not (spec.sinks or spec.soft_cap):
+            return None
+        return ScoreModifiers(self.sinks if spec.sinks else None, soft_cap=spec.soft_cap)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -174,6 +174,7 @@ class GatedDeltaNetSpec:
     conv_kernel_size: int
     norm_eps: float
     fuses_inputs: bool  # two input projections instead of four, with their outputs grouped by key head
+    gate_uses_silu: bool = True  # or else a sigmoid
     name: str = "linear_attn"
 
     @property
@@ -246,4 +247,4 @@ class GatedDeltaNet(DeltaMixer):
 
     def _attend(self, qkv: Tensor, gate: Tensor, beta: Tensor, forget: Tensor, batch: ForwardBatch) -> Tensor:
         output = self.scan((qkv, forget, beta), batch.context)
-        return self.kernels.gated_rms_norm(output, gate, self.norm.weight, self.spec.norm_eps, uses_silu=True)
+        return self.kernels.gated_rms_norm(output, gate, self.norm.weight, self.spec.norm_eps, self.spec.gate_uses_silu)

@@ -23,6 +23,7 @@ class MlpSpec:
     activation: Activation
     bias: bool = False
     scaled: bool = False  # the output is multiplied by one learned number
+    packs_gate_up: bool = False  # the two projections are one weight, gate_up_proj
     name: str = "mlp"
 
     def build(self, hidden_size: int, runtime: Runtime, mesh: Mesh) -> nn.Module:
@@ -46,9 +47,14 @@ class Mlp(ShardedModule):
     def __init__(self, spec: MlpSpec, hidden_size: int, mesh: Mesh) -> None:
         super().__init__()
         self.spec, self.tp = spec, mesh.tp
-        self.gate_proj = Linear(hidden_size, spec.width, mesh, TPSplit("column", mesh.tp), spec.bias)
-        self.up_proj = Linear(hidden_size, spec.width, mesh, TPSplit("column", mesh.tp), spec.bias)
-        self.joined = JoinedLinears(self.gate_proj, self.up_proj)
+        by_column = TPSplit("column", mesh.tp)
+        if spec.packs_gate_up:
+            halves = by_column._replace(blocks=(spec.width, spec.width))
+            self.gate_up_proj = Linear(hidden_size, 2 * spec.width, mesh, halves, spec.bias)
+        else:
+            self.gate_proj = Linear(hidden_size, spec.width, mesh, by_column, spec.bias)
+            self.up_proj = Linear(hidden_size, spec.width, mesh, by_column, spec.bias)
+            self.joined = JoinedLinears(self.gate_proj, self.up_proj)
         self.down_proj = Linear(spec.width, hidden_size, mesh, TPSplit("row", mesh.tp), spec.bias)
         if spec.scaled:
             self.add_parameter("global_scale", ShardSpec(Region.full([1]), dp_group=mesh.dp), "fp32")
@@ -59,7 +65,7 @@ class Mlp(ShardedModule):
         return (output * self.global_scale[0] if self.spec.scaled else output), None
 
     def _transform(self, x: Tensor, lora: LoraContext) -> Tensor:
-        gate, up = self.joined(x, lora)
+        gate, up = self.gate_up_proj(x, lora).chunk(2, dim=1) if self.spec.packs_gate_up else self.joined(x, lora)
         down, activation = self.down_proj, self.spec.activation
         if lora.mapping:
             return down(self.kernels.activate(activation, gate, up), lora)

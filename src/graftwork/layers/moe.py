@@ -48,6 +48,7 @@ class MoeSpec:
     bias: bool = False  # in the router and the experts
     latent: int | None = None  # the width of the routed experts' input and output, if not the hidden size
     latent_norm_eps: float | None = None  # None leaves the sum of the latent experts unnormalized
+    is_inline: bool = False  # its modules are named as the layer's own, without `name` before them
 
     @property
     def num_stacked_shared(self) -> int:
@@ -254,8 +255,18 @@ class Moe(nn.Module):
         self, x: Tensor, lora: LoraContext, replayed: Tensor | None, recompute: bool
     ) -> tuple[Tensor, RoutingInfo]:
         """`recompute` applies only to the experts, so the router runs once."""
-        spec, tp = self.spec, self.mesh.tp
-        topk_ids, gates, probabilities = getattr(self, spec.router_name).route(x, lora, replayed)
+        spec = self.spec
+        output, routing = self._routed(x, getattr(self, spec.router_name).route(x, lora, replayed), lora, recompute)
+        if spec.shared:
+            shared, _ = getattr(self, spec.shared.name)(x, lora, None, recompute)
+            if spec.shared_is_gated:
+                shared = shared * self.shared_expert_gate(x, lora).sigmoid()
+            output = output + shared
+        return output, routing
+
+    def _routed(self, x: Tensor, routing: Routing, lora: LoraContext, recompute: bool) -> tuple[Tensor, RoutingInfo]:
+        """The weighted sum of the experts that the router weights."""
+        spec, tp, (topk_ids, gates, probabilities) = self.spec, self.mesh.tp, routing
         routes = self.experts.sort(topk_ids, spec.experts)
         rows = tp.copy_to_tp(self.routed_expert_down_proj(x, lora) if spec.latent else x)
         gates = tp.copy_to_tp(gates)
@@ -270,11 +281,6 @@ class Moe(nn.Module):
         output = tp.reduce_from_tp(output)
         if spec.latent:
             output = self.routed_expert_up_proj(self.routed_expert_norm(output), lora)
-        if spec.shared:
-            shared, _ = getattr(self, spec.shared.name)(x, lora, None, recompute)
-            if spec.shared_is_gated:
-                shared = shared * self.shared_expert_gate(x, lora).sigmoid()
-            output = output + shared
         return output, RoutingInfo(topk_ids, routes.counts, probabilities)
 
     def _expert_parallel(

@@ -1,7 +1,9 @@
 """RMSNorm, and the attention residuals that weight earlier hidden states by their normalized scores."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
+import torch
 from torch import Tensor, nn
 
 from graftwork.distributed.collectives import SINGLE_RANK, RankGroup
@@ -30,6 +32,33 @@ class RMSNorm(ShardedModule):
     def read_stream(self, x: Tensor, update: Tensor | None = None, scale: float = 1.0) -> tuple[Tensor, Tensor]:
         """Return the residual stream `x + scale * update`, to be used from here on in place of x, and its norm."""
         return self.kernels.add_and_normalize(x, update, scale, self.operands)
+
+
+class UnweightedRMSNorm(ShardedModule):
+    def __init__(self, eps: float) -> None:
+        super().__init__()
+        self.eps = eps
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.kernels.normalize(x, NormOperands(x.new_ones(x.shape[-1]), self.eps))
+
+
+class ColumnParallelRMSNorm(ShardedModule):
+    """Normalizes the whole output of a projection whose columns TP splits. An all-reduce gives the mean square."""
+
+    def __init__(self, projection: ShardSpec, eps: float, tp: RankGroup) -> None:
+        super().__init__()
+        region = projection.region
+        self.add_parameter("weight", replace(projection, region=Region(region.shape[:1], region.spans[:1])))
+        self.eps, self.tp = eps, tp
+
+    def forward(self, x: Tensor) -> Tensor:
+        if self.tp.size == 1:
+            return self.kernels.normalize(x, NormOperands(self.weight, self.eps))
+        # All ranks have equally many columns, and every column is on equally many ranks.
+        share = x.float().square().mean(1, keepdim=True) / self.tp.size
+        mean_square = self.tp.copy_to_tp(self.tp.reduce_from_tp(share))
+        return (x * torch.rsqrt(mean_square + self.eps) * self.weight).to(x.dtype)
 
 
 class AttentionResidual:

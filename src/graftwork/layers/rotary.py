@@ -18,9 +18,13 @@ class RopeSpec:
     frequencies: tuple[float, ...]  # radians per position, for each pair of rotated columns
     magnitude: float = 1.0
     interleaved: bool = False  # a pair is two adjacent columns, instead of one column from each half
+    # LongRoPE: all tokens of a sequence that is longer than `short_context` take `long_frequencies`.
+    long_frequencies: tuple[float, ...] = ()
+    short_context: int | None = None
 
     def scaled_down(self, pairs: int) -> Self:
-        return replace(self, frequencies=(self.frequencies * pairs)[:pairs])
+        short, long = ((values * pairs)[:pairs] for values in (self.frequencies, self.long_frequencies))
+        return replace(self, frequencies=short, long_frequencies=long, short_context=self.short_context and 32)
 
 
 class RotaryEmbedding(ShardedModule):
@@ -29,17 +33,23 @@ class RotaryEmbedding(ShardedModule):
         self.rope, self.width = rope, 2 * len(rope.frequencies)
         # As a buffer it is copied to the device only once. Checkpoints do not have it.
         self.frequencies = nn.Buffer(torch.tensor(rope.frequencies, device="cpu"), persistent=False)
+        if rope.short_context:
+            self.long_frequencies = nn.Buffer(torch.tensor(rope.long_frequencies, device="cpu"), persistent=False)
 
     def forward(self, x: Tensor, batch: ForwardBatch, norm: NormOperands | None = None) -> Tensor:
         """Rotate the first columns of x [tokens, heads, width], after applying any `norm` to each head.
 
         Interleaved pairs come out as two halves. That changes no score, since queries and keys are reordered alike.
         """
-        cos, sin = batch.memoize((self.rope, x.dtype), lambda: self._cos_sin(batch.positions, x.dtype))
+        cos, sin = batch.memoize((self.rope, x.dtype), lambda: self._cos_sin(batch, x.dtype))
         return self.kernels.rotate_heads(x, cos, sin, self.rope.interleaved, norm)
 
-    def _cos_sin(self, positions: Tensor, dtype: torch.dtype) -> list[Tensor]:
-        angles = positions[:, None, None] * self.frequencies
+    def _cos_sin(self, batch: ForwardBatch, dtype: torch.dtype) -> list[Tensor]:
+        positions = batch.positions[:, None, None]
+        angles = positions * self.frequencies
+        if self.rope.short_context:
+            lengths = positions + 1 if batch.sequence_lengths is None else batch.sequence_lengths[:, None, None]
+            angles = angles.where(lengths <= self.rope.short_context, positions * self.long_frequencies)
         return [(wave * self.rope.magnitude).to(dtype) for wave in (angles.cos(), angles.sin())]
 
 
@@ -48,9 +58,8 @@ class RopeParameters(BaseModel):
 
     model_config = ConfigDict(frozen=True)
 
-    # `dynamic` equals `default` within the context length, which no sequence exceeds. `longrope` is not supported: it
-    # depends on the sequence's total length, so packed examples and cached keys would each need their own frequencies.
-    rope_type: Literal["default", "linear", "dynamic", "yarn", "llama3"] = Field(
+    # `dynamic` equals `default` within the context length, which no sequence exceeds.
+    rope_type: Literal["default", "linear", "dynamic", "yarn", "llama3", "longrope", "proportional"] = Field(
         "default", validation_alias=AliasChoices("rope_type", "type")
     )
     rope_theta: float = Field(gt=1)
@@ -65,11 +74,19 @@ class RopeParameters(BaseModel):
     mscale: float | None = None
     mscale_all_dim: float | None = None
     truncate: bool = True
+    short_factor: tuple[PositiveFloat, ...] = ()
+    long_factor: tuple[PositiveFloat, ...] = ()
+    llama_4_scaling_beta: float | None = None
 
     def build(self, head_dim: int, context: int) -> RopeSpec:
-        frequencies = 1 / self.rope_theta ** (torch.arange(0, head_dim, 2, dtype=torch.float32) / head_dim)
-        magnitude = 1.0
-        if self.rope_type == "linear":
+        periods = self.rope_theta ** (torch.arange(0, head_dim, 2, dtype=torch.float32) / head_dim)
+        if self.rope_type == "longrope":
+            return self._longrope(periods, context)
+        frequencies, magnitude = 1 / periods, 1.0
+        if self.rope_type == "proportional":  # the pairs span the whole head, and the slower ones stand still
+            frequencies[int((self.partial_rotary_factor or 1) * head_dim // 2) :] = 0
+            frequencies = frequencies / (self.factor or 1)
+        elif self.rope_type == "linear":
             frequencies = frequencies / self._required("factor")
         elif self.rope_type == "llama3":
             scaled = frequencies / self._required("factor")
@@ -96,6 +113,15 @@ class RopeParameters(BaseModel):
         if (value := getattr(self, field)) is None:
             raise ValueError(f"rope_type={self.rope_type} needs {field}")
         return value
+
+    def _longrope(self, periods: Tensor, context: int) -> RopeSpec:
+        factors, original = (self.short_factor, self.long_factor), self.original_max_position_embeddings
+        if any(len(values) != len(periods) for values in factors):
+            raise ValueError(f"rope_type=longrope needs a short_factor and a long_factor of {len(periods)} numbers")
+        short, long = (tuple((1 / (torch.tensor(values) * periods)).tolist()) for values in factors)
+        growth = math.log(max(self.factor or context / original, 1), max(original, 2))
+        rope = RopeSpec(short, self.attention_factor or math.sqrt(1 + growth))
+        return rope if short == long else replace(rope, long_frequencies=long, short_context=original)
 
     def _llama3_ramp(self, frequencies: Tensor) -> Tensor:
         """The weight of the unscaled frequency, which grows with a pair's turns over the original context."""

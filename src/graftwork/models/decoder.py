@@ -4,6 +4,7 @@ Shapes: T tokens, N output rows, H hidden size, V vocabulary.
 """
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 
 import torch
 import torch.nn.functional as F
@@ -15,89 +16,19 @@ from graftwork.distributed.collectives import SINGLE_RANK
 from graftwork.distributed.mesh import Mesh
 from graftwork.distributed.sharding import Region, ShardSpec
 from graftwork.kernels.autograd import maybe_checkpoint
-from graftwork.kernels.logprobs import frozen_head_logprobs, recomputed_logprobs
+from graftwork.kernels.logprobs import LogitCap, frozen_head_logprobs, recomputed_logprobs
 from graftwork.kernels.runtime import Runtime
 from graftwork.layers.base import QuantizableModule, WeightFormat
+from graftwork.layers.hyper_connection import HyperConnection
 from graftwork.layers.linear import GateLinear, Linear, TPSplit
 from graftwork.layers.moe import RoutingInfo
 from graftwork.layers.norm import AttentionResidual, RMSNorm
-from graftwork.layers.recurrent import ShortConvolution
 from graftwork.models.base import ShardedModel
+from graftwork.models.decoder_layer import SideInputs, build_layer, select_rows
 from graftwork.models.partition import stage_layers
 from graftwork.models.protocol import LayerState
 from graftwork.models.quantization import WeightRole, choose_weight_format, usable_checkpoint_format
 from graftwork.models.spec import DecoderSpec
-
-# With attention residuals, the values that the residual stream had at the start of each block of layers. Else empty.
-BlockResiduals = tuple[Tensor, ...]
-
-
-class DecoderLayer(nn.Module):
-    """A mixer and a feed-forward block, each of which reads the residual stream through a norm and adds to it."""
-
-    def __init__(self, index: int, decoder: DecoderSpec, runtime: Runtime, mesh: Mesh) -> None:
-        super().__init__()
-        self.index = index
-        self.spec = spec = decoder.layers[index]
-        self.residual_scale = decoder.residual_scale
-        self.starts_block = decoder.num_block_residuals(index + 1) > decoder.num_block_residuals(index)
-        hidden_size, eps = decoder.hidden_size, decoder.norm_eps
-        self.input_layernorm = RMSNorm(hidden_size, eps, mesh, zero_centered=decoder.zero_centered_norms)
-        self.add_module(spec.mixer.name, spec.mixer.build(hidden_size, index, runtime, mesh))
-        self.post_attention_layernorm = RMSNorm(hidden_size, eps, mesh, zero_centered=decoder.zero_centered_norms)
-        self.add_module(spec.feed_forward.name, spec.feed_forward.build(hidden_size, runtime, mesh))
-        if spec.output_conv_size:
-            channels = ShardSpec(Region.full([hidden_size]), dp_group=mesh.dp)
-            self.attn_sconv = ShortConvolution(channels, spec.output_conv_size)
-            self.mlp_sconv = ShortConvolution(channels, spec.output_conv_size)
-        self.mixer_residual, self.mlp_residual = (
-            AttentionResidual(self, name, hidden_size, eps, mesh) if decoder.residual_block_size else None
-            for name in ("self_attention", "mlp")
-        )
-
-    def forward(
-        self, x: Tensor, residuals: BlockResiduals, batch: ForwardBatch, outputs: Tensor | None, recompute: Recompute
-    ) -> tuple[Tensor, RoutingInfo | None]:
-        """With `outputs`, only those tokens go through the feed-forward block, and only they are returned."""
-        spec, is_selective = self.spec, recompute == "selective"
-        x, hidden = maybe_checkpoint(self._mix, x, residuals, batch, is_selective, recompute=recompute == "attention")
-        if spec.output_conv_size:
-            hidden = self.attn_sconv(hidden, batch)
-        update: Tensor | None = hidden  # what has yet to be added to the residual stream
-        if self.starts_block:  # save the residual stream, as the caller also does, and start it anew
-            x, update, residuals = hidden, None, (*residuals, x)
-        elif outputs is not None or self.mlp_residual:
-            x, update = x.add(hidden, alpha=self.residual_scale), None
-
-        lora = batch.lora
-        replayed = None if batch.routes is None else batch.routes[:, self.index]
-        if outputs is not None:
-            x = x.index_select(0, outputs)
-            residuals = _select_rows(residuals, outputs)
-            lora = lora.select(outputs)
-            replayed = None if replayed is None else replayed[outputs]
-        if self.mlp_residual:
-            hidden = self.post_attention_layernorm(self.mlp_residual([*residuals, x]))
-        else:
-            x, hidden = self.post_attention_layernorm.read_stream(x, update, self.residual_scale)
-        del update
-        hidden, routing = getattr(self, spec.feed_forward.name)(hidden, lora, replayed, is_selective)
-        if spec.output_conv_size:
-            hidden = self.mlp_sconv(hidden, batch)
-        return x.add(hidden, alpha=self.residual_scale), routing
-
-    def _mix(self, x: Tensor, residuals: BlockResiduals, batch: ForwardBatch, recompute: bool) -> tuple[Tensor, Tensor]:
-        """Return the residual stream and the mixer's output."""
-        if self.mixer_residual:
-            hidden = self.input_layernorm(self.mixer_residual([*residuals, x]))
-        else:
-            x, hidden = self.input_layernorm.read_stream(x)
-        return x, getattr(self, self.spec.mixer.name)(hidden, batch, recompute)
-
-
-def _select_rows(residuals: BlockResiduals, rows: Tensor) -> BlockResiduals:
-    return tuple(residual.index_select(0, rows) for residual in residuals)
-
 
 class VocabParallelEmbedding(QuantizableModule):
     """TP splits the vocabulary. Each rank gives zeros for the other ranks' tokens, and an all-reduce sums them."""
@@ -132,13 +63,28 @@ class Backbone(nn.Module):
         super().__init__()
         if mesh.is_first_stage or (mesh.is_last_stage and spec.tie_word_embeddings):
             self.embed_tokens = VocabParallelEmbedding(spec, mesh)
+        if mesh.is_first_stage and (inputs := spec.layer_inputs):
+            width = inputs.num_layers * inputs.width
+            table = replace(spec, vocab_size=inputs.vocab_size, hidden_size=width, embedding_scale=inputs.width**0.5)
+            self.embed_tokens_per_layer = VocabParallelEmbedding(replace(table, tie_word_embeddings=False), mesh)
+            self.per_layer_model_projection = Linear(spec.hidden_size, width, mesh)
+            self.per_layer_projection_norm = RMSNorm(inputs.width, spec.norm_eps, mesh)
         # Layers are keyed by their global index, so that a pipeline stage keeps its parameters' names.
-        self.layers = nn.ModuleDict({str(index): DecoderLayer(index, spec, runtime, mesh) for index in stage})
+        self.layers = nn.ModuleDict({str(index): build_layer(index, spec, runtime, mesh) for index in stage})
         self.output_residual: AttentionResidual | None = None
-        if mesh.is_last_stage:
+        if mesh.is_last_stage and (connections := spec.hyper_connections):
+            self.hyper_connection_mixer = HyperConnection(connections, spec.hidden_size, spec.norm_eps, mesh, False)
+        elif mesh.is_last_stage:
             self.norm = RMSNorm(spec.hidden_size, spec.norm_eps, mesh, zero_centered=spec.zero_centered_norms)
             if spec.residual_block_size:
                 self.output_residual = AttentionResidual(self, "output_attn", spec.hidden_size, spec.norm_eps, mesh)
+
+    def layer_inputs(self, embedded: Tensor, looked_up: Tensor, lora: LoraContext) -> list[Tensor]:
+        """Each layer's input: its share of a token's row in the second table, and of a projection of its embedding."""
+        norm = self.per_layer_projection_norm
+        projected = self.per_layer_model_projection(embedded, lora) * embedded.shape[1] ** -0.5
+        by_layer = norm(projected.unflatten(1, (-1, len(norm.weight))))
+        return [share.contiguous() for share in ((by_layer + looked_up.view_as(by_layer)) * 0.5**0.5).unbind(1)]
 
 
 class Decoder(ShardedModel):
@@ -160,6 +106,13 @@ class Decoder(ShardedModel):
     def layers(self) -> list[nn.Module]:
         return list(self.model.layers.values())
 
+    @property
+    def lookup_tables(self) -> list[VocabParallelEmbedding]:
+        """The embeddings of which a pass reads only its tokens' rows. A tied one is also the head, and is left out."""
+        tied = self.model.embed_tokens if self.spec.tie_word_embeddings else None
+        tables = (module for module in self.model.children() if isinstance(module, VocabParallelEmbedding))
+        return [table for table in tables if table is not tied]
+
     def forward(
         self,
         inputs: Tensor,
@@ -175,22 +128,37 @@ class Decoder(ShardedModel):
             if routing is not None:
                 routings[index] = routing
         if not self.mesh.is_last_stage:
+            state = state[: len(self.spec.stage_input_widths(self.stage.stop))]
             return (torch.cat(state, dim=1) if len(state) > 1 else state[0]), routings
         return self.finish(state, batch, outputs, targets, route_all), routings
 
     def embed(self, inputs: Tensor) -> LayerState:
-        x = self.model.embed_tokens(inputs, self.runtime.dtype) if self.mesh.is_first_stage else inputs
-        if x.shape[1] > self.spec.hidden_size:  # the previous stage sent its block residuals beside x
-            return tuple(map(Tensor.contiguous, x.split(self.spec.hidden_size, dim=1)))
-        return (x,)
+        """A state is the residual stream, its saved values, the per-layer inputs, and stored keys and values."""
+        model, dtype = self.model, self.runtime.dtype
+        if not self.mesh.is_first_stage:
+            widths = self.spec.stage_input_widths(self.stage.start)
+            return tuple(map(Tensor.contiguous, inputs.split(widths, dim=1))) if len(widths) > 1 else (inputs,)
+        x = model.embed_tokens(inputs, dtype)
+        if self.spec.hyper_connections:
+            x = x.repeat(1, self.spec.hyper_connections.streams)
+        return (x, model.embed_tokens_per_layer(inputs, dtype)) if self.spec.layer_inputs else (x,)
 
     def run_layer(
         self, index: int, state: LayerState, batch: ForwardBatch, outputs: Tensor | None, recompute: Recompute = "none"
     ) -> tuple[LayerState, RoutingInfo | None]:
-        layer, x, residuals = self.model.layers[str(index)], state[0], state[1:]
-        rows = outputs if self.spec.prunes_last_block and index == len(self.spec.layers) - 1 else None
-        y, routing = maybe_checkpoint(layer, x, residuals, batch, rows, recompute, recompute=recompute == "full")
-        return ((y, *residuals, x) if layer.starts_block else (y, *residuals)), routing
+        spec, layer, x = self.spec, self.model.layers[str(index)], state[0]
+        if index == 0 and spec.layer_inputs:  # here and not in `embed`, since its projection may have an adapter
+            state = x, *self.model.layer_inputs(x, state[1], batch.lora)
+        inputs_start = 1 + spec.num_block_residuals(index)
+        kv_start = inputs_start + spec.num_layer_inputs(index)
+        residuals, inputs, stored = state[1:inputs_start], state[inputs_start:kv_start], state[kv_start:]
+        side = SideInputs(residuals, inputs[0] if inputs else None)
+        if (source := spec.kv_sources.get(index)) is not None:
+            start = 2 * sum(earlier.kv_sharing == "store" for earlier in spec.layers[self.stage.start : source])
+            side = side._replace(kv=stored[start : start + 2])
+        rows = outputs if spec.prunes_last_block and index == len(spec.layers) - 1 else None
+        y, routing, kv = maybe_checkpoint(layer, x, side, batch, rows, recompute, recompute=recompute == "full")
+        return (y, *residuals, *([x] if layer.starts_block else ()), *inputs[1:], *stored, *kv), routing
 
     def finish(
         self,
@@ -200,33 +168,41 @@ class Decoder(ShardedModel):
         targets: Targets | None,
         route_all: bool = False,
     ) -> Tensor:
-        model, x, residuals = self.model, state[0], state[1:]
+        model, x, residuals = self.model, state[0], state[1 : 1 + self.spec.num_block_residuals(self.spec.num_layers)]
         if outputs is not None:
             x = x if self.spec.prunes_last_block and not route_all else x.index_select(0, outputs)
-            residuals = _select_rows(residuals, outputs)
-        x = model.norm(model.output_residual([*residuals, x]) if model.output_residual else x)
-        if targets is None or outputs is None:
-            return x
-        return self._target_logprobs(x, targets, batch.lora.select(outputs))
+            residuals = select_rows(residuals, outputs)
+        lora = batch.lora if outputs is None else batch.lora.select(outputs)
+        if self.spec.hyper_connections:
+            x, _ = model.hyper_connection_mixer.read(x, lora)
+        else:
+            x = model.norm(model.output_residual([*residuals, x]) if model.output_residual else x)
+        return x if targets is None or outputs is None else self._target_logprobs(x, targets, lora)
 
     def compute_logits(self, hidden: Tensor, temperatures: Tensor, lora: LoraContext) -> Tensor:
-        local_logits = self.lm_head(self._apply_temperature(hidden, temperatures), lora)
-        logits = self.mesh.tp.all_gather_columns(local_logits, self.spec.vocab_size)
-        return logits[:, : self.spec.vocab_size - self.spec.head_padding].float()
+        hidden, cap = self._head_input(hidden, temperatures)
+        logits = self.mesh.tp.all_gather_columns(self.lm_head(hidden, lora), self.spec.vocab_size)
+        logits = logits[:, : self.spec.vocab_size - self.spec.head_padding].float()
+        return cap(logits) if cap else logits
 
     def layer_parameters(self, index: int) -> Iterator[nn.Parameter]:
-        return self.model.layers[str(index)].parameters()
+        yield from self.model.layers[str(index)].parameters()
+        if index == 0 and self.spec.layer_inputs:
+            yield from self.model.per_layer_model_projection.parameters()
 
     def set_weight_formats(self, quantize: Quantize, stored: Callable[[str], WeightFormat | None]) -> None:
         for path, module in self.named_modules():
             if not isinstance(module, QuantizableModule):
                 continue
             role: WeightRole = "router" if isinstance(module, GateLinear) else "projection"
-            if path in ("model.embed_tokens", "lm_head"):
+            asked = quantize
+            if path == "model.embed_tokens_per_layer":  # it is never rounded, since a merge would not round it
+                role, asked = "embedding", "none" if quantize == "none" else "auto"
+            elif path in ("model.embed_tokens", "lm_head"):
                 role = "embedding"
                 path = "model.embed_tokens" if self.spec.tie_word_embeddings else path
             in_checkpoint = usable_checkpoint_format(stored(self._hf_name(path)), self.runtime)
-            if weight_format := choose_weight_format(quantize, role, in_checkpoint):
+            if weight_format := choose_weight_format(asked, role, in_checkpoint):
                 module.set_weight_format(weight_format)
 
     def _hf_name(self, path: str) -> str:
@@ -236,14 +212,22 @@ class Decoder(ShardedModel):
 
     def _target_logprobs(self, hidden: Tensor, targets: Targets, lora: LoraContext) -> Tensor:
         head, tp = self.lm_head, self.mesh.tp
-        hidden = tp.copy_to_tp(self._apply_temperature(hidden, targets.temperatures))
+        hidden, cap = self._head_input(hidden, targets.temperatures)
+        hidden = tp.copy_to_tp(hidden)
         vocab_size, padding = self.spec.vocab_size, self.spec.head_padding
         mask = PaddedVocabMask(vocab_size - padding, targets.kept, hidden.device) if padding else targets.kept
         arguments = targets.tokens, vocab_size, mask, tp
-        if any(map(head.lora_layers, lora.adapters)) or (head.weight.requires_grad and torch.is_grad_enabled()):
-            return recomputed_logprobs(lambda x, rows: head(x, lora.select(rows)), hidden, *arguments)
-        return frozen_head_logprobs(hidden, head.read_weight(hidden.dtype), *arguments, head.kernels)
 
-    def _apply_temperature(self, hidden: Tensor, temperatures: Tensor) -> Tensor:
-        """The head is linear, so scaling its input does the same as scaling its much larger logits."""
-        return (hidden * (self.spec.logit_scale / temperatures)[:, None]).to(hidden.dtype)
+        def logits(x: Tensor, rows: slice) -> Tensor:
+            raw = head(x, lora.select(rows))
+            return cap(raw, rows) if cap else raw
+
+        if any(map(head.lora_layers, lora.adapters)) or (head.weight.requires_grad and torch.is_grad_enabled()):
+            return recomputed_logprobs(logits, hidden, *arguments)
+        return frozen_head_logprobs(hidden, head.read_weight(hidden.dtype), *arguments, head.kernels, cap)
+
+    def _head_input(self, hidden: Tensor, temperatures: Tensor) -> tuple[Tensor, LogitCap | None]:
+        """Without a cap the head is linear, so scaling its input does the same as scaling its much larger logits."""
+        if self.spec.logit_soft_cap:
+            return hidden * self.spec.logit_scale, LogitCap(self.spec.logit_soft_cap, temperatures)
+        return (hidden * (self.spec.logit_scale / temperatures)[:, None]).to(hidden.dtype), None

@@ -5,8 +5,10 @@ returns the specs of each layer, and names the checkpoint's tensors. docs/adding
 """
 
 from abc import abstractmethod
+from collections.abc import Mapping
+from dataclasses import replace
 from functools import cached_property
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self, get_args
 
 from pydantic import (
     AliasChoices,
@@ -27,7 +29,7 @@ from graftwork.layers.mlp import MlpSpec
 from graftwork.layers.moe import MoeSpec, SigmoidRoutingSpec
 from graftwork.layers.rotary import RopeParameters, RopeSpec
 from graftwork.models.quantization import QuantizationConfig
-from graftwork.models.spec import DecoderSpec, LayerSpec, MixerSpec
+from graftwork.models.spec import DecoderSpec, LayerNorms, LayerSpec, MixerSpec
 from graftwork.models.tensor_names import TensorNames
 
 LayerType = Literal["full_attention", "sliding_attention"]
@@ -39,6 +41,7 @@ GroupCount = Annotated[PositiveInt, Field(validation_alias=AliasChoices("n_group
 ContextLength = Annotated[
     PositiveInt, Field(validation_alias=AliasChoices("max_position_embeddings", "model_max_length"))
 ]
+NoNoise = Annotated[float, Field(ge=0, le=0)]  # a rate of dropout or jitter, which the decoder does not have
 
 # Fields that change the maths in ways that no family implements, each with its harmless values.
 _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
@@ -56,6 +59,7 @@ class Family(BaseModel):
     backbone_name: ClassVar[str] = "model"
     head_name: ClassVar[str] = "lm_head"
     tensor_names: ClassVar[TensorNames] = TensorNames()
+    layer_norms: ClassVar[LayerNorms] = LayerNorms()
 
     model_type: str
     vocab_size: PositiveInt
@@ -80,7 +84,7 @@ class Family(BaseModel):
                 raise ValueError(f"{cls.text_section} should be an object")
             config = text | {field: config[field] for field in _OUTER_FIELDS if config.get(field) is not None}
         for field, harmless in _UNSUPPORTED.items():
-            if config.get(field) not in harmless:
+            if field not in cls.model_fields and config.get(field) not in harmless:
                 raise ValueError(f"{field} is set, and graftwork does not support it")
         return cls.normalize_config(config)
 
@@ -91,6 +95,11 @@ class Family(BaseModel):
         if moe and moe.experts > _MAX_EXPERTS:
             raise ValueError(f"there are {moe.experts:,} experts, and at most {_MAX_EXPERTS:,} are supported")
         return self
+
+    @classmethod
+    def for_config(cls, config: Mapping[str, Any]) -> "type[Family]":
+        """The class that reads this config, for a `model_type` that can hold several kinds of text model."""
+        return cls
 
     @classmethod
     def normalize_config(cls, config: dict[str, Any]) -> dict[str, Any]:
@@ -112,6 +121,11 @@ class Family(BaseModel):
         return 0
 
     @property
+    def unused_tensors(self) -> dict[str, str]:
+        """Like `TensorNames.skipped`, for stored tensors that only this config leaves without a use."""
+        return {}
+
+    @property
     def activation(self) -> Activation:
         return ACTIVATIONS[self.hidden_act]
 
@@ -123,7 +137,8 @@ class Family(BaseModel):
 
     def decoder_spec(self) -> DecoderSpec:
         layers = tuple(
-            LayerSpec(self.mixer(index), self.feed_forward(index)) for index in range(self.num_hidden_layers)
+            LayerSpec(self.mixer(index), self.feed_forward(index), norms=self.layer_norms)
+            for index in range(self.num_hidden_layers)
         )
         pad_token_id = self.pad_token_id
         if pad_token_id is not None and not -self.vocab_size <= pad_token_id < self.vocab_size:
@@ -140,7 +155,7 @@ class Family(BaseModel):
             head_name=self.head_name,
         )
 
-    def layer_has_type(self, field: str, layer: int, wanted: str, otherwise: bool) -> bool:
+    def layer_has_type(self, field: str, layer: int, wanted: object, otherwise: bool) -> bool:
         """Look a layer up in a per-layer list such as `layer_types`. Return `otherwise` if the config has none."""
         if (types := getattr(self, field)) is None:
             return otherwise
@@ -191,10 +206,15 @@ class RotaryFamily(Family):
 
     @property
     def rotary_dim(self) -> int:
-        factor = self.rope_parameters.partial_rotary_factor or self.default_rotary_factor or 1
+        return self._rotary_dim(self.rope_parameters, self._head_dim)
+
+    def _rotary_dim(self, rope: RopeParameters, head_dim: int) -> int:
+        if rope.rope_type == "proportional":
+            return head_dim
+        factor = rope.partial_rotary_factor or self.default_rotary_factor or 1
         if self.default_rotary_factor is None and factor != 1:
             raise ValueError(f"partial_rotary_factor is set, and {self.model_type} does not support it")
-        return int(self._head_dim * factor)
+        return int(head_dim * factor)
 
     @property
     def _head_dim(self) -> int:
@@ -219,6 +239,41 @@ class RotaryFamily(Family):
 
     def feed_forward(self, layer: int) -> MlpSpec | MoeSpec:
         return MlpSpec(self.intermediate_size, self.activation)
+
+
+class SlidingRopeFamily(RotaryFamily):
+    """Sliding and full attention take turns, and each has its own RoPE. `rope_parameters` is that of full attention."""
+
+    default_sliding_theta: ClassVar[float] = 10_000.0
+
+    sliding_rope_parameters: RopeParameters
+    sliding_window: PositiveInt | None = 4096
+    layer_types: list[LayerType] | None = None
+
+    @classmethod
+    def normalize_config(cls, config: dict[str, Any]) -> dict[str, Any]:
+        """Older configs give `rope_theta` and `rope_scaling` for full attention, and `rope_local_base_freq`."""
+        by_type, scaling = config.get("rope_parameters") or {}, config.get("rope_scaling") or {}
+        parts = (by_type, scaling, *by_type.values()) if isinstance(by_type, dict) else (by_type,)
+        if not all(isinstance(part, dict) for part in parts) or set(by_type) - set(get_args(LayerType)):
+            raise ValueError("rope_parameters should have one object for each of full_attention and sliding_attention")
+        full = config | {"rope_scaling": by_type.get("full_attention", {}) | scaling, "rope_parameters": None}
+        theta = config.get("rope_local_base_freq", cls.default_sliding_theta)
+        sliding = full | {"rope_scaling": {"rope_theta": theta} | by_type.get("sliding_attention", {})}
+        sliding_rope = super().normalize_config(sliding)["rope_parameters"]
+        return super().normalize_config(full) | {"sliding_rope_parameters": sliding_rope}
+
+    @abstractmethod
+    def is_sliding(self, layer: int) -> bool: ...
+
+    def layer_attention(self, layer: int, head_dim: int | None = None) -> AttentionSpec:
+        head_dim, is_sliding = head_dim or self._head_dim, self.is_sliding(layer)
+        parameters = self.sliding_rope_parameters if is_sliding else self.rope_parameters
+        if self._rotary_dim(parameters, head_dim) % 2:
+            raise ValueError(f"rotary positions need an even head_dim, not {head_dim}")
+        rope = parameters.build(head_dim, self.max_position_embeddings)
+        window = self.sliding_window if is_sliding else None
+        return replace(self.attention(), head_dim=head_dim, scale=head_dim**-0.5, rope=rope, window=window)
 
 
 class LatentAttentionFields(Family):

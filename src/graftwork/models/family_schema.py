@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -15,13 +16,13 @@ from graftwork.kernels.runtime import Runtime
 from graftwork.layers.linear import GateLinear, Projection
 from graftwork.layers.moe import Router
 from graftwork.lora.projections import ProjectionInfo
-from graftwork.models.decoder import DecoderLayer
+from graftwork.models.decoder_layer import build_layer
 from graftwork.models.registry import read_family
 from graftwork.models.schema import ModelSchema
 from graftwork.models.spec import DecoderSpec, LayerSpec
 
 _SHAPELESS_FIELDS = re.compile(
-    r"quantization_config|rope_\w+|partial_rotary_factor|hidden_act|is_causal|scoring_func|topk_method"
+    r"quantization_config|rope_\w+|partial_rotary_factor|hidden_act(ivation)?|is_causal|scoring_func|topk_method"
 )
 _DEPTH_FIELDS = AliasChoices("depth", "n_layers", "num_hidden_layers", "vt_num_hidden_layers")
 
@@ -37,7 +38,8 @@ class FamilySchema(ModelSchema):
         self.config, self.path = config, path
         self.family = read_family(_drop_shapeless_fields(config), path)
         self.model_type = self.family.model_type
-        self.names = self.family.tensor_names
+        names = self.family.tensor_names
+        self.names = replace(names, skipped=dict(names.skipped) | self.family.unused_tensors)
         self.is_multimodal = self.family.text_section is not None
         spec = self.family.decoder_spec()
         self.embedding_name = f"{spec.backbone_name}.embed_tokens"
@@ -66,17 +68,24 @@ def _drop_shapeless_fields(config: Mapping[str, Any]) -> dict[str, Any]:
 def _text_projections(spec: DecoderSpec, ungrouped: tuple[str, ...]) -> Iterator[ProjectionInfo]:
     """Find the projections by building each distinct kind of layer once, on the meta device."""
     by_layer_spec: dict[LayerSpec, list[ProjectionInfo]] = {}
+    if inputs := spec.layer_inputs:
+        shape = inputs.num_layers * inputs.width, spec.hidden_size
+        yield ProjectionInfo(f"{spec.backbone_name}.per_layer_model_projection", shape, "mlp")
     for index, layer in enumerate(spec.layers):
         if layer not in by_layer_spec:
             by_layer_spec[layer] = list(_layer_projections(spec, index, ungrouped))
         for info in by_layer_spec[layer]:
             yield info._replace(name=f"{spec.backbone_name}.layers.{index}.{info.name}")
+    if connections := spec.hyper_connections:
+        name = f"{spec.backbone_name}.hyper_connection_mixer.input_mix_weight"
+        yield ProjectionInfo(f"{name}_down", (connections.rank, spec.stream_width))
+        yield ProjectionInfo(f"{name}_up", (spec.stream_width, connections.rank))
     yield ProjectionInfo(spec.head_name, (spec.vocab_size, spec.hidden_size), "unembed")
 
 
 def _layer_projections(spec: DecoderSpec, index: int, ungrouped: tuple[str, ...]) -> Iterator[ProjectionInfo]:
     with torch.device("meta"):
-        layer = DecoderLayer(index, spec, Runtime(torch.device("cpu"), torch.float32, "loop"), Mesh())
+        layer = build_layer(index, spec, Runtime(torch.device("cpu"), torch.float32, "loop"), Mesh())
     for name, module in layer.named_modules():
         if not isinstance(module, Projection):
             continue
@@ -84,5 +93,5 @@ def _layer_projections(spec: DecoderSpec, index: int, ungrouped: tuple[str, ...]
         if isinstance(module, GateLinear):
             info = info._replace(kind="router" if isinstance(module, Router) else "auxiliary")
         elif not name.endswith(ungrouped):
-            info = info._replace(group="attn" if name.startswith(f"{layer.spec.mixer.name}.") else "mlp")
+            info = info._replace(group="attn" if name.startswith(f"{spec.layers[index].mixer.name}.") else "mlp")
         yield info

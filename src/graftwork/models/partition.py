@@ -54,7 +54,8 @@ def _parallelism_errors(spec: DecoderSpec | WrappedSpec, dims: ParallelDims) -> 
     if pp > spec.num_layers:
         yield f"parallel.pp={pp} is more than the model's {spec.num_layers} layers"
     elif pp > (starts := len(_possible_stage_starts(spec))):
-        yield f"parallel.pp={pp} is more than the model's {starts} layers with an indexer, at which stages start"
+        kind = "that no shared keys and values pass by" if spec.kv_sources else "with an indexer"
+        yield f"parallel.pp={pp} is more than the model's {starts} layers {kind}, at which stages start"
     for layer in dict.fromkeys(spec.layers):
         yield from layer.mixer.parallelism_errors(dims)
         yield from layer.feed_forward.parallelism_errors(dims)
@@ -90,4 +91,4 @@ def stage_layers(spec: DecoderSpec | WrappedSpec, stages: int) -> list[range]:
 
 
 def _possible_stage_starts(spec: DecoderSpec) -> list[int]:
-    return [index for index, layer in enumerate(spec.layers) if index == 0 or not layer.needs_previous_layer]
+    return list(filter(spec.can_start_stage, range(spec.num_layers)))

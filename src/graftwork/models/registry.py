@@ -17,18 +17,35 @@ ENTRY_POINT_GROUP = "graftwork.families"  # an entry's name is a `model_type`, a
 # config.json's `model_type` -> the file in `families/`, and the class in it
 _FAMILY_CLASSES = {
     "deepseek_v3": "deepseek_v3:DeepseekV3",
+    "deepseek_v32": "deepseek_v32:DeepseekV32",
+    "gemma2": "gemma2:Gemma2",
+    "gemma3": "gemma3:Gemma3",
+    "gemma3_text": "gemma3:Gemma3Text",
+    "gemma4": "gemma4:Gemma4",
+    "gemma4_text": "gemma4:Gemma4Text",
     "glm4_moe": "glm:Glm4Moe",
+    "glm4_moe_lite": "glm:Glm4MoeLite",
     "glm_moe_dsa": "glm:GlmMoeDsa",
     "gpt_oss": "gpt_oss:GptOss",
-    "granitemoe": "granitemoe:GraniteMoe",
+    "granite": "granite:Granite",
+    "granitemoe": "granite:GraniteMoe",
     "inkling_mm_model": "inkling:Inkling",
     "inkling_text": "inkling:InklingText",
     "kimi_k25": "deepseek_v3:KimiK25",
     "kimi_k3": "kimi:KimiK3",
     "kimi_linear": "kimi:KimiLinear",
     "llama": "llama:Llama",
+    "minimax_m2": "minimax_m2:MiniMaxM2",
+    "ministral3": "ministral3:Ministral3",
     "mistral": "llama:Mistral",
+    "mistral3": "ministral3:Mistral3",
+    "mixtral": "mixtral:Mixtral",
+    "olmo2": "olmo:Olmo2",
+    "olmo3": "olmo:Olmo3",
+    "olmoe": "olmo:Olmoe",
+    "phi3": "phi3:Phi3",
     "qwen2": "qwen:Qwen2",
+    "qwen2_moe": "qwen:Qwen2Moe",
     "qwen3": "qwen:Qwen3",
     "qwen3_5": "qwen3_5:Qwen35",
     "qwen3_5_moe": "qwen3_5:Qwen35Moe",
@@ -36,6 +53,11 @@ _FAMILY_CLASSES = {
     "qwen3_5_text": "qwen3_5:Qwen35Text",
     "qwen3_moe": "qwen:Qwen3Moe",
     "qwen3_next": "qwen3_5:Qwen3Next",
+    "qwen4": "qwen4:Qwen4",
+    "qwen4_moe": "qwen4:Qwen4Moe",
+    "qwen4_moe_text": "qwen4:Qwen4MoeText",
+    "qwen4_text": "qwen4:Qwen4Text",
+    "smollm3": "smollm3:SmolLM3",
 }
 FAMILIES: dict[str, type[Family]] = {
     model_type: resolve_name(f"graftwork.models.families.{name}") for model_type, name in _FAMILY_CLASSES.items()
@@ -73,6 +95,8 @@ def read_family(config: Mapping[str, Any], path: Path) -> Family:
             f"transformers. The native families are: {', '.join(FAMILIES)}."
         )
     try:
-        return family.model_validate(config)
-    except ValidationError as error:
-        raise UserError(f"{path}: {describe_error(error)}") from None
+        return family.for_config(config).model_validate(config)
+    except ValueError as error:
+        problem = (describe_error(error) if isinstance(error, ValidationError) else str(error)).rstrip(".")
+        way_on = " If the config is right, backend=transformers may run it." * family.tensor_names.in_transformers
+        raise UserError(f"{path}: {problem}.{way_on}") from None

@@ -1,11 +1,14 @@
 """The architecture of a decoder, as a family derives it from config.json."""
 
-from dataclasses import dataclass
-from typing import ClassVar
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import ClassVar, NamedTuple, Self
 
 import torch
 
+from graftwork.kernels.activation import Activation
 from graftwork.layers.attention import AttentionSpec
+from graftwork.layers.hyper_connection import HyperConnectionSpec
 from graftwork.layers.latent_attention import LatentAttentionSpec
 from graftwork.layers.linear_attention import DeltaAttentionSpec, GatedDeltaNetSpec
 from graftwork.layers.mlp import MlpSpec
@@ -15,16 +18,36 @@ DeltaSpec = DeltaAttentionSpec | GatedDeltaNetSpec
 MixerSpec = AttentionSpec | LatentAttentionSpec | DeltaSpec  # the block that mixes tokens: attention of any kind
 
 
+class LayerNorms(NamedTuple):
+    """The names of a layer's norms, and None where it has none. A norm after a block applies before the addition."""
+
+    before_mixer: str | None = "input_layernorm"
+    after_mixer: str | None = None
+    before_feed_forward: str | None = "post_attention_layernorm"
+    after_feed_forward: str | None = None
+
+
+@dataclass(frozen=True)
+class LayerInputSpec:
+    """A second embedding, which gives each layer a short vector for each token. The layer gates it and adds it."""
+
+    vocab_size: int
+    num_layers: int
+    width: int  # of one layer's vector
+    activation: Activation
+
+
 @dataclass(frozen=True)
 class LayerSpec:
     mixer: MixerSpec
     feed_forward: MlpSpec | MoeSpec
     output_conv_size: int = 0  # the kernel size of a short convolution on each block's output, if there is one
+    norms: LayerNorms = LayerNorms()  # noqa: RUF009
+    scaled: bool = False  # the layer ends by multiplying the residual stream by one stored number
 
     @property
-    def needs_previous_layer(self) -> bool:
-        """Whether it needs more from the previous layer than its output, so that no pipeline stage can start here."""
-        return isinstance(self.mixer, LatentAttentionSpec) and self.mixer.reuses_selection
+    def kv_sharing(self) -> str | None:
+        return self.mixer.kv_sharing if isinstance(self.mixer, AttentionSpec) else None
 
 
 @dataclass(frozen=True)
@@ -40,6 +63,9 @@ class DecoderSpec:
     embedding_scale: float = 1.0
     residual_scale: float = 1.0
     logit_scale: float = 1.0
+    logit_soft_cap: float | None = None
+    layer_inputs: LayerInputSpec | None = None
+    hyper_connections: HyperConnectionSpec | None = None  # these take the place of the layers' norms and the final one
     zero_centered_norms: bool = False  # a norm's scale is 1 + weight
     normalizes_embedding: bool = False
     head_padding: int = 0  # rows at the end of the head that are no tokens, whose logits are dropped
@@ -51,6 +77,10 @@ class DecoderSpec:
     @property
     def num_layers(self) -> int:
         return len(self.layers)
+
+    @property
+    def stream_width(self) -> int:
+        return self.hidden_size * (self.hyper_connections.streams if self.hyper_connections else 1)
 
     @property
     def moe(self) -> MoeSpec | None:
@@ -76,6 +106,11 @@ class DecoderSpec:
     def prunes_last_block(self) -> bool:
         return not self.layers[-1].output_conv_size  # a convolution after the block needs every token
 
+    @cached_property
+    def short_context(self) -> int | None:
+        ropes = (getattr(layer.mixer, "rope", None) for layer in self.layers)
+        return next((rope.short_context for rope in ropes if rope and rope.short_context), None)
+
     def kv_cache_shapes(self, tp: int) -> list[tuple[tuple[int, int], ...]]:
         return [layer.mixer.kv_cache_shapes(tp) for layer in self.layers]
 
@@ -88,5 +123,38 @@ class DecoderSpec:
         """How many values of the residual stream attention residuals have saved when this layer starts."""
         return -(-layer // self.residual_block_size) if self.residual_block_size else 0
 
+    def with_toy_layers(self, layers: tuple[LayerSpec, ...]) -> Self:
+        """For `verify`: these layers, and toy sizes for what lies between them."""
+        inputs = self.layer_inputs and LayerInputSpec(self.vocab_size, len(layers), 5, self.layer_inputs.activation)
+        connections = self.hyper_connections and HyperConnectionSpec(streams=3, rank=5)
+        return replace(self, layers=layers, layer_inputs=inputs, hyper_connections=connections)
+
+    def num_layer_inputs(self, layer: int) -> int:
+        """How many per-layer inputs are still to be used when this layer starts."""
+        return self.layer_inputs.num_layers - layer if self.layer_inputs else 0
+
+    def stage_input_widths(self, layer: int) -> list[int]:
+        """Of the residual stream, its saved values and the per-layer inputs, if a pipeline stage starts here."""
+        inputs = [self.layer_inputs.width] * self.num_layer_inputs(layer) if self.layer_inputs else []
+        return [self.stream_width] * (1 + self.num_block_residuals(layer)) + inputs
+
     def stage_input_width(self, layer: int) -> int:
-        return (1 + self.num_block_residuals(layer)) * self.hidden_size
+        return sum(self.stage_input_widths(layer))
+
+    @cached_property
+    def kv_sources(self) -> dict[int, int]:
+        """For each layer that reuses keys and values, the layer that computes them."""
+        sources, latest = {}, {}
+        for index, layer in enumerate(self.layers):
+            if isinstance(layer.mixer, AttentionSpec) and layer.kv_sharing == "store":
+                latest[layer.mixer.window] = index
+            elif isinstance(layer.mixer, AttentionSpec) and layer.kv_sharing == "reuse":
+                sources[index] = latest[layer.mixer.window]
+        return sources
+
+    def can_start_stage(self, layer: int) -> bool:
+        """Keys and values, and a selection of keys, do not cross from one pipeline stage to the next."""
+        mixer = self.layers[layer].mixer
+        if layer and isinstance(mixer, LatentAttentionSpec) and mixer.reuses_selection:
+            return False
+        return not any(source < layer <= user for user, source in self.kv_sources.items())

@@ -17,8 +17,10 @@ MTP_PREFIXES = dict.fromkeys(("mtp.", "model.mtp."), MTP)
 TOWER_PREFIXES = {
     f"{prefix}{name}.": "the audio tower" if "audio" in name else "the vision tower"
     for prefix in ("", "model.")
-    for name in ("visual", "vision_tower", "mm_projector", "audio", "audio_tower")
+    for name in ("visual", "vision_tower", "mm_projector", "multi_modal_projector", "audio", "audio_tower")
 }
+# Multimodal checkpoints of the LLaVA kind keep a whole causal model under `language_model`.
+LLAVA_RENAMES = {"model.language_model.": "language_model.model.", "lm_head": "language_model.lm_head"}
 
 
 class CheckpointTensors(NamedTuple):

@@ -53,14 +53,12 @@ class WeightStreamer:
     def __init__(self, decoder: Decoder, plan: OffloadPlan) -> None:
         self.plan, self._decoder = plan, decoder
         named = decoder.quantizable_modules()
+        tables = decoder.lookup_tables
         self._layers = {int(index): LayerWeights.of(layer, named) for index, layer in decoder.model.layers.items()}
-        is_tied, embedding = decoder.spec.tie_word_embeddings, decoder.model.embed_tokens
-        self._embedding: Modules = {
-            name: module for name, module in named.items() if module is embedding and not is_tied
-        }
+        self._embedding = {name: table for name, module in named.items() for table in tables if module is table}
         dense = _joined(self._layers[index].dense for index in sorted(plan.streamed_layers))
         routed = _joined(layer.routed for layer in self._layers.values())
-        self.modules = dense | routed | self._embedding
+        self.modules = dense | routed | dict(self._embedding)
         # Host memory goes to the most used weights first. Experts that all stay on the device need none.
         num_experts = sum(layer.experts.num_local for layer in self._layers.values() if layer.experts)
         self.host_order = [*dense, *(routed if plan.expert_slots < num_experts else ()), *self._embedding]
@@ -84,7 +82,7 @@ class WeightStreamer:
         join_weights(decoder, decoder.runtime.dtype)  # those of the resident layers
         self._start_experts()
         for name, module in self._embedding.items():
-            decoder.model.embed_tokens.read_rows = partial(reader.embedding_rows, name, module.weight)
+            module.read_rows = partial(reader.embedding_rows, name, module.weight)
         for index, layer in decoder.model.layers.items():
             self._hooks.append(layer.register_forward_pre_hook(lambda *_, index=int(index): self.enter(index)))
 
@@ -97,7 +95,8 @@ class WeightStreamer:
                 experts.offloaded = None
             for module in routed.values():
                 module.expert_cache = None
-        self._decoder.model.embed_tokens.read_rows = None
+        for table in self._embedding.values():
+            table.read_rows = None
 
     def enter(self, index: int, is_backward: bool = False, has_whole_batch: bool = False) -> None:
         """Begins a visit to a layer, unless that is the running one. A layer that is simply called does so itself."""

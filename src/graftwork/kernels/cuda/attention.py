@@ -34,18 +34,20 @@ class AttentionSizes(NamedTuple):
     has_sinks: bool = False
     max_distance: int = 0
     top_k: int = 0
+    soft_cap: float | None = None
 
     @classmethod
     def of(
         cls, q: Tensor, kv_heads: int, v: Tensor, scale: float, window: int | None, mods: ScoreModifiers | None
     ) -> Self:
-        sinks, _, by_distance, selected = mods or _NO_MODIFIERS
-        counts = (0 if table is None else table.shape[1] for table in (by_distance, selected))
-        return cls(q.shape[1], kv_heads, q.shape[2], v.shape[2], scale, window and _WINDOW, sinks is not None, *counts)
+        sinks, _, by_distance, selected, soft_cap = mods or _NO_MODIFIERS
+        max_distance, top_k = (0 if table is None else table.shape[1] for table in (by_distance, selected))
+        modifiers = sinks is not None, max_distance, top_k, soft_cap
+        return cls(q.shape[1], kv_heads, q.shape[2], v.shape[2], scale, window and _WINDOW, *modifiers)
 
     @property
     def fits_flash(self) -> bool:
-        is_plain = not (self.has_sinks or self.max_distance or self.top_k)
+        is_plain = not (self.has_sinks or self.max_distance or self.top_k or self.soft_cap)
         return is_plain and max(self.dim, self.value_dim) <= varlen.MAX_HEAD_DIM
 
 
@@ -82,7 +84,7 @@ class CudaAttention(CheckedKernels):
     def write_kv_cache(self, k: Tensor, v: Tensor, cache: KVCacheMetadata, layer: int) -> tuple[Tensor, Tensor]:
         if not self.passes(probe_cache_write, k, *k.shape[1:]):
             return super().write_kv_cache(k, v, cache, layer)
-        keys, values = cache.layers[layer]
+        keys, values = cache.layers[layer][:2]
         decode.write_kv_cache(k, v, keys, values, cache.slot_mapping)
         return keys, values
 
@@ -170,7 +172,7 @@ def _probe_training(
     if mods is None:
         return inputs.with_gradients(kernels.tree_attention(q, k, v, segments, sizes.scale, sizes.window), q, k, v)
     output = kernels.modified_tree_attention(q, k, v, segments, sizes.scale, sizes.window, mods)
-    trained = [tensor for tensor in mods if tensor is not None and tensor.requires_grad]
+    trained = [tensor for tensor in mods if isinstance(tensor, Tensor) and tensor.requires_grad]
     # The gradients of fp32 parameters are only as exact as the attention's dtype.
     return [result.to(q.dtype) for result in inputs.with_gradients(output, q, k, v, *trained)]
 
@@ -217,7 +219,7 @@ def _positions(paths: AttentionPaths) -> Tensor:
 
 
 def _probe_modifiers(inputs: ProbeInputs, sizes: AttentionSizes, positions: Tensor) -> ScoreModifiers | None:
-    mods = _NO_MODIFIERS
+    mods = ScoreModifiers(soft_cap=sizes.soft_cap) if sizes.soft_cap else _NO_MODIFIERS
     if sizes.has_sinks:
         mods = mods._replace(sinks=inputs.normal(sizes.heads).float() + 2)
     if sizes.max_distance:

@@ -82,6 +82,7 @@ def decode_attention(
         VALUE_WIDTH=value_width,
         MAX_DISTANCE=0 if bias is None else bias.shape[2],
         TOP_K=0 if selected is None else selected.shape[1],
+        SOFT_CAP=mods.soft_cap or 0,
         HEADS_BLOCK=_HEADS,
         VALUE_BLOCK=max(16, next_power_of_2(value_width)),
         REST_BLOCK=max(16, next_power_of_2(width - value_width)),
@@ -154,6 +155,7 @@ def _decode_kernel(
     VALUE_WIDTH: tl.constexpr,
     MAX_DISTANCE: tl.constexpr,
     TOP_K: tl.constexpr,
+    SOFT_CAP: tl.constexpr,
     HEADS_BLOCK: tl.constexpr,
     VALUE_BLOCK: tl.constexpr,
     REST_BLOCK: tl.constexpr,
@@ -202,6 +204,8 @@ def _decode_kernel(
         else:
             block_values = tl.load(values + entries + columns, is_read, 0.0)
         scores *= scale
+        if SOFT_CAP:  # Triton's own language has no tanh
+            scores = SOFT_CAP * (1 - 2 / (1 + tl.exp(tl.minimum(scores * (2 / SOFT_CAP), 80.0))))
         if bias is not None:
             has_bias = is_head[:, None] & (is_visible & (distance < MAX_DISTANCE))[None, :]
             scores += tl.load(bias + rows[:, None] * MAX_DISTANCE + distance[None, :], has_bias, 0.0)

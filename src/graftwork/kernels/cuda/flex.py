@@ -35,7 +35,7 @@ def attend(
     return output[..., :value_dim] if value_dim < _MIN_HEAD_DIM else output
 
 
-def _attend(q: Tensor, k: Tensor, v: Tensor, mask: ForestMask, scale: float, *modifiers: Tensor | None) -> Tensor:
+def _attend(q: Tensor, k: Tensor, v: Tensor, mask: ForestMask, scale: float, *modifiers: Any) -> Tensor:
     mods = ScoreModifiers(*modifiers)
     bias = mods.bias_by_distance()
     bitmap = None if mods.selected is None else _selection_bitmap(mods.selected, mask.longest_path)
@@ -49,7 +49,8 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, mask: ForestMask, scale: float, *mo
     if bitmap is not None:
         torch._dynamo.maybe_mark_dynamic(bitmap, [0, 1])
     options = _kernel_options(q.device, q.shape[2], bias is not None)
-    return _compiled()(q, k, v, mask.blocks, mask.queries, mask.keys, scale, mods.sinks, bias, bitmap, options)
+    tables = mask.blocks, mask.queries, mask.keys
+    return _compiled()(q, k, v, *tables, scale, mods.sinks, bias, bitmap, options, mods.soft_cap)
 
 
 @cache
@@ -88,6 +89,7 @@ def _flex_attention(
     bias: Tensor | None,
     bitmap: Tensor | None,
     kernel_options: dict[str, Any],
+    soft_cap: float | None = None,
 ) -> Tensor:
     (segments, positions, first_visible), (key_segments, subtree_ends, key_positions) = queries, keys
 
@@ -97,6 +99,10 @@ def _flex_attention(
         return is_ancestor & (first_visible[query] <= key_position) & (key_position <= positions[query])
 
     def score_mod(score: Tensor, _: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+        if soft_cap:
+            score = torch.tanh(score / soft_cap) * soft_cap
+        if bias is None and bitmap is None:
+            return score
         distance = (positions[query] - key_positions[key]).abs()  # a masked key must also give an index in range
         if bias is not None:
             # Far keys add their zero gradients all along the table, since atomic adds to one entry would queue up.
@@ -111,7 +117,7 @@ def _flex_attention(
         q[None].transpose(1, 2),
         k[None].transpose(1, 2),
         v[None].transpose(1, 2),
-        score_mod=None if bias is None and bitmap is None else score_mod,
+        score_mod=None if bias is None and bitmap is None and not soft_cap else score_mod,
         block_mask=block_mask,
         scale=scale,
         enable_gqa=True,

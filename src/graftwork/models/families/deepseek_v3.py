@@ -7,7 +7,7 @@ from pydantic import NonNegativeInt, PositiveInt
 
 from graftwork.layers.latent_attention import LatentAttentionSpec
 from graftwork.models.family import GroupCount, LatentAttentionFields, Multimodal, RotaryFamily, SigmoidMoeFields
-from graftwork.models.tensor_names import TensorNames, per_expert_tensors
+from graftwork.models.tensor_names import LLAVA_RENAMES, TensorNames, per_expert_tensors
 
 
 class DeepseekV3(LatentAttentionFields, SigmoidMoeFields, RotaryFamily):
@@ -38,6 +38,6 @@ def _tower_projections(depth: int) -> Iterator[str]:
 class KimiK25(Multimodal, DeepseekV3):
     tensor_names = TensorNames(
         stored=per_expert_tensors(),
-        renames={"model.language_model.": "language_model.model.", "lm_head": "language_model.lm_head"},
+        renames=LLAVA_RENAMES,
         resaved=(".layers.", ".blocks."),
     ).with_towers(_tower_projections)

@@ -1,13 +1,14 @@
-"""GLM-4.5 and GLM-5."""
+"""GLM-4.5, GLM-4.7-Flash and GLM-5."""
 
 from dataclasses import replace
 from typing import Any, Literal
 
-from pydantic import PositiveFloat, PositiveInt
+from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
 
 from graftwork.layers.attention import AttentionSpec
-from graftwork.layers.latent_attention import IndexerSpec, LatentAttentionSpec
+from graftwork.layers.latent_attention import LatentAttentionSpec
 from graftwork.models.families.deepseek_v3 import DeepseekV3
+from graftwork.models.families.deepseek_v32 import DeepseekV32
 from graftwork.models.family import ExpertCount, GroupCount, RotaryFamily, SigmoidMoeFields
 from graftwork.models.tensor_names import TensorNames, per_expert_tensors
 
@@ -32,19 +33,33 @@ class Glm4Moe(SigmoidMoeFields, RotaryFamily):
         return replace(self.attention(), qkv_bias=self.attention_bias, qk_norm_eps=eps)
 
 
-class GlmMoeDsa(DeepseekV3):
-    """GLM-5: DeepSeek-V3 with sparse attention. A layer has an indexer, or reuses the previous layer's selection."""
+class Glm4MoeLite(DeepseekV3):
+    """GLM-4.7-Flash: DeepSeek-V3 with other defaults."""
+
+    max_position_embeddings: PositiveInt = 202_752
+    rms_norm_eps: PositiveFloat = 1e-5
+    q_lora_rank: PositiveInt | None = 768
+    qk_nope_head_dim: PositiveInt = 192
+    v_head_dim: PositiveInt = 256
+    first_k_dense_replace: NonNegativeInt = 1
+    moe_intermediate_size: PositiveInt = 1536
+    num_experts: ExpertCount = 64
+    num_experts_per_tok: PositiveInt = 4
+    n_group: GroupCount = 1
+    topk_group: PositiveInt = 1
+    routed_scaling_factor: float = 1.8
+
+
+class GlmMoeDsa(DeepseekV32):
+    """GLM-5: DeepSeek-V3.2, in which a layer may reuse the previous layer's selection instead of having an indexer."""
 
     max_position_embeddings: PositiveInt = 202_752
     rms_norm_eps: PositiveFloat = 1e-5
     q_lora_rank: PositiveInt = 2048
     qk_nope_head_dim: PositiveInt = 192
     v_head_dim: PositiveInt = 256
-    rope_interleave: Literal[True] = True
     n_group: GroupCount = 1
     topk_group: PositiveInt = 1
-    index_topk: PositiveInt = 2048
-    index_head_dim: PositiveInt = 128
     index_n_heads: PositiveInt = 32
     indexer_rope_interleave: Literal[True] = True
     indexer_types: list[Literal["full", "shared"]] | None = None
@@ -59,13 +74,10 @@ class GlmMoeDsa(DeepseekV3):
         return super().normalize_config(config) | {"indexer_types": config.get("indexer_types") or pattern}
 
     def mixer(self, layer: int) -> LatentAttentionSpec:
-        dense = super().mixer(layer)
+        sparse = super().mixer(layer)
         since_first = max(0, layer + 1 - self.index_skip_topk_offset)
         if self.layer_has_type("indexer_types", layer, "shared", since_first % max(1, self.index_topk_freq) > 0):
             if layer == 0:
                 raise ValueError("indexer_types should give the first layer an indexer")
-            return replace(dense, reuses_selection=True)
-        if self.index_head_dim < self.qk_rope_head_dim:
-            raise ValueError("index_head_dim should be at least qk_rope_head_dim")
-        rope = replace(self.rope, interleaved=True)
-        return replace(dense, indexer=IndexerSpec(self.index_n_heads, self.index_head_dim, self.index_topk, rope))
+            return replace(sparse, indexer=None, reuses_selection=True)
+        return sparse

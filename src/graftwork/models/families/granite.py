@@ -1,10 +1,11 @@
-"""Granite MoE: routed experts in every layer, and fixed multipliers on embeddings, scores, residuals and logits."""
+"""Granite, dense and MoE, which has fixed multipliers on embeddings, scores, residuals and logits."""
 
 from dataclasses import replace
 
 from pydantic import PositiveFloat, PositiveInt
 
 from graftwork.layers.attention import AttentionSpec
+from graftwork.layers.mlp import MlpSpec
 from graftwork.layers.moe import MoeSpec
 from graftwork.models.family import RotaryFamily
 from graftwork.models.spec import DecoderSpec
@@ -17,12 +18,8 @@ _STORED = {
 }
 
 
-class GraniteMoe(RotaryFamily):
-    tensor_names = TensorNames(stored=_STORED, has_megatron_names=False)
-
+class GraniteFields(RotaryFamily):
     attention_bias: bool = False
-    num_local_experts: PositiveInt = 8
-    num_experts_per_tok: PositiveInt = 2
     embedding_multiplier: float = 1.0
     attention_multiplier: float = 1.0
     residual_multiplier: float = 1.0
@@ -32,10 +29,6 @@ class GraniteMoe(RotaryFamily):
         bias = self.attention_bias
         return replace(self.attention(), scale=self.attention_multiplier, qkv_bias=bias, output_bias=bias)
 
-    def feed_forward(self, layer: int) -> MoeSpec:
-        sizes = self.num_local_experts, self.num_experts_per_tok, self.intermediate_size
-        return MoeSpec(*sizes, self.activation, renormalize=True, name="block_sparse_moe", router_name="router")
-
     def decoder_spec(self) -> DecoderSpec:
         return replace(
             super().decoder_spec(),
@@ -43,3 +36,21 @@ class GraniteMoe(RotaryFamily):
             residual_scale=self.residual_multiplier,
             logit_scale=1 / self.logits_scaling,
         )
+
+
+class Granite(GraniteFields):
+    mlp_bias: bool = False
+
+    def feed_forward(self, layer: int) -> MlpSpec:
+        return MlpSpec(self.intermediate_size, self.activation, bias=self.mlp_bias)
+
+
+class GraniteMoe(GraniteFields):
+    tensor_names = TensorNames(stored=_STORED, has_megatron_names=False)
+
+    num_local_experts: PositiveInt = 8
+    num_experts_per_tok: PositiveInt = 2
+
+    def feed_forward(self, layer: int) -> MoeSpec:
+        sizes = self.num_local_experts, self.num_experts_per_tok, self.intermediate_size
+        return MoeSpec(*sizes, self.activation, renormalize=True, name="block_sparse_moe", router_name="router")
