@@ -185,7 +185,7 @@ MULTIMODAL = {
     "qwen4_moe": ("qwen4_moe_text", {"vision_config": _QWEN_VISION}),
 }
 # model_type -> the fields in which its text model differs from that family's own
-TEXT_CHANGES = {"gemma4": GEMMA4_MOE | _GEMMA4_UNSHARED, "mistral3": {"model_type": "ministral3"}}
+TEXT_CHANGES = {"gemma4": GEMMA4_MOE | _GEMMA4_UNSHARED | {"pad_token_id": 0}, "mistral3": {"model_type": "ministral3"}}
 
 ALL_FAMILIES = (*SIZES, *MULTIMODAL, "kimi_k3")
 DENSE_FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "qwen3_5", "qwen3_5_text", "qwen4", "qwen4_text", "phi3")

@@ -13,7 +13,7 @@ from harness.files import edit_tensors
 from harness.oracles import assert_same_scores, load_oracle, mean_loss, save_peft_adapter
 from harness.rows import random_examples, random_prompts, write_rows
 from harness.runs import column
-from harness.sizes import DENSE_FAMILIES, FRONTIER_FAMILIES
+from harness.sizes import DENSE_FAMILIES, FRONTIER_FAMILIES, GEMMA4_MOE
 from safetensors.torch import load_file
 
 import graftwork
@@ -51,6 +51,12 @@ VARIANTS = [
     ("deepseek_v3", {"q_lora_rank": None, "rope_interleave": False, "norm_topk_prob": False, "attention_bias": True}),
     ("glm4_moe", {"attention_bias": False, "use_qk_norm": False, "partial_rotary_factor": 0.25, "n_shared_experts": 2}),
     ("inkling_text", {"n_shared_experts": 1, "dense_mlp_idx": 0, "log_scaling_n_floor": None, "conv_kernel_size": 2}),
+    ("gemma2", {"tie_word_embeddings": True, "attention_bias": True, "attn_logit_softcapping": None}),
+    ("gemma4_text", GEMMA4_MOE | {"hidden_size_per_layer_input": 6, "tie_word_embeddings": True, "attention_bias": True}),
+    ("phi3", {"original_max_position_embeddings": 39, "sliding_window": 11}),  # two rows are longer, and one is that long
+    ("qwen2_moe", {"use_sliding_window": True, "sliding_window": 5, "qkv_bias": False, "mlp_only_layers": [1]}),
+    ("olmoe", {"clip_qkv": None, "attention_bias": True, "norm_topk_prob": True}),
+    ("smollm3", {"use_sliding_window": True, "sliding_window": 5, "no_rope_layers": [0, 1], "mlp_bias": True}),
 ]
 
 every_family = pytest.mark.parametrize("family", FAMILIES)
@@ -80,7 +86,7 @@ def test_scores_and_every_gradient_equal_transformers(model, family, config):
     assert_close(found, expected | {"loss": loss.detach()})
 
 
-@pytest.mark.parametrize("family", ["gpt_oss", "glm_moe_dsa", "inkling_text", "qwen3_next"])
+@pytest.mark.parametrize("family", ["gpt_oss", "glm_moe_dsa", "inkling_text", "qwen3_next", "gemma2", "qwen4_text"])
 def test_sequences_of_several_attention_blocks_equal_transformers(model, family):
     assert_same_scores(
         make_engine(model(family)), load_oracle(model(family)), random_examples((150, 290), prefix=40), 2e-4
@@ -187,7 +193,7 @@ def test_the_plan_counts_what_is_loaded(command, model, family):
 
 @pytest.mark.parametrize("layout", [{"tp": 2}, {"dp": 2, "ep": 2}], ids=str)
 def test_several_ranks_sample_and_export_as_one_does(model, tmp_path, layout):
-    families = "gpt_oss", "qwen3_5_moe", "glm_moe_dsa", "inkling_mm_model"
+    families = "gpt_oss", "qwen3_5_moe", "glm_moe_dsa", "inkling_mm_model", "gemma4", "minimax_m2"
     cases = [load_settings(model=model(family), dtype="float32", tuning="full", parallel=layout) for family in families]
     found = graftwork.launch(
         partial(on_ranks.samples_and_exports, cases=cases, prompts=random_prompts(), folder=tmp_path), cases[0]

@@ -51,6 +51,7 @@ class _ScoredSequence:
     replay: Replay
     adapter_index: int
     is_filler: bool = False
+    is_long: bool = False  # longer than the short context
 
     @cached_property
     def inputs(self) -> NDArray[np.int64]:
@@ -58,9 +59,9 @@ class _ScoredSequence:
         return self.tokens[: self.positions[-1] + 1]
 
     @cached_property
-    def sort_key(self) -> tuple[int, bytes]:
+    def sort_key(self) -> tuple[int, bool, bytes]:
         """Sorting by this makes sequences with a common prefix neighbours."""
-        return self.adapter_index, self.inputs.tobytes()
+        return self.adapter_index, self.is_long, self.inputs.tobytes()
 
     def kept_tokens(self) -> tuple[NDArray[np.int64], NDArray[np.int32]]:
         counts, ids = self.replay.kept_counts, self.replay.kept_ids
@@ -82,6 +83,7 @@ class Packer:
     score_all: bool = False  # also score targets of weight 0
     share_prefixes: bool = True
     replay_routes: bool = True
+    short_context: int | None = None  # as in `ModelSpec`; sequences on its two sides share no prefix
     adapter_indices: Sequence[int] | None = None  # into `adapters`, for each unit; by default all use the first
     # Filler tokens keep two adapters out of one block of this many tokens. FlexAttention multiplies whole blocks, so a
     # diverged adapter's NaN would reach the other's rows even at a weight of 0.
@@ -136,9 +138,8 @@ class Packer:
                 targets = example.tokens[1:] if example.targets is None else example.targets
                 replay = example.replay if self.replay_routes else replace(example.replay, routes=None)
                 positions, weights = scored // targets[0].size, example.weights.ravel()[scored]
-                sequences.append(
-                    _ScoredSequence(example.tokens, positions, targets.ravel()[scored], weights, replay, adapter_index)
-                )
+                fields = example.tokens, positions, targets.ravel()[scored], weights, replay, adapter_index
+                sequences.append(_ScoredSequence(*fields, is_long=len(example.tokens) > (self.short_context or np.inf)))
         return sequences
 
     def _costs(self, units: list[list[_ScoredSequence]]) -> list[TokenCost]:
@@ -167,7 +168,7 @@ class Packer:
         if first.adapter_index != second.adapter_index or second.is_filler:
             return 0
         first_routes, second_routes = first.replay.routes, second.replay.routes
-        if (first_routes is None) != (second_routes is None):
+        if (first_routes is None) != (second_routes is None) or first.is_long != second.is_long:
             return 0
         length = min(len(first.inputs), len(second.inputs))
         differs = first.inputs[:length] != second.inputs[:length]
@@ -184,11 +185,12 @@ class Packer:
         flat_indices = dict(zip(ordered, found, strict=True))
 
         size = sum(segment.length for segment in segments)
-        tokens, positions, dropout_keys, adapter_indices = (np.zeros(size, np.int64) for _ in range(4))
+        tokens, positions, lengths, dropout_keys, adapter_indices = (np.zeros(size, np.int64) for _ in range(5))
         routes = None
         for sequence, indices in flat_indices.items():
             tokens[indices] = sequence.inputs
             positions[indices] = np.arange(len(indices))
+            lengths[indices] = len(sequence.tokens)
             adapter_indices[indices] = sequence.adapter_index
             if self.dropout_key is not None:
                 dropout_keys[indices] = prefix_keys(torch.tensor(sequence.inputs), self.dropout_key).numpy()
@@ -203,11 +205,12 @@ class Packer:
             assert not lora.mapping, "a batch that mixes adapters has no dropout"
             lora = lora.with_row_data(self._concat([dropout_keys]))
         replayed = None if routes is None else self._concat([routes])
+        sequence_lengths = self._concat([lengths]) if self.short_context else None
         outputs = np.concatenate([flat_indices[sequence][sequence.positions] for sequence in sequences])
         scored_rows, targets, copies = self._targets(sequences, outputs, has_repeats)
         return MicroBatch(
             tokens=self._concat([tokens]),
-            forward_batch=ForwardBatch(self._concat([positions]), segments, lora, replayed),
+            forward_batch=ForwardBatch(self._concat([positions]), segments, lora, replayed, sequence_lengths),
             outputs=scored_rows,
             targets=targets,
             weights=self._concat(sequence.weights for sequence in sequences),

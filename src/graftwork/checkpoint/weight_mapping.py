@@ -124,7 +124,8 @@ class WeightMapping:
         self._model, self._schema, self.tied_names = model, schema, decoder.tied_names()
         self._stacked = {name for name, module in decoder.projections().items() if isinstance(module, GroupedLinear)}
         # Tensors outside the text model, such as a vision tower's, are skipped.
-        parts = {name: schema.skipped_part(name, decoder.spec.num_layers) for name in tensors}
+        own = decoder.base_parameters()  # a toy of `verify` may have what the config leaves unused
+        parts = {name: None if name in own else schema.skipped_part(name, decoder.spec.num_layers) for name in tensors}
         self.skipped = {name: tensors[name] for name, part in parts.items() if part}
         self.skipped_parts = Counter(filter(None, parts.values()))
         self.stored = {name: tensors[name] for name, part in parts.items() if not (part or name.endswith(_INV_FREQ))}

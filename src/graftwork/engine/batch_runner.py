@@ -78,6 +78,7 @@ class BatchRunner:
     ) -> list[MicroBatch]:
         for adapter in adapters:
             adapter.refresh_copies()
+        options["short_context"] = self._config.decoder.spec.short_context
         lora_ids = tuple(adapter.lora_id for adapter in adapters)
         runtime = self._config.runtime
         options["pads_rows"] = self._config.decoder.spec.pads_rows

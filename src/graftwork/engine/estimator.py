@@ -208,12 +208,16 @@ class Estimator:
         decoder, is_tied = self.model.decoder, self.model.config.schema.is_tied
 
         def is_on_stage(name: str) -> bool:
+            if "per_layer_" in name:  # Gemma 4's second embedding, with its projection
+                return is_first
             if "embed_tokens" in name:
                 return is_first or (is_last and is_tied)
             return is_last
 
         base = (info for info in self._outside_infos if is_on_stage(info.name))
-        return self._parameter_bytes(base, decoder.lm_head if is_last else nn.Identity())
+        in_layers = {module for layer in self.model.layers.values() for module in layer.modules()}
+        adapted = (module for name, module in decoder.projections().items() if is_on_stage(name))
+        return self._parameter_bytes(base, nn.ModuleList(module for module in adapted if module not in in_layers))
 
     def _parameter_bytes(self, base: Iterable[ParameterInfo], lora_root: nn.Module) -> _ParameterBytes:
         sizes, dtype, tunes_base = _ParameterBytes(), self.model.runtime.dtype, self.model.config.tunes_base

@@ -35,6 +35,15 @@ DEFAULT_MICRO_BATCH_TOKENS = 2048  # on a CPU with room
 _NO_CACHE_LIMIT_GIB = 2.0**20
 
 
+@cache
+def _warn_of_short_context(tokens: int) -> None:
+    log.warning(
+        f"A sample whose prompt has at most {tokens:,} tokens ends at that length, since LongRoPE gives all tokens of "
+        "a longer sequence other frequencies. To sample past it, set short_factor to the values of long_factor in a "
+        "copy of the model's config.json."
+    )
+
+
 class ModelConfig:
     """The settings, resolved against the model's config.json. It describes the whole model, alike on every rank.
 
@@ -187,6 +196,9 @@ class ModelConfig:
                 "leave such rows out."
             )
         limit, capacity = min(max_new_tokens, self.context_length - prompt_tokens), self.cache_capacity
+        if (short := self.decoder.spec.short_context) and prompt_tokens <= short < prompt_tokens + limit:
+            limit = max(1, short - prompt_tokens)
+            _warn_of_short_context(short)
         if limit > self.cache_room(prompt_tokens):
             state_gib = capacity.state_pages * capacity.page_bytes / 2**30
             beside = f", beside two recurrent states of {state_gib:.2g} GiB" if state_gib else ""

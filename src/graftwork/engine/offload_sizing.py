@@ -42,7 +42,7 @@ class OffloadSizer:
         layers = [built[index] for index in model.representatives]
         stored = ([part for module in layer.dense.values() for part in module.stored_parameters] for layer in layers)
         self._dense = list(map(arena_bytes, stored))  # for each layer
-        self._embedding = 0 if model.config.schema.is_tied else model.decoder.model.embed_tokens.weight.nbytes
+        self._embedding = sum(table.weight.nbytes for table in model.decoder.lookup_tables)
 
         all_experts = [layer.experts for layer in layers if layer.experts]
         self._experts = all_experts[0].num_local if all_experts else 0  # of one layer
@@ -111,7 +111,7 @@ class OffloadSizer:
         spec, state = self._spec, batch_tokens * self._model.runtime.dtype.itemsize
         if self._on_cpu:  # a hidden state that is kept saves a write and a read, and wears no disk
             layers = spec.num_layers * (2 if plan.expert_slots < self._experts else 1) if self._trains else 0
-            wanted: float = state * spec.hidden_size * (layers + 2)
+            wanted: float = state * spec.stream_width * (layers + 2)
             most = spare if self._knows_batch else spare / 4
         else:
             wanted, most = state * 2 * spec.stage_input_width(spec.num_layers - 1), spare / 4

@@ -165,7 +165,9 @@ class Attention(ShardedModule):
         """The queries and any keys and values of its own, each as [tokens, heads, head size]."""
         spec = self.spec
         if spec.packs_qkv:
-            outputs = list(self.qkv_proj(x, lora).split([size // self.tp.size for size in self.qkv_proj.split.blocks], 1))
+            outputs = list(
+                self.qkv_proj(x, lora).split([size // self.tp.size for size in self.qkv_proj.split.blocks], 1)
+            )
         else:
             outputs = self.joined(x, lora)
         if spec.qk_norm_spans_heads:

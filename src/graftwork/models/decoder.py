@@ -30,6 +30,7 @@ from graftwork.models.protocol import LayerState
 from graftwork.models.quantization import WeightRole, choose_weight_format, usable_checkpoint_format
 from graftwork.models.spec import DecoderSpec
 
+
 class VocabParallelEmbedding(QuantizableModule):
     """TP splits the vocabulary. Each rank gives zeros for the other ranks' tokens, and an all-reduce sums them."""
 

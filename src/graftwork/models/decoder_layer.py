@@ -149,7 +149,8 @@ class HyperConnectionLayer(nn.Module):
         self.add_module(spec.mixer.name, spec.mixer.build(hidden_size, index, runtime, mesh))
         self.add_module(spec.feed_forward.name, spec.feed_forward.build(hidden_size, runtime, mesh))
         self.attn_hyper_connection, self.mlp_hyper_connection = (
-            HyperConnection(decoder.hyper_connections, hidden_size, decoder.norm_eps, mesh, writes=True) for _ in range(2)
+            HyperConnection(decoder.hyper_connections, hidden_size, decoder.norm_eps, mesh, writes=True)
+            for _ in range(2)
         )
 
     def forward(

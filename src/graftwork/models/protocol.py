@@ -34,6 +34,10 @@ class ModelSpec(Protocol):
     def moe_layers(self) -> Sequence[int]: ...
 
     @property
+    def short_context(self) -> int | None:
+        """With LongRoPE, the length beyond which all tokens of a sequence take other frequencies."""
+
+    @property
     def top_k(self) -> int:
         """The number of routed experts per token, or 0 in a dense model."""
 

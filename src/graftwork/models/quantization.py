@@ -54,7 +54,7 @@ class Fp8Config(BaseModel):
 
     quant_method: Literal["fp8"]
     weight_block_size: tuple[PositiveInt, Annotated[PositiveInt, Field(multiple_of=2)]]
-    fmt: Literal["e4m3"] = "e4m3"
+    fmt: Literal["e4m3", "float8_e4m3fn"] = "e4m3"
     activation_scheme: Literal["dynamic"] = "dynamic"
 
     def expected_format(self, projection: str) -> QuantCodec | None:

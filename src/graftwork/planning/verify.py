@@ -139,15 +139,15 @@ def _scaled_down_spec(spec: DecoderSpec, real: ParallelDims, dims: ParallelDims)
         for layer in spec.layers
     )
     padding = None if spec.pad_token_id is None else 1
-    return replace(
+    toy = replace(
         spec,
         vocab_size=_VOCAB_SIZE,
         hidden_size=_HIDDEN,
-        layers=tuple(dict.fromkeys(kinds)) * max(2, dims.pp),
         pad_token_id=padding,
         head_padding=min(spec.head_padding, _PADDING),
         residual_block_size=spec.residual_block_size and 2,
     )
+    return toy.with_toy_layers(tuple(dict.fromkeys(kinds)) * max(2, dims.pp))
 
 
 def _random_weights(decoder: Decoder, schema: ModelSchema) -> Iterator[tuple[str, Tensor]]:

@@ -5,6 +5,7 @@
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import accumulate, groupby
 from typing import NamedTuple
 
@@ -134,6 +135,9 @@ class ModelRunner:
             inputs.append(self._drawn.index_select(0, self._tensor([sequence.draw_row for sequence in decoding])))
 
         batch = ForwardBatch(self._tensor(positions), self._cache_metadata(chunks, prefills, decoding, slots), lora)
+        if self._model.spec.short_context:  # a sample stays on the same side of it as its prompt
+            lengths = [len(group.prompt) for group, length in chunks for _ in range(length)]
+            batch = replace(batch, sequence_lengths=self._tensor(lengths + [seq.position + 1 for seq in decoding]))
         hidden, routings = self._model(torch.cat(inputs), batch, self._tensor(outputs))
         experts = None
         if topk_ids := [routing.topk_ids for routing in routings.values()]:

@@ -8,7 +8,7 @@ The device runs its work in order, so whatever the sequence frees can be given t
 """
 
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 
 import numpy as np
 import torch
@@ -34,6 +34,7 @@ class Scheduler:
         self._max_batch, self._prefill_tokens = limits.max_batch, prefill_tokens
         self._waiting: deque[Sequence] = deque()
         self._running: list[Sequence] = []  # in the order of arrival, which keeps a group together
+        self._short_context = model.spec.short_context
         self._reserved_pages = 0  # promised to running sequences, and not yet allocated
         self._works_ahead = model.runtime.device.type != "cpu"
         self._unread: LaunchedStep | None = None
@@ -124,7 +125,7 @@ class Scheduler:
 
     def _allocate_prompt(self, group: SequenceGroup) -> bool:
         """Allocates the prompt's slots, reusing a cached prefix. False if it and one completion do not fit yet."""
-        cached, state = self.prefix_cache.find(group.weights_version, group.prompt[: group.first_output])
+        cached, state = self.prefix_cache.find(self._cache_key(group), group.prompt[: group.first_output])
 
         def new_pages() -> int:
             return pages_for(len(group.prompt) - len(cached)) + group.completion_pages
@@ -140,8 +141,12 @@ class Scheduler:
         group.num_computed_tokens, group.recurrent_state = len(cached), dict(state)
         self.cache.num_recurrent_states += 1
         # Prompts are prefilled in order, so these slots are written before any later prompt reads them.
-        group.prefix_keys = self.prefix_cache.add(group.weights_version, group.prompt, group.slots, None)
+        group.prefix_keys = self.prefix_cache.add(self._cache_key(group), group.prompt, group.slots, None)
         return True
+
+    def _cache_key(self, group: SequenceGroup) -> Hashable:
+        """What a prefix's keys and values depend on beside its tokens: the weights, and LongRoPE's frequencies."""
+        return group.weights_version, len(group.prompt) > (self._short_context or np.inf)
 
     def _make_room(self, pages: int, recurrent_states: int) -> bool:
         """Evicts cached prefixes until the pages and states fit. False if they still do not."""
@@ -174,7 +179,7 @@ class Scheduler:
             # A step that was launched ahead has taken in the last token too, so the prefix must then include it.
             tokens = group.prompt + sequence.tokens[: sequence.num_drawn - 1]
             state = pool.view(row) if pool and row else sequence.recurrent_state
-            self.prefix_cache.add(group.weights_version, tokens, slots, state)
+            self.prefix_cache.add(self._cache_key(group), tokens, slots, state)
         if pool and row:
             pool.release(row)
         inputs = slots[: len(group.prompt) + len(sequence.tokens) - 1]

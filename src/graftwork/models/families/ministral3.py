@@ -38,9 +38,13 @@ class Ministral3(RotaryFamily):
 
 
 def _tower_projections(depth: int) -> Iterator[str]:
-    leaves = [f"attention.{name}_proj" for name in "qkvo"] + [f"feed_forward.{name}_proj" for name in ("gate", "up", "down")]
+    leaves = [f"attention.{name}_proj" for name in "qkvo"] + [
+        f"feed_forward.{name}_proj" for name in ("gate", "up", "down")
+    ]
     yield from (f"model.vision_tower.transformer.layers.{index}.{leaf}" for index in range(depth) for leaf in leaves)
-    yield from (f"model.multi_modal_projector.{leaf}" for leaf in ("patch_merger.merging_layer", "linear_1", "linear_2"))
+    yield from (
+        f"model.multi_modal_projector.{leaf}" for leaf in ("patch_merger.merging_layer", "linear_1", "linear_2")
+    )
 
 
 class Mistral3(Multimodal, Ministral3):
