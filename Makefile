@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 COMMIT ?= HEAD
 
-.PHONY: demo test test-avx2 test-second-device test-gpu-check test-quantizers test-verify fusion-check lint benchmark regression gpu-check
+.PHONY: demo test test-families test-avx2 test-second-device test-gpu-check test-quantizers test-verify fusion-check lint benchmark regression gpu-check
 
 demo: $(VENV)/.installed
 	$(BIN)/graftwork train recipes/demo.yaml resume=true
@@ -22,7 +22,14 @@ test-avx2: $(VENV)/.installed-dev
 	ATEN_CPU_CAPABILITY=avx2 MKL_ENABLE_INSTRUCTIONS=AVX2 ONEDNN_MAX_CPU_ISA=AVX2 \
 		$(BIN)/pytest -q -n auto --maxprocesses 4 $(AVX2_TESTS)
 
-# Runs every family in both dtypes on the tests' second device. `make test` runs each family in one.
+# Runs every test of families on every family. `make test` runs the slower ones on the families that differ most.
+FAMILY_TESTS = tests/models tests/checkpoint tests/offload/test_equality.py tests/engine/test_memory.py \
+	tests/planning/test_verify.py tests/second_device/test_families.py
+
+test-families: $(VENV)/.installed-dev
+	FAMILIES=all $(BIN)/pytest -q -n auto --maxprocesses 8 $(FAMILY_TESTS)
+
+# Runs every family in both dtypes on the tests' second device. `make test` runs the distinct ones in one.
 test-second-device: $(VENV)/.installed-dev
 	SECOND_DEVICE=all $(BIN)/pytest -q -n auto --maxprocesses 4 tests/second_device
 

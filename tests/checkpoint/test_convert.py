@@ -51,7 +51,9 @@ def test_shared_outer_tensors_convert_to_what_peft_loads_and_back(convert, model
     assert_peft_gives(folder, automatic := convert(folder, source), expected)
     back = convert(folder, automatic, "shared_outer")
     assert_peft_gives(folder, convert(folder, back), expected)
-    if not family.startswith("kimi"):  # Kimi's exports for servers use the checkpoint's module names
+    if not family.startswith(
+        ("kimi", "mixtral", "minimax")
+    ):  # their exports for servers use the checkpoint's module names
         torch.testing.assert_close(load_file(back / WEIGHTS), load_file(source / WEIGHTS))
 
 
@@ -63,7 +65,11 @@ def test_pefts_own_fused_adapter_converts(convert, model, tmp_path, family):
     stacks = [name for name, weight in base.named_parameters() if weight.ndim == 3 and "experts" in name]
     torch.manual_seed(0)
     config = LoraConfig(
-        r=RANK, lora_alpha=ALPHA, target_modules=["o_proj"], target_parameters=stacks, init_lora_weights=False
+        r=RANK,
+        lora_alpha=ALPHA,
+        target_modules=r"(?!.*vision).*\.o_proj",
+        target_parameters=stacks,
+        init_lora_weights=False,
     )
     (adapted := get_peft_model(base, config)).save_pretrained(tmp_path / "source")
     assert_peft_gives(

@@ -13,6 +13,8 @@ from harness.sizes import EXPERTS, NAMED_MOE_FAMILIES
 
 CONFIG = "adapter_config.json"
 BARE_TARGETS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
+FUSED_BY_PEFT = ("qwen2_moe", "qwen3_moe", "qwen3_next", "olmoe", "deepseek_v3", "deepseek_v32", "glm4_moe")
+FUSED_BY_PEFT += ("glm4_moe_lite", "glm_moe_dsa")
 INDEXED = r"experts\.\d+\.\w+"
 
 
@@ -60,7 +62,7 @@ PEFT_CASES = {
     **{
         f"{layout} on {family}": (family in good, family, layout, {})
         for layout, good in [
-            ("per_expert", ("qwen3_moe", "qwen3_next", "deepseek_v3", "glm4_moe", "glm_moe_dsa")),
+            ("per_expert", FUSED_BY_PEFT),
             ("fused", NAMED_MOE_FAMILIES),
         ]
         for family in NAMED_MOE_FAMILIES
@@ -128,6 +130,23 @@ def test_inspect_predicts_what_peft_does_and_its_fix_works(command, make_adapter
     verdict = inspect(folder, adapter)["readers"]["PEFT"]
     assert verdict["loads"] == peft_is_right(adapter) == is_right
     assert is_right or peft_is_right(apply_fix(command, verdict))
+
+
+@pytest.mark.parametrize("has_bare_targets", [True, False])
+def test_a_mixtral_adapter_from_transformers_4_is_read(command, model, inspect, tmp_path, has_bare_targets):
+    def old_name(module):
+        for new, old in ((".mlp.", ".block_sparse_moe."), ("gate_proj", "w1"), ("up_proj", "w3"), ("down_proj", "w2")):
+            module = module.replace(new, old)
+        return module
+
+    loras, expected = random_update(folder := model("mixtral", "names"), shared=False, head=False)
+    pairs = {old_name(module): pair for module, pair in as_per_expert(loras)[0].items()}
+    targets = {old_name(module).rpartition(".")[2] if has_bare_targets else old_name(module) for module in loras}
+    adapter = write(tmp_path / "adapter", pairs, {"target_modules": sorted(targets)})
+    command("adapter merge", {"model": folder, "adapter": adapter, "output": tmp_path / "merged"})
+    torch.testing.assert_close(logits(load_oracle(tmp_path / "merged")), expected, atol=1e-4, rtol=0)
+    peft_is_right = bool((logits(load_oracle(folder, adapter)) - expected).abs().max() < 1e-4)
+    assert inspect(folder, adapter)["readers"]["PEFT"]["loads"] == peft_is_right == has_bare_targets
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,7 @@ from itertools import accumulate, cycle
 
 import pytest
 import torch
-from harness.sizes import CORE_FAMILIES, FRONTIER_FAMILIES
+from harness.sizes import CORE_FAMILIES, DISTINCT_FAMILIES, FRONTIER_FAMILIES
 
 from graftwork import Engine, Example, load_settings
 from graftwork.engine.memory import MetaModel
@@ -22,7 +22,7 @@ VARIANTS = [
     {"train.recompute": "full"},
     {"kernels": "torch", "quantize": "nf4"},
 ]
-FAMILIES = [*CORE_FAMILIES, "kimi_k3", *FRONTIER_FAMILIES]
+FAMILIES = [*CORE_FAMILIES, "kimi_k3", *(family for family in FRONTIER_FAMILIES if family in DISTINCT_FAMILIES)]
 CASES = [
     *((family, {}) for family in FAMILIES),
     *zip(FAMILIES, cycle(VARIANTS)),

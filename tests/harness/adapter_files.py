@@ -33,7 +33,7 @@ def random_update(folder, shared, head=True):
             continue
         weight = weight.mT if is_gpt_oss and weight.ndim == 3 else weight
         parts = {module: weight}
-        if leaf == "gate_up_proj":
+        if leaf == "gate_up_proj" and weight.ndim == 3:
             halves = (weight[:, 0::2], weight[:, 1::2]) if is_gpt_oss else weight.chunk(2, dim=1)
             parts = dict(zip((f"{block}.gate_proj", f"{block}.up_proj"), halves, strict=True))
         for part, view in parts.items():

@@ -4,6 +4,8 @@ A family has two variants. Tests that train and sample use "training". Tests of 
 "names", which has a smaller vocabulary and needs no settings that only change the arithmetic.
 """
 
+import os
+
 VOCABULARY = 272
 EXPERTS, TOP_K = 4, 2
 MANY_STOPS = list(range(2, 26))  # as EOS ids, they give completions of many lengths
@@ -58,7 +60,7 @@ _GATED_DELTA_NET = {
 _YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64, "rope_theta": 500.0}
 _SLIDING = {"head_dim": 12, "layer_types": ["sliding_attention", "full_attention"]}
 _INDEXER = {"index_topk": 32, "index_n_heads": 2, "index_head_dim": 8}
-_QWEN4 = _GATED_DELTA_NET | {"hc_count": 3, "hc_lowrank": 7, "indexer_n_heads": 16, "indexer_head_dim": 10}
+_QWEN4 = _GATED_DELTA_NET | {"hc_count": 3, "hc_lowrank": 7, "indexer_n_heads": 16, "indexer_head_dim": 16}
 _QWEN4 |= {"rope_parameters": {"rope_type": "default", "partial_rotary_factor": 0.5, "rope_theta": 500.0}}
 _GEMMA4 = {"head_dim": 8, "global_head_dim": 16, "vocab_size_per_layer_input": VOCABULARY}
 _GEMMA4 |= {"hidden_size_per_layer_input": 6, "layer_types": ["sliding_attention", "full_attention"]}
@@ -196,6 +198,21 @@ CORE_FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "qwen3_moe", "granitemoe"
 CORE_MOE_FAMILIES = ("qwen3_moe", "granitemoe")
 TIEABLE_FAMILIES = CORE_FAMILIES[:-1]  # transformers never ties the head of kimi_linear
 FRONTIER_FAMILIES = tuple(family for family in (*SIZES, *MULTIMODAL) if family not in CORE_FAMILIES)
-# The tests of tensor names leave out Mistral and Qwen2, whose projections are named as Llama's are.
-NAMED_FAMILIES = [family for family in (*SIZES, *MULTIMODAL) if family not in ("mistral", "qwen2")]
+
+# Every family is compared with transformers and PEFT. The slower tests leave out those that only combine what others
+# have, unless FAMILIES=all is set, as `make test-families` does.
+_SAME_LAYERS = ("qwen3_5", "qwen3_5_moe", "kimi_k25", "gemma3", "gemma3_text", "mixtral", "mistral3", "qwen2_moe")
+_SAME_LAYERS += ("qwen4", "qwen4_text", "qwen4_moe", "olmo2", "olmoe", "smollm3", "granite", "minimax_m2")
+_SAME_LAYERS += ("glm4_moe_lite", "deepseek_v32", "ministral3", "inkling_text")
+_SAME_NAMES = ("mistral", "qwen2", "gemma2", "gemma3_text", "ministral3", "mistral3", "qwen2_moe", "qwen4", "qwen4_moe")
+_SAME_NAMES += ("qwen4_text", "qwen4_moe_text", "olmo2", "olmo3", "olmoe", "smollm3", "granite", "minimax_m2")
+_SAME_NAMES += ("glm4_moe_lite", "deepseek_v32", "gemma4_text")
+
+
+def _without(families, alike):
+    return [family for family in families if os.environ.get("FAMILIES") == "all" or family not in alike]
+
+
+DISTINCT_FAMILIES = _without(ALL_FAMILIES, _SAME_LAYERS)  # for tests of the arithmetic
+NAMED_FAMILIES = _without((*SIZES, *MULTIMODAL), _SAME_NAMES)  # for tests of tensor names and adapter files
 NAMED_MOE_FAMILIES = [family for family in NAMED_FAMILIES if family not in DENSE_FAMILIES]

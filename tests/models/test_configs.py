@@ -67,7 +67,11 @@ def test_absent_fields_take_the_defaults_of_transformers(model, tmp_path, family
         optional += " n_group topk_group mlp_layer_types" + " layer_types" * (family != "kimi_linear")
     elif family == "glm4_moe":  # its weights have biases
         optional = optional.replace("attention_bias", "")
-    folder = edited(model(family), tmp_path / "model", optional.split())
+    optional += " hidden_activation query_pre_attn_scalar attn_logit_softcapping final_logit_softcapping clip_qkv"
+    optional += " no_rope_layers no_rope_layer_interval qkv_bias indexer_budget indexer_compress_ratio output_gate_type"
+    is_tied = family.startswith(("gemma", "smollm3"))
+    source = model(family, **{"tie_word_embeddings": True} if is_tied else {})
+    folder = edited(source, tmp_path / "model", optional.split())
     assert_same_scores(make_engine(folder), load_oracle(folder))
 
 
@@ -95,7 +99,8 @@ def test_mistral_may_have_sliding_windows_on_only_some_layers(model, tmp_path):
     ("changes", "named"),
     [
         ({"model_type": "gpt2"}, "'gpt2' is not supported.*qwen3_moe"),
-        ({"rope_scaling": {"rope_type": "longrope"}}, "longrope"),
+        ({"rope_scaling": {"rope_type": "longrope"}}, "longrope needs a short_factor"),
+        ({"rope_scaling": {"rope_type": "axial"}}, "rope_type.*backend=transformers"),
         ({"rope_scaling": {"rope_type": "llama3", "factor": 2}}, "low_freq_factor"),
         ({"rope_parameters": {"full_attention": {"rope_theta": 10.0}}}, "rope_parameters"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
@@ -143,12 +148,21 @@ def test_shared_indexers_are_read_in_every_spelling(model, tmp_path, spelling):
         ("qwen3_next", {"linear_num_key_heads": 3}, "linear_num_key_heads"),
         ("inkling_text", {"final_logit_softcapping": 30.0}, "final_logit_softcapping"),
         ("inkling_text", {"gate_activation": "softmax"}, "gate_activation"),
+        ("gemma3_text", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
+        ("gemma3_text", {"rope_parameters": {"rope_theta": 10.0}}, "one object for each"),
+        ("gemma4_text", {"num_kv_shared_layers": 3}, "num_kv_shared_layers"),
+        ("gemma4_text", {"per_layer_config": {"2": {"sliding_window": 3}}}, "per_layer_config"),
+        ("gemma4_text", {"enable_moe_block": True}, "top_k_experts"),
+        ("phi3", {"resid_pdrop": 0.1}, "resid_pdrop"),
+        ("mixtral", {"router_jitter_noise": 0.01}, "router_jitter_noise"),
+        ("qwen4_text", {"indexer_budget": 10}, "indexer_budget"),
+        ("qwen4_moe_text", {"ple_layer_ids": [1]}, "n-gram embeddings.*backend=transformers"),
     ],
     ids=str,
 )
 def test_an_unsupported_field_of_a_frontier_family_is_refused_by_name(model, tmp_path, family, changes, named):
     with pytest.raises(UserError, match=named):
-        make_engine(edited(model(family), tmp_path / "model", **changes))
+        make_engine(edited(model(family), tmp_path / "model", **changes), backend="native")
 
 
 @pytest.mark.parametrize("family", MULTIMODAL)

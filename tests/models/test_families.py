@@ -13,7 +13,7 @@ from harness.files import edit_tensors
 from harness.oracles import assert_same_scores, load_oracle, mean_loss, save_peft_adapter
 from harness.rows import random_examples, random_prompts, write_rows
 from harness.runs import column
-from harness.sizes import DENSE_FAMILIES, FRONTIER_FAMILIES, GEMMA4_MOE
+from harness.sizes import DENSE_FAMILIES, DISTINCT_FAMILIES, FRONTIER_FAMILIES, GEMMA4_MOE
 from safetensors.torch import load_file
 
 import graftwork
@@ -52,14 +52,20 @@ VARIANTS = [
     ("glm4_moe", {"attention_bias": False, "use_qk_norm": False, "partial_rotary_factor": 0.25, "n_shared_experts": 2}),
     ("inkling_text", {"n_shared_experts": 1, "dense_mlp_idx": 0, "log_scaling_n_floor": None, "conv_kernel_size": 2}),
     ("gemma2", {"tie_word_embeddings": True, "attention_bias": True, "attn_logit_softcapping": None}),
-    ("gemma4_text", GEMMA4_MOE | {"hidden_size_per_layer_input": 6, "tie_word_embeddings": True, "attention_bias": True}),
-    ("phi3", {"original_max_position_embeddings": 39, "sliding_window": 11}),  # two rows are longer, and one is that long
+    (
+        "gemma4_text",
+        GEMMA4_MOE | {"hidden_size_per_layer_input": 6, "tie_word_embeddings": True, "attention_bias": True},
+    ),
+    (
+        "phi3",
+        {"original_max_position_embeddings": 39, "sliding_window": 11},
+    ),  # two rows are longer, and one is that long
     ("qwen2_moe", {"use_sliding_window": True, "sliding_window": 5, "qkv_bias": False, "mlp_only_layers": [1]}),
     ("olmoe", {"clip_qkv": None, "attention_bias": True, "norm_topk_prob": True}),
     ("smollm3", {"use_sliding_window": True, "sliding_window": 5, "no_rope_layers": [0, 1], "mlp_bias": True}),
 ]
 
-every_family = pytest.mark.parametrize("family", FAMILIES)
+every_family = pytest.mark.parametrize("family", DISTINCT_FAMILIES)
 
 
 def as_in_transformers(family, name, gradient):
@@ -153,14 +159,14 @@ def test_a_shared_prefix_gives_the_gradients_of_separate_examples(model, family,
     assert_close(loss_and_gradients(shared, batch), loss_and_gradients(apart, batch))
 
 
-@every_family
+@pytest.mark.parametrize("family", FAMILIES)
 def test_cached_decoding_equals_the_forward_pass(model, family):
     engine = randomized(make_engine(model(family), lora={"targets": "*"}, train={"micro_batch_tokens": 32}))
     samples = all_samples(engine.sample([*random_prompts(prefix=20), [7]], seed=0, n=2, max_new_tokens=14))
     assert max(len(sample.logprobs) for sample in samples) == 14 and logprob_gap(engine, samples) < 1e-4
 
 
-@pytest.mark.parametrize("family", FRONTIER_FAMILIES)
+@pytest.mark.parametrize("family", [family for family in FRONTIER_FAMILIES if family in DISTINCT_FAMILIES])
 def test_bfloat16_trains_and_samples_near_float32(model, family):
     folder = model(family, **STABLE_NORM)
     fp32, bf16 = (randomized(make_engine(folder, dtype=dtype)) for dtype in ("float32", "bfloat16"))

@@ -6,7 +6,7 @@ import re
 import pytest
 import torch
 from harness.models import auto_class
-from harness.sizes import NAMED_FAMILIES
+from harness.sizes import MULTIMODAL, SIZES
 from safetensors.torch import load_file
 from transformers import AutoConfig
 
@@ -15,8 +15,12 @@ from graftwork.models.family_schema import FamilySchema
 from graftwork.models.source import ModelSource
 
 # Of the 2-D and 3-D parameters, those that are not the weight of a matmul.
-NOT_MATMULS = re.compile(r"embed|pos_emb|conv1d|_bias$|rel_logits_proj")
-NEVER_IN_A_GROUP = re.compile(r"\.(gate|router|shared_expert_gate)$|indexer|visual|vision|mm_projector")
+NOT_MATMULS = re.compile(r"embed(?!_vision|ding_projection|der\.input)|pos_emb|conv1d|_bias$|rel_logits_proj")
+# Of Gemma 3's tower, a bare parameter, and a pooling head that released checkpoints do not have.
+NOT_LISTED = re.compile(r"mm_input_projection_weight|vision_tower\.head")
+NEVER_IN_A_GROUP = re.compile(
+    r"\.(gate|router|router.proj|shared_expert_gate)$|indexer|visual|vision|_projector|hyper_connection"
+)
 
 
 def strip_prefixes(name):
@@ -24,7 +28,7 @@ def strip_prefixes(name):
 
 
 @pytest.mark.parametrize("size", ["released", "tiny"])
-@pytest.mark.parametrize("family", [*NAMED_FAMILIES, "mistral", "qwen2"])
+@pytest.mark.parametrize("family", [*SIZES, *MULTIMODAL])
 def test_names_and_shapes_are_those_of_transformers(model, tmp_path, family, size):
     if size == "tiny":
         folder = model(family, "names")
@@ -37,6 +41,7 @@ def test_names_and_shapes_are_those_of_transformers(model, tmp_path, family, siz
         for name, parameter in reference.named_parameters(remove_duplicate=False)
     }
     shapes = {name: shape for name, shape in shapes.items() if len(shape) in (2, 3) and not NOT_MATMULS.search(name)}
+    shapes = {name: shape for name, shape in shapes.items() if not NOT_LISTED.search(name)}
     projections = ModelSource.open(Settings(model=str(folder))).schema.projections
     assert projections.keys() == shapes.keys()
     for name, info in projections.items():
@@ -45,7 +50,7 @@ def test_names_and_shapes_are_those_of_transformers(model, tmp_path, family, siz
         assert (info.group is None) == bool(NEVER_IN_A_GROUP.search(name)), name
 
 
-@pytest.mark.parametrize("family", NAMED_FAMILIES)
+@pytest.mark.parametrize("family", [*SIZES, *MULTIMODAL])
 def test_checkpoint_names_are_those_that_transformers_saves(command, model, family):
     folder = model(family, "names", save={"max_shard_size": "20KB"})
     saved = {name.removesuffix(".weight") for path in folder.glob("*.safetensors") for name in load_file(path)}

@@ -10,7 +10,7 @@ from harness.engines import all_samples
 from harness.files import edit_json, edit_tensors
 from harness.offloading import TIGHT, engine_with, settings_of, steps_on_ranks, two_steps
 from harness.rows import random_examples, random_prompts
-from harness.sizes import ALL_FAMILIES
+from harness.sizes import DISTINCT_FAMILIES
 
 from graftwork import Example, Loss, launch
 from graftwork.engine import MixedExample
@@ -31,7 +31,7 @@ def everything(engine):
     return two_steps(engine, BATCH) | {"samples": logprobs}
 
 
-@pytest.mark.parametrize("family", ALL_FAMILIES)
+@pytest.mark.parametrize("family", DISTINCT_FAMILIES)
 def test_every_family_with_two_experts_at_a_time(model, family):
     # PyTorch rounds the last few elements of gpt-oss's activation otherwise, unless they fill a vector as real ones do.
     settings = settings_of(model(family, **{"intermediate_size": 32} if family == "gpt_oss" else {}))

@@ -3,7 +3,7 @@
 from itertools import product
 
 import pytest
-from harness.sizes import ALL_FAMILIES, DENSE_FAMILIES
+from harness.sizes import DENSE_FAMILIES, DISTINCT_FAMILIES
 
 from graftwork import load_settings
 from graftwork.planning.verify import TOLERANCE, verify
@@ -16,7 +16,7 @@ LAYOUTS = {"tp2": {"tp": 2}, "ep2": {"dp": 2, "ep": 2}, "pp2": {"pp": 2}, "fsdp"
 )
 def test_verify_passes(model, layout, tuning):
     """All families in one job, since starting ranks takes longer than checking one."""
-    families = [family for family in ALL_FAMILIES if layout != "ep2" or family not in DENSE_FAMILIES]
+    families = [family for family in DISTINCT_FAMILIES if layout != "ep2" or family not in DENSE_FAMILIES]
     training = {"lora": {"targets": "*"}} if tuning == "lora" else {"tuning": tuning}
     verdicts = verify(
         *(load_settings(model=model(family), parallel=LAYOUTS[layout], **training) for family in families)

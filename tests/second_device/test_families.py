@@ -1,7 +1,7 @@
 """Every family trains, saves, samples and serves on the second device, and agrees with the CPU.
 
-Triton's interpreter makes a bf16 case slow. So by default each family runs once, and the bf16 cases are chosen to reach
-every kind of layer. With SECOND_DEVICE=all, which `make test-second-device` sets, each runs in both dtypes.
+Triton's interpreter makes a bf16 case slow. So by default each distinct family runs once, and the bf16 cases reach
+most kinds of layer. With SECOND_DEVICE=all, which `make test-second-device` sets, each runs in both dtypes.
 """
 
 import os
@@ -9,7 +9,7 @@ import os
 import pytest
 from harness import card
 from harness.card import workloads
-from harness.sizes import ALL_FAMILIES
+from harness.sizes import ALL_FAMILIES, DISTINCT_FAMILIES
 
 # Settings with code of their own on a GPU, spread over the families.
 SETTINGS = {
@@ -27,7 +27,8 @@ CASES = [
     (family, dtype)
     for family in ALL_FAMILIES
     for dtype in ("float32", "bfloat16")
-    if os.environ.get("SECOND_DEVICE") == "all" or (dtype == "bfloat16") == (family in IN_BFLOAT16)
+    if os.environ.get("SECOND_DEVICE") == "all"
+    or (family in (*DISTINCT_FAMILIES, *SETTINGS) and (dtype == "bfloat16") == (family in IN_BFLOAT16))
 ]
 
 

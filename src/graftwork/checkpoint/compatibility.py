@@ -139,9 +139,10 @@ class _CompatibilityChecker:
 
     def _peft_problems(self) -> Iterator[str]:
         config, layouts = self.config, self.file.layouts
-        converts_per_expert = self.names.default_layout == "per_expert"  # PEFT fuses such tensors as it loads them
+        # PEFT fuses such tensors as it loads them.
+        converts_per_expert = self.names.default_layout == "per_expert" or self._has_mixtral_names()
         yield from self._common_problems()
-        for layout in sorted(layouts - {"fused", self.names.default_layout}):
+        for layout in sorted(layouts - {"fused", "per_expert" if converts_per_expert else "fused"}):
             yield f"it drops {layout} experts on {self.schema.model_type}, with only a warning"
         if self.experts and config.lora_dropout:
             yield "it refuses lora_dropout on experts"
@@ -161,9 +162,17 @@ class _CompatibilityChecker:
         if "per_expert" in layouts and converts_per_expert:
             yield from self._peft_per_expert_problems()
 
+    def _has_mixtral_names(self) -> bool:
+        """PEFT converts experts that are called w1, w2 and w3. It renames their block in keys, not in targets."""
+        expert_keys = [key for key in self.file.keys if ".experts." in key]
+        is_numbered = bool(expert_keys) and all(re.search(r"\.experts\.\d+\.w\d\.", key) for key in expert_keys)
+        has_old_block = "block_sparse_moe" in str(self.config.target_modules)
+        return self.names.expert_names[0] == "w1" and is_numbered and not has_old_block
+
     def _has_keys_unknown_to_peft(self) -> bool:
         hf_names = set(map(strip_prefixes, self.file.stored))
         renamed = {strip_prefixes(self.names.to_checkpoint_name(name)) for name in self.file.stored} - hf_names
+        renamed = set() if self._has_mixtral_names() else renamed
         outside = [name for name in self.weights if split_layer_index(name)[0] is None]
         for key in self.file.keys:
             in_layer = split_layer_index(key)[0] is not None
@@ -179,7 +188,9 @@ class _CompatibilityChecker:
             return False
         if weight.is_stacked and self.file.layouts != {"per_expert"}:
             return False  # the other layouts have checks of their own
-        return not self.config.targets_module(target.name, in_all_linear=weight.group != "unembed")
+        is_expert = weight.is_routed and weight.is_stacked and target in weight.part_targets
+        name = f"{weight.block}.{self.schema.expert_name(target)}" if is_expert else target.name
+        return not self.config.targets_module(name, in_all_linear=weight.group != "unembed")
 
     def _peft_per_expert_problems(self) -> Iterator[str]:
         if re.search(r"experts\.\d", str(self.config.target_modules)):

@@ -35,7 +35,7 @@ class Gemma3Text(GemmaFields, SlidingRopeFamily):
 
 def _tower_projections(depth: int) -> Iterator[str]:
     leaves = *(f"self_attn.{name}_proj" for name in ("q", "k", "v", "out")), "mlp.fc1", "mlp.fc2"
-    return (f"model.vision_tower.encoder.layers.{index}.{leaf}" for index in range(depth) for leaf in leaves)
+    yield from (f"model.vision_tower.encoder.layers.{index}.{leaf}" for index in range(depth) for leaf in leaves)
 
 
 class Gemma3(Multimodal, Gemma3Text):
