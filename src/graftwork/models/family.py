@@ -98,7 +98,10 @@ class Family(BaseModel):
 
     @classmethod
     def for_config(cls, config: Mapping[str, Any]) -> "type[Family]":
-        """The class that reads this config, for a `model_type` that can hold several kinds of text model."""
+        """The class that reads this config, for a `model_type` that covers several kinds of model.
+
+        Raise a ValueError for a kind that has no native form. Under `backend=auto`, transformers then runs it.
+        """
         return cls
 
     @classmethod

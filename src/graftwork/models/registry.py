@@ -87,6 +87,15 @@ def find_family(model_type: object) -> type[Family] | None:
     return family
 
 
+def has_native_family(config: Mapping[str, Any]) -> bool:
+    """False also if its family leaves this kind of model to transformers. The config may still be refused."""
+    family = find_family(config.get("model_type"))
+    try:
+        return bool(family and family.for_config(config))
+    except ValueError:
+        return False
+
+
 def read_family(config: Mapping[str, Any], path: Path) -> Family:
     model_type = config.get("model_type")
     if not (family := find_family(model_type)):

@@ -12,7 +12,7 @@ from graftwork.errors import UserError
 from graftwork.files import read_json
 from graftwork.models.family import Family
 from graftwork.models.family_schema import FamilySchema
-from graftwork.models.registry import find_family, read_family
+from graftwork.models.registry import has_native_family, read_family
 from graftwork.models.schema import ModelSchema
 from graftwork.models.wrapped.family import WrappedFamily
 
@@ -41,7 +41,7 @@ class ModelSource:
             raise UserError(f"model={name} is a run's folder. Give {fix}.")
         config = read_json(path)
         is_wrapped = settings.backend == "transformers"
-        is_wrapped |= settings.backend == "auto" and not find_family(config.get("model_type"))
+        is_wrapped |= settings.backend == "auto" and not has_native_family(config)
         if is_wrapped and settings.trust_remote_code and "auto_map" in config:
             resolve_on_all_ranks(name, ("*.py",))
         return cls(name, folder, config, is_wrapped, settings.trust_remote_code)
