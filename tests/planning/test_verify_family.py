@@ -109,6 +109,7 @@ def test_a_mistake_in_decoding_alone_is_found(config, monkeypatch):
 
 def test_only_sizes_change_and_an_unread_integer_counts_as_a_length():
     kept = {"head_dim": 64, "rope_theta": 500_000, "max_window_layers": 70, "layer_types": ["a", "b"], "new_gain": 0.3}
+    kept |= {"sliding_window": 2**18}  # no row of the real model is so long
     real = SIZES | kept | {"new_span": 8192, "rope_scaling": YARN}
     toy = shrink_config(real, real | {"new_default": True}, unread=["new_span", "new_gain"])
     assert toy.keys() == real.keys() and kept.items() < toy.items()

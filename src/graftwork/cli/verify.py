@@ -50,7 +50,8 @@ def _check_family(settings: Settings, is_required: bool) -> str | None:
         return None
     failed = _print_table(f"\n{result.toy}. Relative error against transformers:", result.errors, family.TOLERANCE)
     if result.unread:
-        print(f"The family does not read these fields of config.json: {', '.join(result.unread)}.")
+        verdict = "" if failed else " They made no difference."
+        print(f"The family does not read these fields of config.json: {', '.join(result.unread)}.{verdict}")
     if not failed:
         return None
     print(*result.findings, sep="\n", end="\n" * bool(result.findings))

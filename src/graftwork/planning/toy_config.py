@@ -4,6 +4,7 @@ The toy has all the layers, so per-layer lists and periods hold, and heads of th
 shares do. Everything here goes by the names that transformers gives its fields, and knows no family.
 """
 
+import math
 import re
 from collections.abc import Collection, Iterator, Mapping
 from copy import deepcopy
@@ -145,19 +146,23 @@ def _expert_counts(real: Mapping[str, Any]) -> dict[str, int]:
 def _lengths(real: Mapping[str, Any], unread: Collection[str]) -> Fields:
     """Brings windows, RoPE's original context and clamps within the reach of a short row with small activations.
 
-    A large integer that the family does not read may be a new kind of length, so it counts as one.
+    A large integer that the family does not read may be a new kind of length, so it counts as one. A window that is
+    longer than the real context never acts, and is left so.
     """
-    known = _sizes(real).keys() | _numbers(real, _CONTEXT).keys() | _numbers(real, _NOT_A_LENGTH).keys()
+    contexts = _numbers(real, _CONTEXT)
+    known = _sizes(real).keys() | contexts.keys() | _numbers(real, _NOT_A_LENGTH).keys()
     integers = {name: value for name, value in _numbers(real, re.compile(".*")).items() if name not in known}
     original = {name: value for name, value in integers.items() if name.endswith(_ORIGINAL_CONTEXT)}
-    new = {name: value for name, value in integers.items() if name in unread and value >= CONTEXT // 2}
-    lengths = _ranked(
-        {name: value for name, value in (_numbers(real, _LENGTH) | new).items() if name in integers}, 16, 4
-    )
+    named, longest = _numbers(real, _LENGTH), max(contexts.values(), default=math.inf)
+    reachable = {
+        name: value
+        for name, value in integers.items()
+        if value <= longest and (name in named or (name in unread and value >= CONTEXT // 2))
+    }
+    lengths = _ranked(reachable, 16, 4)
     lengths |= _ranked(original, CONTEXT // 2, 4)
     # YaRN and LongRoPE may derive their factor from the ratio of the two contexts, so that is kept.
     scale = min((lengths[name] / value for name, value in original.items()), default=0)
-    contexts = _numbers(real, _CONTEXT)
     lengths |= {name: min(value, max(CONTEXT, round(value * scale))) for name, value in contexts.items()}
     limits = _numbers(real, _LIMIT, (int, float))
     return lengths | {name: min(float(value), _THRESHOLD) for name, value in limits.items()}

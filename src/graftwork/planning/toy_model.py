@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from copy import deepcopy
@@ -86,7 +87,7 @@ def in_transformers(task: str) -> Iterator[None]:
     showed_progress = logging.is_progress_bar_enabled()
     logging.disable_progress_bar()
     try:
-        with quietly():
+        with quietly(), warnings.catch_warnings(action="ignore"):
             yield
     except NoToyError:
         raise
