@@ -20,7 +20,7 @@ from graftwork.engine.engine import Engine
 from graftwork.engine.model_config import ModelConfig
 from graftwork.errors import UserError, error_summary
 from graftwork.lora.projections import split_layer_index
-from graftwork.models.decoder import DecoderLayer
+from graftwork.models.decoder_layer import DecoderLayer
 from graftwork.models.source import ModelSource
 from graftwork.planning.toy_config import CONTEXT
 from graftwork.planning.toy_model import NoToyError, ToyModel, in_transformers
