@@ -15,7 +15,7 @@ from graftwork.kernels.cuda.attention import AttentionSizes
 from graftwork.kernels.cuda.backend import CudaKernels
 from graftwork.kernels.cuda.block_mask import BLOCK, Forest, forest_mask
 from graftwork.kernels.cuda.self_check import ProbeInputs, probe_error
-from graftwork.models import decoder
+from graftwork.models import base
 
 FAST = CudaKernels(self_check=False)
 PLAIN, UNEQUAL = AttentionSizes(4, 2, 16, 16, 0.2), AttentionSizes(2, 2, 12, 5, 0.3, window=20)
@@ -70,7 +70,7 @@ class AttentionOnly(attention.CudaAttention, delta_rule.CudaDeltaRule):
 @pytest.mark.parametrize("family", ["gpt_oss", "inkling_text", "glm_moe_dsa", "qwen3_next"])
 def test_a_model_trains_and_samples_as_on_the_reference(model, monkeypatch, family):
     reference, batch = randomized(make_engine(model(family), kernels="torch")), random_examples(prefix=20)
-    monkeypatch.setattr(decoder, "get_kernels", lambda _: AttentionOnly(self_check=False))
+    monkeypatch.setattr(base, "get_kernels", lambda _: AttentionOnly(self_check=False))
     fast = randomized(make_engine(model(family), kernels="torch"))
     assert_close(loss_and_gradients(fast, batch), loss_and_gradients(reference, batch), 1e-4)
     samples = fast.sample(random_prompts((17, 5), prefix=20), max_new_tokens=2)

@@ -9,7 +9,7 @@ from harness.rows import random_examples
 
 from graftwork.kernels.base import Kernels
 from graftwork.kernels.cuda.dense import CudaDense
-from graftwork.models import decoder
+from graftwork.models import base
 
 BATCH = random_examples((9, 5))
 
@@ -24,7 +24,7 @@ def engines(model, monkeypatch):
     def make(family, self_check=False, **settings):
         settings |= {"device": "cpu", "kernels": "torch", "optim.name": "sgd"}
         reference = make_engine(model(family), **settings)
-        monkeypatch.setattr(decoder, "get_kernels", lambda _: Dense(self_check))
+        monkeypatch.setattr(base, "get_kernels", lambda _: Dense(self_check))
         return make_engine(model(family), **settings), reference
 
     return make

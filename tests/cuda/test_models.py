@@ -14,7 +14,7 @@ from graftwork.kernels.cuda.backend import CudaKernels
 from graftwork.kernels.cuda.graphs import CudaGraphRecorder
 from graftwork.kernels.grouped_gemm import SortedRoutes
 from graftwork.kernels.runtime import Runtime
-from graftwork.models import decoder
+from graftwork.models import base, decoder
 from graftwork.models.source import ModelSource
 
 ON_GPU = torch.cuda.is_available()
@@ -53,7 +53,7 @@ def test_a_model_trains_and_samples_as_on_the_cpu(model, monkeypatch, family, se
         engine(model, family, "float32", device="cpu", kernels="torch", **settings),
         random_examples(prefix=20),
     )
-    monkeypatch.setattr(decoder, "get_kernels", lambda _: CudaKernels(self_check=False))
+    monkeypatch.setattr(base, "get_kernels", lambda _: CudaKernels(self_check=False))
     fast = engine(model, family, **settings)
     assert_close(on_host(loss_and_gradients(fast, batch)), loss_and_gradients(reference, batch), TOLERANCE)
     assert (

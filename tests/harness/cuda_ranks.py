@@ -5,7 +5,7 @@ import pytest
 from graftwork import Engine
 from graftwork.kernels.cuda.dense import CudaDense
 from graftwork.kernels.cuda.experts import CudaMoe
-from graftwork.models import decoder
+from graftwork.models import base
 from harness import fast_interpreter  # noqa: F401
 
 
@@ -26,5 +26,5 @@ def fused_and_plain_gradients(_, batch, cases):
 
     expected = list(map(gradient, cases))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(decoder, "get_kernels", lambda _: FusedKernels(self_check=False))
+        patch.setattr(base, "get_kernels", lambda _: FusedKernels(self_check=False))
         return list(zip(map(gradient, cases), expected, strict=True))
