@@ -7,8 +7,15 @@ from graftwork.layers.attention import AttentionSpec
 from graftwork.layers.latent_attention import LatentAttentionSpec
 from graftwork.layers.mlp import MlpSpec
 from graftwork.layers.moe import MoeSpec
-from graftwork.models.family import Family, LatentAttentionFields, Multimodal, RotaryFamily, SigmoidMoeFields
-from graftwork.models.spec import DecoderSpec
+from graftwork.models.family import (
+    Family,
+    LatentAttentionFields,
+    Multimodal,
+    RotaryFamily,
+    SigmoidMoeFields,
+    SlidingRopeFamily,
+)
+from graftwork.models.spec import DecoderSpec, LayerNorms
 from graftwork.models.tensor_names import CheckpointTensors, TensorNames, per_expert_tensors
 
 __all__ = [
@@ -18,11 +25,13 @@ __all__ = [
     "Family",
     "LatentAttentionFields",
     "LatentAttentionSpec",
+    "LayerNorms",
     "MlpSpec",
     "MoeSpec",
     "Multimodal",
     "RotaryFamily",
     "SigmoidMoeFields",
+    "SlidingRopeFamily",
     "TensorNames",
     "per_expert_tensors",
 ]

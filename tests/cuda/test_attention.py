@@ -21,7 +21,11 @@ FAST = CudaKernels(self_check=False)
 PLAIN, UNEQUAL = AttentionSizes(4, 2, 16, 16, 0.2), AttentionSizes(2, 2, 12, 5, 0.3, window=20)
 SINKS = AttentionSizes(2, 1, 16, 16, 0.2, window=20, has_sinks=True)
 RELATIVE, SPARSE = AttentionSizes(2, 1, 12, 12, 0.2, max_distance=30), AttentionSizes(2, 2, 20, 16, 0.2, top_k=40)
+CAPPED = AttentionSizes(2, 1, 16, 16, 0.5, window=20, soft_cap=1.5)
 CASES = [
+    (attention.probe_tree_attention, (CAPPED,)),
+    (attention.probe_prefill_attention, (CAPPED,)),
+    (attention.probe_decode_attention, (CAPPED,)),
     *((attention.probe_packed_attention, (sizes,)) for sizes in (PLAIN, UNEQUAL)),
     *((attention.probe_tree_attention, (sizes,)) for sizes in (PLAIN, UNEQUAL, SINKS, RELATIVE, SPARSE)),
     *((attention.probe_prefill_attention, (sizes,)) for sizes in (PLAIN, UNEQUAL, SINKS, RELATIVE, SPARSE)),
@@ -45,6 +49,8 @@ HOPPER_CASES = [
     (attention.probe_cache_write, 4, 128),
     (attention.probe_decode_attention, AttentionSizes(28, 4, 128, 128, 0.1, 20, has_sinks=True, max_distance=512)),
     (attention.probe_decode_attention, AttentionSizes(64, 1, 576, 512, 0.1, top_k=2048)),
+    (attention.probe_decode_attention, AttentionSizes(16, 8, 256, 256, 0.06, 20, soft_cap=50.0)),
+    (attention.probe_decode_attention, AttentionSizes(8, 1, 512, 512, 1.0)),
 ]
 
 
@@ -67,7 +73,7 @@ class AttentionOnly(attention.CudaAttention, delta_rule.CudaDeltaRule):
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="runs in fp32, where no rounding changes the selected keys")
-@pytest.mark.parametrize("family", ["gpt_oss", "inkling_text", "glm_moe_dsa", "qwen3_next"])
+@pytest.mark.parametrize("family", ["gpt_oss", "inkling_text", "glm_moe_dsa", "qwen3_next", "gemma2", "qwen4_text"])
 def test_a_model_trains_and_samples_as_on_the_reference(model, monkeypatch, family):
     reference, batch = randomized(make_engine(model(family), kernels="torch")), random_examples(prefix=20)
     monkeypatch.setattr(base, "get_kernels", lambda _: AttentionOnly(self_check=False))

@@ -19,7 +19,7 @@ from graftwork.kernels.blockwise_attention import block_rows
 class GroupSelector(NamedTuple):
     group_size: int
     top_groups: int
-    finish_keys: Callable[[Tensor], Tensor]  # from the groups' mean keys [G, sequences, D] to those that are scored
+    finish_keys: Callable[[Tensor], Tensor]  # from the groups' mean keys [sequences, G, D] to those that are scored
 
     def __call__(self, q: Tensor, keys: Tensor, context: Sequence[Segment] | KVCacheMetadata) -> Tensor:
         """fp32 q [T, N, D] and keys [tokens or slots, D] -> the value for `ScoreModifiers.selected`."""
@@ -52,8 +52,7 @@ class GroupSelector(NamedTuple):
     def _group_keys(self, keys: Tensor) -> Tensor:
         """[sequences, L, D] -> [sequences, G, D]. The last group may be incomplete, and is then never selected."""
         padded = F.pad(keys.float(), (0, 0, 0, -keys.shape[1] % self.group_size))
-        means = padded.unflatten(1, (-1, self.group_size)).mean(2)
-        return self.finish_keys(means.transpose(0, 1).contiguous()).transpose(0, 1)
+        return self.finish_keys(padded.unflatten(1, (-1, self.group_size)).mean(2))
 
     def _select(self, q: Tensor, group_keys: Tensor, positions: Tensor) -> Tensor:
         """`group_keys` is [G, D], or [T, G, D] if each query has its own. In a tie the earlier group wins."""

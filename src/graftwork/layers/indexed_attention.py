@@ -70,8 +70,9 @@ class GroupIndexer(nn.Module):
 
     def _finish_keys(self, means: Tensor) -> Tensor:
         """A group's key takes the position of its first token."""
-        starts = torch.arange(len(means), device=means.device) * self.spec.group_size
-        return self.rotary(means, ForwardBatch(starts, (), LoraContext()), self.k_layernorm.operands)
+        starts = torch.arange(means.shape[1], device=means.device).repeat(len(means)) * self.spec.group_size
+        batch = ForwardBatch(starts, (), LoraContext())
+        return self.rotary(means.flatten(0, 1)[:, None], batch, self.k_layernorm.operands).view_as(means)
 
 
 class IndexedAttention(Attention):
