@@ -22,6 +22,10 @@ SETTINGS = {
     "deepseek_v3": {"train.recompute": "full"},
     "kimi_k25": {"quantize": "nf4"},
 }
+# A norm after a block undoes small weights, and Gemma 4 does not scale its scores. A large epsilon damps both.
+DAMPED = {family: {"rms_norm_eps": 0.5} for family in ("gemma4", "gemma4_text", "olmo2", "olmo3")}
+DAMPED |= {family: {"indexer_budget": 72} for family in ("qwen4", "qwen4_text", "qwen4_moe", "qwen4_moe_text")}
+DAMPED |= {family: {"index_topk": 32} for family in ("glm_moe_dsa", "deepseek_v32")}
 IN_BFLOAT16 = ("qwen3_moe", "gpt_oss", "deepseek_v3", "qwen3_5_text")
 CASES = [
     (family, dtype)
@@ -38,6 +42,6 @@ def test_a_family_trains_saves_samples_and_serves(model, tmp_path, family, dtype
     if dtype == "bfloat16" and family == "kimi_k3":  # its weights are large, and the CPU's bf16 is as far from fp32
         options = options | {"gradient_tolerance": 0.25}
     elif dtype == "bfloat16":  # smaller weights magnify rounding less, and no key is dropped that rounding could swap
-        config = {"initializer_range": 0.08} | ({"index_topk": 32} if family == "glm_moe_dsa" else {})
+        config = {"initializer_range": 0.08} | DAMPED.get(family, {})
     launched = card.run(workloads.run_all, model(family, **config), tmp_path, dtype, **options)
     assert len(launched) > 2 and "graph" in launched if dtype == "bfloat16" else not launched

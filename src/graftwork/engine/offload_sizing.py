@@ -9,6 +9,7 @@ from graftwork.engine.estimator import ALLOCATOR_SLACK, Estimator, StagePlan, Wo
 from graftwork.engine.free_memory import GIB, MemoryBudget
 from graftwork.errors import UserError
 from graftwork.lora.weights import LoraLayer
+from graftwork.models.decoder import Decoder
 from graftwork.offload.arena import arena_bytes
 from graftwork.offload.layer_buffers import NUM_BUFFERS
 from graftwork.offload.plan import OffloadPlan
@@ -42,7 +43,9 @@ class OffloadSizer:
         layers = [built[index] for index in model.representatives]
         stored = ([part for module in layer.dense.values() for part in module.stored_parameters] for layer in layers)
         self._dense = list(map(arena_bytes, stored))  # for each layer
+        assert isinstance(model.decoder, Decoder), "only a native family is offloaded"
         self._embedding = sum(table.weight.nbytes for table in model.decoder.lookup_tables)
+        self._stream_width = model.decoder.spec.stream_width
 
         all_experts = [layer.experts for layer in layers if layer.experts]
         self._experts = all_experts[0].num_local if all_experts else 0  # of one layer
@@ -111,7 +114,7 @@ class OffloadSizer:
         spec, state = self._spec, batch_tokens * self._model.runtime.dtype.itemsize
         if self._on_cpu:  # a hidden state that is kept saves a write and a read, and wears no disk
             layers = spec.num_layers * (2 if plan.expert_slots < self._experts else 1) if self._trains else 0
-            wanted: float = state * spec.stream_width * (layers + 2)
+            wanted: float = state * self._stream_width * (layers + 2)
             most = spare if self._knows_batch else spare / 4
         else:
             wanted, most = state * 2 * spec.stage_input_width(spec.num_layers - 1), spare / 4

@@ -20,7 +20,7 @@ from graftwork.engine.engine import Engine
 from graftwork.engine.model_config import ModelConfig
 from graftwork.errors import UserError, error_summary
 from graftwork.lora.projections import split_layer_index
-from graftwork.models.decoder_layer import DecoderLayer
+from graftwork.models.decoder_layer import DecoderLayer, HyperConnectionLayer
 from graftwork.models.source import ModelSource
 from graftwork.planning.toy_config import CONTEXT
 from graftwork.planning.toy_model import NoToyError, ToyModel, in_transformers
@@ -143,7 +143,7 @@ class _Comparison:
             self.engine.score([Example(row)])
             _logprobs(self._reference, row)
         theirs, prefix = dict(self._reference.named_modules()), self.engine.config.schema.layer_prefix
-        layers = [module for module in outputs if isinstance(module, DecoderLayer)]
+        layers = [module for module in outputs if isinstance(module, DecoderLayer | HyperConnectionLayer)]
         for layer in layers:
             name, mixer = f"{prefix}{layer.index}", layer.spec.mixer.name
             for ours, path in ((layer.get_submodule(mixer), f"{name}.{mixer}"), (layer, name)):
