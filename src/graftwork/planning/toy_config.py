@@ -18,14 +18,16 @@ _THRESHOLD = 1.5  # activations of unit variance often pass this
 _HIDDEN = re.compile(r"hidden_size|n_embd|n_embed|d_model|embed_dim")
 _VOCAB = re.compile(r".*vocab_size.*")
 _WIDTH = re.compile(r".*(intermediate_size|hidden_size|ffn_dim|lora_rank).*|n_inner|d_ff|dff")
-_HEADS = re.compile(r"(?!index).*(_heads|n_head)")  # with few heads, a sparse attention's indexer has tied scores
+_HEADS = re.compile(r"(?!index).*(_heads|n_head)")
+_INDEXER_HEADS = re.compile(r"index(er)?_n_heads")
 _QUERY_HEADS = ("num_attention_heads", "n_head", "n_heads", "num_heads")
 _EXPERT_COUNT = re.compile(r"(moe_)?(num|n)_(local_|routed_)?experts")
 _TOP_K_FIELD = re.compile(r"num_experts_per_tok(en)?|top_k_experts|moe_top_?k|moe_k")
 _GROUP_COUNT = re.compile(r"n_group|num_expert_group")
 _CONTEXT = re.compile(r"max_position_embeddings|model_max_length|n_positions|n_ctx|max_seq_len")
 _ORIGINAL_CONTEXT = "original_max_position_embeddings"
-_LENGTH = re.compile(r"(?!max_window_layers).*(window|chunk_size|extent|floor|index_topk).*")
+_LENGTH = re.compile(r"(?!max_window_layers).*(window|chunk_size|extent|floor).*")
+_SELECTED_KEYS = re.compile(r"index_topk|indexer_budget")
 _LIMIT = re.compile(r".*(softcap|soft_cap|swiglu_limit|clip_qkv|clamp).*")
 _TOWER_DEPTH = re.compile(r"depth|.*(num_hidden_layers|n_layers)")
 _SPECIAL_TOKENS = {"pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
@@ -107,7 +109,8 @@ def _sizes(real: Mapping[str, Any]) -> Fields:
             if (real.get("v_head_dim") or real.get("head_dim") or width) == width:  # the heads may derive their width
                 sizes[name] = sizes[queries] * width
     sizes |= {name: min(size, _HIDDEN_SIZE) for name, size in hidden.items() if size < sizes[name]}
-    return sizes | _expert_counts(real)
+    # An indexer sums a ReLU over its heads. With few, many keys tie at zero, and transformers picks any of those.
+    return sizes | dict.fromkeys(_numbers(real, _INDEXER_HEADS), 32) | _expert_counts(real)
 
 
 def _head_counts(heads: Mapping[str, int]) -> dict[str, int]:
@@ -160,6 +163,8 @@ def _lengths(real: Mapping[str, Any], unread: Collection[str]) -> Fields:
         if value <= longest and (name in named or (name in unread and value >= CONTEXT // 2))
     }
     lengths = _ranked(reachable, 16, 4)
+    # Each query that must choose among keys may meet a near tie in every layer, so only the last few have to.
+    lengths |= _ranked(_numbers(real, _SELECTED_KEYS), CONTEXT - 16, 4)
     lengths |= _ranked(original, CONTEXT // 2, 4)
     # YaRN and LongRoPE may derive their factor from the ratio of the two contexts, so that is kept.
     scale = min((lengths[name] / value for name, value in original.items()), default=0)

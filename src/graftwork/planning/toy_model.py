@@ -23,7 +23,7 @@ _MAX_PARAMETERS = 150_000_000  # a comparison holds some five copies in fp32
 # Fields that every config may have, and that no forward pass of the text model reads.
 _BOOKKEEPING = re.compile(
     r"(text_config\.)?(architectures|auto_map\..*|model_type|transformers_version|_name_or_path|(torch_)?dtype|use_cache"
-    r"|initializer_range|\w+_token_(id|index)|quantization_config\..*|(vision|audio)_config\..*|(id2label|label2id)\..*)"
+    r"|initializer_range|\w+_token_(id|index)|quantization_config\..*|(vision|audio)_config.*|(id2label|label2id)\..*)"
 )
 
 

@@ -52,7 +52,7 @@ def verify_family(settings: Settings) -> FamilyResult:
 
 
 def _best_draw(measure: Callable[[int], dict[str, float]]) -> dict[str, float]:
-    """Rounding can tip a near tie between two experts, or at a clamp. Unlike a mistake, it spares other tokens."""
+    """Rounding can tip a near tie between experts or keys, or at a clamp. Unlike a mistake, it spares other rows."""
     draws = []
     for seed in range(_DRAWS):
         draws.append({kind: math.inf if math.isnan(error) else error for kind, error in measure(seed).items()})
@@ -148,8 +148,9 @@ class _Comparison:
             name, mixer = f"{prefix}{layer.index}", layer.spec.mixer.name
             for ours, path in ((layer.get_submodule(mixer), f"{name}.{mixer}"), (layer, name)):
                 if ours not in outputs or theirs.get(path) not in outputs:
-                    return
-                found, expected = outputs[ours], outputs[theirs[path]][: len(outputs[ours])]
+                    continue  # a mixer that shares its keys is not called as a module
+                found = outputs[ours].flatten(1)
+                expected = outputs[theirs[path]][0, : len(found)].flatten(1)
                 is_wrong = ~((found - expected).norm(dim=1) <= TOLERANCE / 10 * expected.norm(dim=1))
                 if is_wrong.any():
                     place = path if ours is not layer else f"{name}, after its {mixer}"
@@ -197,13 +198,13 @@ def _largest_gap(found: Sequence[Tensor], expected: Sequence[Tensor]) -> float:
 
 @contextmanager
 def _recorded_outputs() -> Iterator[Mapping[nn.Module, Tensor]]:
-    """The first output of every module that runs, as [tokens, width], in the order in which they finish."""
+    """The first output of every module that runs, in the order in which they finish."""
     outputs: dict[nn.Module, Tensor] = {}
 
     def record(module: nn.Module, _: Any, output: Any) -> None:
         first = output[0] if isinstance(output, tuple) else output
         if isinstance(first, Tensor) and first.ndim > 1:
-            outputs[module] = first.flatten(0, -2).clone()
+            outputs[module] = first.clone()
 
     with nn.modules.module.register_module_forward_hook(record):
         yield outputs
