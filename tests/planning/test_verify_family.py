@@ -98,12 +98,12 @@ def test_a_wrong_gradient_is_found_by_its_kind(config, monkeypatch):
 
 
 def test_a_mistake_in_decoding_alone_is_found(config, monkeypatch):
-    cos_sin = RotaryEmbedding._cos_sin
+    rotate = RotaryEmbedding.forward
 
-    def late(self, positions, dtype):
-        return cos_sin(self, positions + (len(positions) <= 2), dtype)
+    def shrink_while_decoding(self, x, *arguments):
+        return rotate(self, x, *arguments) * (0.9 if len(x) <= 2 else 1)  # one token for each of the two prompts
 
-    monkeypatch.setattr(RotaryEmbedding, "_cos_sin", late)
+    monkeypatch.setattr(RotaryEmbedding, "forward", shrink_while_decoding)
     assert failures(config("llama", **SIZES)) == {DECODING}
 
 

@@ -4,7 +4,7 @@ import json
 import re
 import shutil
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from copy import deepcopy
 from pathlib import Path
@@ -102,20 +102,24 @@ def in_transformers(task: str) -> Iterator[None]:
 
 
 def _unread_fields(family: type[Family], config: Mapping[str, Any]) -> list[str]:
-    """The fields that can hold nonsense without the family noticing. That also sees through `normalize_config`."""
-    expected = family.model_validate(config).model_dump()
+    """The fields that can change without the family noticing. Trying them also sees through `normalize_config`."""
+    original = family.model_validate(config)
 
-    def notices(name: str, value: object) -> bool:
+    def notices(name: str, value: object, view: Callable[[Family], object]) -> bool:
         probe = deepcopy(dict(config))
         try:
             section, field = _locate(probe, name)
             section[field] = value
-            return family.model_validate(probe).model_dump() != expected
+            return view(family.model_validate(probe)) != view(original)
         except Exception:  # a family's own code may fail in any way, and has then read the field
             return True
 
-    fields = ((name, value) for name, value in flatten(config) if not _BOOKKEEPING.fullmatch(name))
-    return [name for name, value in fields if not notices(name, object()) and not notices(name, not value)]
+    def is_read(name: str, value: object) -> bool:
+        if isinstance(value, float) and value:  # a class that families share may parse it, for only some to use
+            return notices(name, 2 * value, family.decoder_spec)
+        return any(notices(name, other, family.model_dump) for other in (object(), not value))
+
+    return [name for name, value in flatten(config) if not _BOOKKEEPING.fullmatch(name) and not is_read(name, value)]
 
 
 def _locate(config: dict[str, Any], name: str) -> tuple[dict[str, Any], str]:
