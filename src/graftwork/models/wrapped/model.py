@@ -181,7 +181,7 @@ class WrappedModel(ShardedModel):
                 storage = "fp32_frozen" if tensor.is_floating_point() else tensor.dtype
             if name in buffers or not tensor.ndim:  # a shard needs an axis
                 delattr(owner, name)
-                setattr(owner, name, nn.Parameter(torch.atleast_1d(tensor.to("meta")), tensor.requires_grad))
+                setattr(owner, name, nn.Parameter(torch.atleast_1d(tensor.detach()), tensor.requires_grad))
             owner.shards[name] = ShardSpec(Region.full(getattr(owner, name).shape), dp_group=self.mesh.dp)
             owner.storage_kinds[name] = storage
             yield expected

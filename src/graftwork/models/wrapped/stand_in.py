@@ -25,6 +25,8 @@ class StandInWeights(TorchDispatchMode):
         sizes = max(sum(parameter.shape) for parameter in model.parameters())
         self._pool = 0.05 * torch.randn(max(sizes, _POOL_ELEMENTS), generator=generator)
         for name, parameter in model.named_parameters():
+            if not parameter.is_meta:  # a stored buffer, such as a causal mask, which transformers has computed
+                continue
             if not parameter.is_floating_point():  # a table of indices
                 values = torch.zeros_like(parameter, device="cpu")
             elif parameter.numel() > _MOST_REAL_ELEMENTS:
