@@ -22,7 +22,7 @@ from graftwork.models.wrapped.attention import CannotPackError, use_packed_atten
 from graftwork.models.wrapped.context import ModelCall
 from graftwork.models.wrapped.model import WrappedModel
 from graftwork.models.wrapped.modules import GraftedLinear
-from graftwork.models.wrapped.own_cache import OwnCacheRunner, count_values
+from graftwork.models.wrapped.own_cache import OwnCacheRunner, cache_tensors
 from graftwork.models.wrapped.spec import OwnCacheUse, WrappedSpec
 from graftwork.models.wrapped.stand_in import StandInWeights
 
@@ -142,7 +142,7 @@ class ModelCheck:
                 cohort, decoded = runner.decode(cohort, sources, tokens)
                 found += decoded
                 expected += [rows.alone[row][start + step, None] for row, start in members]
-                sizes.append(count_values(cohort.cache))
+                sizes.append(sum(map(Tensor.numel, cache_tensors(cohort.cache))))
             return _agree(found, expected)
 
         for use in get_args(OwnCacheUse)[:-1]:

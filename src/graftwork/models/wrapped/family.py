@@ -5,7 +5,6 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import torch
 from pydantic import TypeAdapter, ValidationError
 from torch import nn
 
@@ -32,7 +31,7 @@ class WrappedFamily:
         skeletons = Skeletons(config, path, trust_remote_code)
         self.model_type: str = config["model_type"]
         self._text_config = skeletons.config.get_text_config()
-        whole = skeletons.build(torch.float32)
+        whole = skeletons.on_meta
         is_multimodal = any(f"{kind}_config" in skeletons.config.sub_configs for kind in ("text", "vision", "audio"))
         try:
             layers_path, layers = _find_layers(whole.get_decoder() if is_multimodal else whole, whole)

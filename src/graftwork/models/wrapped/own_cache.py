@@ -33,7 +33,9 @@ class Cohort:
 
     def continued(self, rows: list[int], tokens: Tensor) -> "Cohort":
         """These rows, which may repeat, each with one more token. The cache does not have that token yet."""
-        cache = deepcopy(self.cache) if self.holds_prompts else self.cache
+        cache = self.cache
+        if self.holds_prompts:  # `deepcopy` alone would copy all the storage behind each view
+            cache = deepcopy(cache, {id(tensor): tensor.clone() for tensor in cache_tensors(cache)})
         indices = torch.tensor(rows).to(tokens.device, non_blocking=True)
         if rows != list(range(len(self.tokens))):
             for own in cache.values():
@@ -97,15 +99,12 @@ class OwnCacheRunner:
         return output[0]
 
 
-def count_values(cache: object, seen: set[int] | None = None) -> int:
-    """The elements of all tensors in a cache, whatever its class."""
-    seen = set() if seen is None else seen
-    if id(cache) in seen or isinstance(cache, type):
-        return 0
-    seen.add(id(cache))
-    if isinstance(cache, Tensor):
-        return cache.numel()
-    if isinstance(cache, list | tuple):
-        return sum(count_values(part, seen) for part in cache)
-    parts = cache if isinstance(cache, Mapping) else getattr(cache, "__dict__", {})
-    return sum(count_values(part, seen) for part in parts.values())
+def cache_tensors(cache: object) -> list[Tensor]:
+    """All tensors in a cache, whatever its class."""
+    pending, seen = [cache], dict[int, object]()
+    while pending:
+        if id(part := pending.pop()) not in seen and not isinstance(part, type):
+            seen[id(part)] = part
+            members = part if isinstance(part, Mapping) else getattr(part, "__dict__", {})
+            pending += part if isinstance(part, list | tuple) else members.values()
+    return [part for part in seen.values() if isinstance(part, Tensor)]

@@ -8,8 +8,11 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.overrides import TorchFunctionMode
 
 from graftwork.errors import UserError, error_summary
+
+_SMALL_TENSOR = 2**16  # elements
 
 
 @contextmanager
@@ -23,6 +26,20 @@ def quietly() -> Iterator[None]:
         yield
     finally:
         logging.set_verbosity(verbosity)
+
+
+class _LargeTensorsOnMeta(TorchFunctionMode):
+    """A weight exists before it becomes a parameter, and some models fill it. It can take gigabytes."""
+
+    def __init__(self, most_elements: int) -> None:
+        self._most_elements = most_elements
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in (torch.empty, torch.zeros, torch.randn):
+            on_meta = func(*args, **(kwargs or {}) | {"device": "meta"})
+            if on_meta.numel() > self._most_elements:
+                return on_meta
+        return func(*args, **kwargs or {})
 
 
 class Skeletons:
@@ -47,6 +64,8 @@ class Skeletons:
         with self._explain_errors(), quietly():
             self.config = transformers.AutoConfig.from_pretrained(path.parent, trust_remote_code=trust_remote_code)
         self._auto_class = self._choose_auto_class()
+        with torch.device("meta"):
+            self.on_meta = self._from_config(torch.float32)  # the whole model, only for its names and shapes
 
     def build(self, dtype: torch.dtype) -> Any:
         """Parameters are on the meta device. Buffers such as RoPE's frequencies, which no checkpoint has, are real."""
@@ -55,7 +74,11 @@ class Skeletons:
             return parameter if parameter.is_meta else nn.Parameter(parameter.to("meta"), parameter.requires_grad)
 
         hook = nn.modules.module.register_module_parameter_registration_hook(on_meta)
-        with hook, self._explain_errors(), quietly(), torch.random.fork_rng(devices=()):
+        with hook, _LargeTensorsOnMeta(max([_SMALL_TENSOR, *map(torch.numel, self.on_meta.buffers())])):
+            return self._from_config(dtype)
+
+    def _from_config(self, dtype: torch.dtype) -> Any:
+        with self._explain_errors(), quietly(), torch.random.fork_rng(devices=()):
             model = self._auto_class.from_config(deepcopy(self.config), dtype=dtype, trust_remote_code=self._trusts)
         return model.eval()  # the model's own dropout stays off, as the native decoder has none
 
