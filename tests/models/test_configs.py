@@ -98,7 +98,7 @@ def test_mistral_may_have_sliding_windows_on_only_some_layers(model, tmp_path):
 @pytest.mark.parametrize(
     ("changes", "named"),
     [
-        ({"model_type": "gpt2"}, "'gpt2' is not supported.*qwen3_moe"),
+        ({"model_type": "gpt9"}, "'gpt9' is not supported.*upgrade transformers"),
         ({"rope_scaling": {"rope_type": "longrope"}}, "longrope needs a short_factor"),
         ({"rope_scaling": {"rope_type": "axial"}}, "rope_type.*backend=transformers"),
         ({"rope_scaling": {"rope_type": "llama3", "factor": 2}}, "low_freq_factor"),

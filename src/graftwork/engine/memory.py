@@ -3,6 +3,7 @@
 `graftwork plan` reports these figures, and a run sizes itself by them.
 """
 
+import logging
 import weakref
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
@@ -26,6 +27,8 @@ from graftwork.engine.adapters import DEFAULT_ADAPTER
 from graftwork.engine.fsdp import is_fsdp_sharded
 from graftwork.engine.meta_device import DeviceEmulation, run_cached
 from graftwork.engine.model_config import ModelConfig
+from graftwork.errors import error_summary
+from graftwork.kernels.logprobs import CHUNK_ELEMENTS
 from graftwork.kernels.runtime import Runtime
 from graftwork.layers.base import WeightFormat, is_trainable, parameter_infos, storage_dtype
 from graftwork.layers.joined import join_weights
@@ -36,7 +39,10 @@ from graftwork.models.backends import AnyModel, build_model
 from graftwork.models.spec import DecoderSpec
 from graftwork.models.wrapped.model import WrappedModel
 
+log = logging.getLogger(__name__)
+
 _META = torch.device("meta")
+_GUESSED_STATES = 40  # what a layer saves, in copies of its input
 
 
 @dataclass
@@ -61,7 +67,8 @@ class MetaModel:
     ) -> None:
         self.config, self.runtime, self.dims = config, runtime or config.runtime, dims or config.parallel_dims
         self.fsdp = config.settings.parallel.fsdp if fsdp is None else fsdp
-        self.measure = cache(self._measure)
+        self._is_guessed = False
+        self.measure = cache(self._measure_or_guess if config.source.is_wrapped else self._measure)
 
     @cached_property
     def representatives(self) -> list[int]:
@@ -135,6 +142,21 @@ class MetaModel:
                 module.dispatch = partial(_dispatch_evenly, module.dispatch, module.spec.experts)
         return decoder
 
+    def _measure_or_guess(self, tokens: int, row_tokens: int, recompute: Recompute) -> list[PassCost]:
+        """Code of transformers that goes by the values of tensors cannot run on the meta device."""
+        if not self._is_guessed:
+            try:
+                return self._measure(tokens, row_tokens, recompute)
+            except Exception as error:
+                self._is_guessed = True
+                message = "The memory of a pass is a rough guess, since this model cannot be measured: %s."
+                log.warning(message, error_summary(error))
+        spec = self.config.decoder.spec
+        state = tokens * spec.hidden_size * self.runtime.dtype.itemsize
+        layer = _GUESSED_STATES * state
+        layers = [PassCost(state if recompute == "full" else layer, layer)] * spec.num_layers
+        return [PassCost(state), *layers, PassCost(state, 3 * 4 * min(tokens * spec.vocab_size, CHUNK_ELEMENTS))]
+
     @torch.enable_grad()
     def _measure(self, tokens: int, row_tokens: int, recompute: Recompute) -> list[PassCost]:
         """The costs of the embedding, of each layer and of the head, for a micro-batch of rows of `row_tokens`."""
@@ -152,6 +174,7 @@ class MetaModel:
         ]
         weights = [*decoder.parameters(), *decoder.lora_copy_tensors(), *(weight.grad for weight in trained)]
         reads_routes = self.runtime.device.type == "cpu" or self.runtime.experts != "torch_mm"
+        reads_routes &= bool(decoder.spec.moe) or not isinstance(decoder, WrappedModel)
         tracker = _MemoryTracker(len(modules) + 1, weights, real_indices=reads_routes)
 
         def after_module(position: int, module: nn.Module, inputs: Any, output: Any) -> None:

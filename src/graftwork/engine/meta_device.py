@@ -79,8 +79,9 @@ class DeviceEmulation(TorchFunctionMode):
             return args[0].copy_(args[1])
         if func is F.scaled_dot_product_attention:  # every device's fused kernel saves the same tensors
             q, k, v, mask = (*args, (kwargs or {}).get("attn_mask"))[:4]
-            mask = mask if mask is None or mask.is_floating_point() else mask.to(args[0].dtype)
-            return aten._scaled_dot_product_flash_attention_for_cpu(q, k, v, attn_mask=mask)[0]
+            if args[0].shape[-1] == args[2].shape[-1]:  # or else no fused kernel takes them
+                mask = None if mask is None else mask.detach().to(args[0].dtype)
+                return aten._scaled_dot_product_flash_attention_for_cpu(q, k, v, attn_mask=mask)[0]
         if func == Tensor.is_cuda.__get__:  # type: ignore[attr-defined]
             return self._is_cuda
         if func == Tensor.is_cpu.__get__:  # type: ignore[attr-defined]

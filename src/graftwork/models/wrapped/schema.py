@@ -50,22 +50,22 @@ class WrappedSchema(ModelSchema):
             name for name, owner in owners.items() if getattr(model.model.get_submodule(owner), "is_transposed", False)
         }
         self._conversions = conversions
-        # These two are known once there is a checkpoint.
+        # These are known once there is a checkpoint.
         self._stored: dict[str, CheckpointTensors] = {}
         self._targets: dict[str, str] = {}
+        self._first_unused = ""
 
     def for_checkpoint(self, shapes: Mapping[str, Sequence[int]]) -> Self:
         bound, targets = copy(self), self._conversions.targets(list(shapes))
         bound._targets = {tensor: weight for tensor, (weight, _) in targets.items()}
+        bound._first_unused = next((tensor for tensor in shapes if tensor not in targets), "")
         loaded = {tensor: target for tensor, target in targets.items() if not bound.skipped_part(tensor, 0)}
         bound._stored = self._conversions.describe(loaded, shapes)
         return bound
 
     def skipped_part(self, tensor: str, num_layers: int) -> str | None:
         if not (weight := self._targets.get(tensor)):
-            return (
-                f"what transformers does not load either, named like {re.sub(r'[0-9]+', 'N', tensor.split('.', 4)[-1])}"
-            )
+            return f"what transformers does not load either, such as {self._first_unused}"
         return next((part for prefix, part in self.names.skipped.items() if weight.startswith(prefix)), None)
 
     def checkpoint_tensors(self, name: str, is_bare: bool) -> list[CheckpointTensors]:
