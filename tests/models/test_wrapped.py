@@ -1,7 +1,6 @@
 """The transformers backend, against plain transformers and PEFT."""
 
 import json
-import shutil
 import warnings
 from functools import cache, partial
 
@@ -11,6 +10,7 @@ from harness import on_ranks
 from harness.checks import assert_close
 from harness.engines import all_samples, decoder_of, logprob_gap, loss_and_gradients, make_engine, randomized
 from harness.files import edit_json, edit_tensors
+from harness.models import with_tokenizer
 from harness.oracles import assert_same_scores, mean_loss
 from harness.rows import random_examples, random_prompts, write_rows
 from harness.runs import column
@@ -215,7 +215,7 @@ class Halved(GPT2LMHeadModel):
 
 def test_code_in_a_models_folder_runs_only_when_trusted(tiny, tmp_path, monkeypatch):
     monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
-    folder, marker = shutil.copytree(tiny("gpt2"), tmp_path / "model"), tmp_path / "ran"
+    folder, marker = with_tokenizer(tiny("gpt2"), tmp_path / "model"), tmp_path / "ran"
     (folder / "halved.py").write_text(OWN_CODE.format(marker=str(marker)))
     classes = {"AutoConfig": "halved.HalvedConfig", "AutoModelForCausalLM": "halved.Halved"}
     edit_json(folder / "config.json", auto_map=classes)
@@ -225,4 +225,5 @@ def test_code_in_a_models_folder_runs_only_when_trusted(tiny, tmp_path, monkeypa
         make_engine(folder)
     assert not marker.exists()
     engine = make_engine(folder, trust_remote_code=True)
+    assert engine.encode({"text": "Hello"})
     assert_same_scores(engine, AutoModelForCausalLM.from_pretrained(folder, trust_remote_code=True).eval(), BATCH, 1e-3)
