@@ -10,7 +10,7 @@ from harness import on_ranks
 from harness.checks import assert_close
 from harness.engines import all_samples, decoder_of, logprob_gap, loss_and_gradients, make_engine, randomized
 from harness.files import edit_tensors
-from harness.oracles import assert_same_scores, load_oracle, mean_loss, save_peft_adapter
+from harness.oracles import assert_same_scores, completion_logprobs, load_oracle, mean_loss, save_peft_adapter
 from harness.rows import random_examples, random_prompts, write_rows
 from harness.runs import column
 from harness.sizes import DENSE_FAMILIES, DISTINCT_FAMILIES, FRONTIER_FAMILIES, GEMMA4_MOE
@@ -239,6 +239,28 @@ def test_skipped_parts_are_reported_and_kept(model, command, tmp_path, family, t
     for written in (load_file(tmp_path / output / "model.safetensors") for output in ("merged", "full/model")):
         assert written.keys() == source.keys()
         assert all(written[name].equal(source[name]) for name in source if name == tensor or "visual" in name)
+
+
+@pytest.mark.parametrize("targets", ["attn", "attn,unembed"])
+def test_a_temperature_applies_after_the_soft_cap(model, tmp_path, targets):
+    engine = randomized(
+        make_engine(model("gemma2"), lora={"targets": targets}, optim={"name": "sgd", "lr": 0.1, "clip": 0})
+    )
+    engine.export(tmp_path / "adapter")
+    reference = load_oracle(model("gemma2"), tmp_path / "adapter")
+    ((sample,),) = engine.sample(random_prompts((9,)), seed=0, n=1, max_new_tokens=8, temperature=0.6)
+
+    def expected():
+        return completion_logprobs(reference, sample.prompt_ids, sample.completion_ids, temperature=0.6)
+
+    torch.testing.assert_close(torch.tensor(sample.logprobs), expected().detach(), atol=1e-4, rtol=0)
+    (-expected().mean()).backward()
+    torch.optim.SGD([parameter for parameter in reference.parameters() if parameter.requires_grad], lr=0.1).step()
+    engine.forward_backward([sample.example()])
+    engine.optim_step()
+    torch.testing.assert_close(
+        engine.score([sample.example()], weighted_only=True)[0], expected().detach(), atol=2e-4, rtol=0
+    )
 
 
 def test_an_indexer_is_never_trained(command, model, tmp_path):

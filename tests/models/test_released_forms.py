@@ -10,7 +10,7 @@ from harness.files import edit_json, edit_tensors
 from harness.oracles import assert_same_scores, load_oracle
 from harness.sizes import LONGROPE
 
-from graftwork.models.registry import read_family
+from graftwork.models.registry import has_native_family, read_family
 
 YARN = {"rope_type": "yarn", "factor": 8.0, "original_max_position_embeddings": 32, "attention_factor": 1.2}
 SU = {"type": "su", "short_factor": [1.0, 1.1, 1.2, 1.3], "long_factor": [*LONGROPE["long_factor"], 12.0]}
@@ -63,6 +63,12 @@ def test_gemma_4s_unused_keys_and_values_are_skipped_and_kept(model, tmp_path):
 def test_tensors_may_have_the_names_of_transformers_modules(model, family):
     folder = model(family, save={"save_original_format": False})
     assert_same_scores(make_engine(folder, backend="native"), load_oracle(folder))
+
+
+def test_kinds_that_a_family_lacks_are_left_to_transformers():
+    assert has_native_family({"model_type": "qwen4_moe", "text_config": {"ple_layer_ids": []}})
+    assert not has_native_family({"model_type": "qwen4_moe", "text_config": {"ple_layer_ids": [2]}})
+    assert not has_native_family({"model_type": "mistral3", "text_config": {"model_type": "mistral4"}})
 
 
 def test_a_mistral3_checkpoint_may_hold_mistral(model):

@@ -34,7 +34,8 @@ def everything(engine):
 @pytest.mark.parametrize("family", DISTINCT_FAMILIES)
 def test_every_family_with_two_experts_at_a_time(model, family):
     # PyTorch rounds the last few elements of gpt-oss's activation otherwise, unless they fill a vector as real ones do.
-    settings = settings_of(model(family, **{"intermediate_size": 32} if family == "gpt_oss" else {}))
+    targets = {"lora.targets": ["*"]} if family.startswith("qwen4") else {}  # some lie after the last layer
+    settings = settings_of(model(family, **{"intermediate_size": 32} if family == "gpt_oss" else {}), **targets)
     offloaded, resident = engine_with(settings, TIGHT), engine_with(settings)
     assert offloaded.fingerprint == resident.fingerprint and resident.weight_reads is None
     assert_identical(everything(offloaded), everything(resident))
