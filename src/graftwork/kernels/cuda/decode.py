@@ -204,7 +204,7 @@ def _decode_kernel(
         else:
             block_values = tl.load(values + entries + columns, is_read, 0.0)
         scores *= scale
-        if SOFT_CAP:  # Triton's own language has no tanh
+        if SOFT_CAP > 0:  # Triton's own language has no tanh
             scores = SOFT_CAP * (1 - 2 / (1 + tl.exp(tl.minimum(scores * (2 / SOFT_CAP), 80.0))))
         if bias is not None:
             has_bias = is_head[:, None] & (is_visible & (distance < MAX_DISTANCE))[None, :]
