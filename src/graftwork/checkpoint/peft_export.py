@@ -180,6 +180,7 @@ def _peft_config(schema: ModelSchema, modules: list[_ExportedModule], options: E
         # PEFT refuses dropout together with experts or target parameters.
         "lora_dropout": options.dropout if len(dense) == len(modules) and not target_parameters else 0.0,
         "use_rslora": False,
+        **({"fan_in_fan_out": True} if schema.has_conv1d else {}),
         "inference_mode": True,
         "target_modules": target_modules,
         "target_parameters": target_parameters or None,

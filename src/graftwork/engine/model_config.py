@@ -86,7 +86,7 @@ class ModelConfig:
         base = BaseWeights(self.source, self.schema, self.decoder)
         if base.skipped:
             parts = ", ".join(f"{part} ({count:,} tensors)" for part, count in base.skipped.items())
-            log.info("Only the text model is loaded. Skipped, and kept in a full export or merge: %s.", parts)
+            log.info("Not loaded, but kept in a full export or merge: %s.", parts)
         return base
 
     @property

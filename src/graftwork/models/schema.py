@@ -31,6 +31,7 @@ class ModelSchema:
     vocab_size: int  # without any padding of the head
     top_k: int
     num_mtp_layers = 0
+    has_conv1d = False  # whether its projections are GPT-2's, whose weights are [in, out]
     rounds_embeddings = True  # whether `quantize` puts the embedding and the head in bf16
 
     def for_checkpoint(self, shapes: Mapping[str, Sequence[int]]) -> "ModelSchema":

@@ -20,6 +20,7 @@ from graftwork.models.wrapped.conversions import CheckpointConversions
 from graftwork.models.wrapped.model import LAYER_INDEX, is_layer_projection
 
 _MIXER_CLASSES = re.compile(r"Attention|Attn|Mixer|Mamba|Conv|Delta|Recurrent|LSTM")
+_MLP_CLASSES = re.compile(r"MLP|Mlp|FeedForward|FFN|Experts")
 # PEFT refuses an adapter on `out_proj` in these, since Mamba's CUDA kernels use that weight without its module.
 _MAMBA_TYPES = ("falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h")
 
@@ -49,6 +50,7 @@ class WrappedSchema(ModelSchema):
         self._transposed = {
             name for name, owner in owners.items() if getattr(model.model.get_submodule(owner), "is_transposed", False)
         }
+        self.has_conv1d = any(not self.projections[name].is_stacked for name in self._transposed)
         self._conversions = conversions
         # These are known once there is a checkpoint.
         self._stored: dict[str, CheckpointTensors] = {}
@@ -94,7 +96,13 @@ class WrappedSchema(ModelSchema):
 
 
 def _group(name: str, model: nn.Module) -> TargetGroup:
-    """By the class of the layer's child that holds the projection, or of the layer if it holds that itself."""
-    block, dot, _ = (in_layer := LAYER_INDEX.split(name, maxsplit=1)[1]).partition(".")
-    owner = model.get_submodule((name.removesuffix(in_layer) + (block if dot else "")).rstrip("."))
-    return "attn" if _MIXER_CLASSES.search(type(owner).__name__) else "mlp"
+    """By the class of the nearest block around the projection that says what it is."""
+    in_layer = LAYER_INDEX.split(name, maxsplit=1)[1]
+    layer = model.get_submodule(name.removesuffix(f".{in_layer}"))
+    path = in_layer.split(".")[:-1]
+    for block in [layer.get_submodule(".".join(path[:depth])) for depth in range(len(path), 0, -1)] or [layer]:
+        if _MLP_CLASSES.search(type(block).__name__):
+            return "mlp"
+        if _MIXER_CLASSES.search(type(block).__name__):
+            return "attn"
+    return "mlp"
