@@ -149,8 +149,9 @@ class ShardedStateDict:
         """Assembles a full tensor, or its gradient, in rank 0's CPU memory. The other ranks get None."""
         local = None
         if name in self.owned:
-            local = self.local[name].tensor.grad if gradient else self.local[name].tensor
-            assert local is not None
+            local = self.local[name].tensor
+            if gradient:  # it has none if the model never called its module
+                local = torch.zeros_like(local) if local.grad is None else local.grad
             local = local.detach().cpu().contiguous()
         if self.world.rank:
             if local is not None:

@@ -24,6 +24,7 @@ from graftwork.kernels.autograd import maybe_checkpoint
 from graftwork.kernels.logprobs import frozen_head_logprobs, recomputed_logprobs
 from graftwork.kernels.runtime import Runtime
 from graftwork.layers.base import ShardedModule, StorageKind, WeightFormat
+from graftwork.layers.linear import Linear
 from graftwork.layers.moe import RoutingInfo
 from graftwork.models.base import ShardedModel
 from graftwork.models.quantization import choose_weight_format, usable_checkpoint_format
@@ -146,8 +147,8 @@ class WrappedModel(ShardedModel):
             return self.model(input_ids=tokens, use_cache=False)[0].squeeze(0)
 
     def compute_logits(self, hidden: Tensor, temperatures: Tensor, lora: LoraContext) -> Tensor:
-        if isinstance(head := self.lm_head, GraftedLinear) and (scale := self.spec.logit_scale):
-            return head.graft((hidden * (scale / temperatures)[:, None]).to(hidden.dtype), lora).float()
+        if head := self._linear_head:
+            return head(self._scale(hidden, temperatures), lora).float()
         return self.run_head(hidden, lora).float() / temperatures[:, None]
 
     def set_weight_formats(self, quantize: Quantize, stored: Callable[[str], WeightFormat | None]) -> None:
@@ -203,17 +204,26 @@ class WrappedModel(ShardedModel):
         return self.run_backbone(ModelCall(LoraContext(adapter), self.kernels), tokens, **arguments)
 
     def _target_logprobs(self, hidden: Tensor, targets: Targets, lora: LoraContext) -> Tensor:
-        arguments, temperatures = (targets.tokens, self.spec.vocab_size, targets.kept), targets.temperatures
-        if isinstance(self.lm_head, GraftedLinear) and (scale := self.spec.logit_scale):
-            head = self.lm_head.graft
-            if not any(map(head.lora_layers, lora.adapters)) and not (
-                head.weight.requires_grad and torch.is_grad_enabled()
-            ):
-                scaled = (hidden * (scale / temperatures)[:, None]).to(hidden.dtype)
-                return frozen_head_logprobs(scaled, head.read_weight(hidden.dtype), *arguments, kernels=self.kernels)
-        return recomputed_logprobs(
-            lambda x, rows: self.compute_logits(x, temperatures[rows], lora.select(rows)), hidden, *arguments
-        )
+        head, arguments = self._linear_head, (targets.tokens, self.spec.vocab_size, targets.kept)
+        is_trained = head and head.weight.requires_grad and torch.is_grad_enabled()
+        if head and not is_trained and not any(map(head.lora_layers, lora.adapters)):
+            scaled = self._scale(hidden, targets.temperatures)
+            return frozen_head_logprobs(scaled, head.read_weight(hidden.dtype), *arguments, kernels=self.kernels)
+
+        def logits(chunk: Tensor, rows: slice) -> Tensor:
+            return self.compute_logits(chunk, targets.temperatures[rows], lora.select(rows))
+
+        return recomputed_logprobs(logits, hidden, *arguments)
+
+    @property
+    def _linear_head(self) -> Linear | None:
+        """The head, if the logits are a multiple of its output. The model's own code is then not needed."""
+        return self.lm_head.graft if isinstance(self.lm_head, GraftedLinear) and self.spec.logit_scale else None
+
+    def _scale(self, hidden: Tensor, temperatures: Tensor) -> Tensor:
+        """Scaling a linear head's input does the same as scaling its much larger logits."""
+        assert self.spec.logit_scale
+        return (hidden * (self.spec.logit_scale / temperatures)[:, None]).to(hidden.dtype)
 
 
 def is_layer_projection(module: str) -> bool:
