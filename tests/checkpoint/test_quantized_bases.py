@@ -141,6 +141,7 @@ ROTATED = {"config_groups": {"u": {"apply": [{"location": "weight_input"}, {"loc
         ({"quant_method": "gptq", "bits": 4, "group_size": 128}, "gptq"),
         ({"quant_method": "awq"}, "awq"),
         ({"bits": 4, "group_size": 64}, "MLX"),
+        ({"quant_method": "fp8", "expert_dtype": "fp4"}, "expert_dtype is 'fp4'"),
         ({"load_in_8bit": True}, "bitsandbytes int8"),
         (NF4_CONFIG | {"bnb_4bit_quant_type": "fp4"}, "bitsandbytes fp4"),
         (with_weights(num_bits=3), "num_bits is 3"),

@@ -166,6 +166,46 @@ def test_fp8_is_read_as_transformers_reads_it_and_full_tuning_writes_it_dequanti
     assert "quantization_config" not in json.loads((tmp_path / "out/config.json").read_text())
 
 
+@pytest.mark.parametrize(
+    ("scale", "unused", "scheme"),
+    [("weight_scale_inv", "activation_scale", {"weight_block_size": None}), ("weight_scale", "input_scale", {})],
+    ids=["Ministral 3", "AutoFP8"],
+)
+def test_fp8_may_have_one_scale_for_a_matrix_and_static_activations(command, model, tmp_path, scale, unused, scheme):
+    def quantized(name, tensor, dequantized):
+        if not is_projection(name, tensor):
+            return [(name, tensor)]
+        factor, module = (tensor.abs().max() / 440).bfloat16(), name.removesuffix("weight")
+        codes = (tensor / factor).to(torch.float8_e4m3fn)
+        parts = [(name, codes), (module + scale, factor), (module + unused, torch.tensor(0.5))]
+        return [(name, codes.float() * factor.float())] if dequantized else parts
+
+    source = model("ministral3", intermediate_size=136)  # wider than one group of the codec
+    scheme = scheme | {"quant_method": "fp8", "activation_scheme": "static"}
+    stored = edited(source, tmp_path / "fp8", partial(quantized, dequantized=False), quantization_config=scheme)
+    plain = edited(source, tmp_path / "plain", partial(quantized, dequantized=True))
+    assert_acts_as(stored, plain, tmp_path, command)
+    if scale == "weight_scale_inv":  # transformers does not read AutoFP8
+        config = FineGrainedFP8Config(dequantize=True)
+        reference = AutoModelForCausalLM.from_pretrained(stored, dtype=torch.float32, quantization_config=config)
+        assert_same_scores(make_engine(stored), reference)
+
+
+def test_fp8_experts_may_be_stacked(command, model, tmp_path):
+    def quantized(name, tensor, dequantized):
+        if tensor.ndim < 3:
+            return [(name, tensor)]
+        factors = tensor.abs().amax((1, 2), keepdim=True) / 440
+        codes = (tensor / factors).to(torch.float8_e4m3fn)
+        parts = [(name, codes), (f"{name}_scale_inv", factors), (f"{name}_activation_scale", factors.flatten())]
+        return [(name, codes.float() * factors)] if dequantized else parts
+
+    source, scheme = model("mixtral", save={"save_original_format": False}), {"quant_method": "fp8"}
+    stored = edited(source, tmp_path / "fp8", partial(quantized, dequantized=False), quantization_config=scheme)
+    assert b"down_proj_scale_inv" in (stored / "model.safetensors").read_bytes()
+    assert_acts_as(stored, edited(source, tmp_path / "plain", partial(quantized, dequantized=True)), tmp_path, command)
+
+
 @pytest.mark.parametrize("layout", [{"tp": 4, "ep": 2}, {"dp": 3, "fsdp": True}], ids=str)
 def test_no_layout_changes_a_quantized_value_or_the_fingerprint(model, tmp_path, layout):
     folder = model("qwen3_moe", **SIZES)
@@ -191,7 +231,7 @@ def test_mistakes_are_named(model, tmp_path):
     stored, _ = fp8_copies(model("llama"), tmp_path)
     with pytest.raises(UserError, match="tuning=full trains it"):
         make_engine(stored, tuning="full", quantize="nf4")
-    for scheme, named in (({"weight_block_size": [8, 8]}, "each 8 x 8 block"), ({}, "weight_block_size is missing")):
+    for scheme, named in (({"weight_block_size": [8, 8]}, "each 8 x 8 block"), ({}, "each 128 x 128 block")):
         edit_json(stored / "config.json", quantization_config={"quant_method": "fp8"} | scheme)
         with pytest.raises(UserError, match=named):
             make_engine(stored)

@@ -1,11 +1,12 @@
 """Finds a checkpoint's quantized weights among its tensors, by their names, dtypes and shapes.
 
-compressed-tensors has `weight_scale`, with codes in `weight_packed` or `weight`. Block-wise FP8 has `weight_scale_inv`,
-gpt-oss's MXFP4 experts have `NAME_blocks` and `NAME_scales`, and bitsandbytes has `NAME.quant_state.*`.
+compressed-tensors has `weight_scale`, with codes in `weight_packed` or `weight`. The method `fp8` has
+`weight_scale_inv`, or from AutoFP8 `weight_scale`. Both multiply the codes. gpt-oss's MXFP4 experts have `NAME_blocks`
+and `NAME_scales`, and bitsandbytes has `NAME.quant_state.*`.
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from dataclasses import replace
 
 import torch
@@ -16,14 +17,14 @@ from graftwork.checkpoint.tensor_files import FLOAT_DTYPES, StoredTensor
 from graftwork.errors import UserError
 from graftwork.kernels.quantization import MXFP4, fp8
 from graftwork.models.compressed_tensors import CompressedTensorsConfig, WeightScheme
-from graftwork.models.quantization import Fp8Config, QuantizationConfig
+from graftwork.models.quantization import DEFAULT_FP8_BLOCK, Fp8Config, QuantizationConfig
 
 _WEIGHT_PARTS = "scale", "shape", "zero_point", "global_scale", "g_idx"
 # These calibrate the rounding of activations, which graftwork does not round.
 _ACTIVATION_PARTS = [
-    f"{side}_{part}" for side in ("input", "output") for part in ("scale", "zero_point", "global_scale")
+    f"{side}_{part}" for side in ("input", "output", "activation") for part in ("scale", "zero_point", "global_scale")
 ]
-_ATTENTION_PARTS = tuple(f".{side}_{part}" for side in "qkv" for part in ("scale", "zero_point"))
+_ATTENTION_PARTS = tuple(f".{side}_{part}" for side in ("q", "k", "v", "kv") for part in ("scale", "zero_point"))
 
 
 def pair_codes_with_scales(
@@ -33,6 +34,7 @@ def pair_codes_with_scales(
     weights: dict[str, StoredWeight] = {}
     consumed: set[str] = set()
     compressed = config if isinstance(config, CompressedTensorsConfig) else None
+    fp8_block = config.weight_block_size if isinstance(config, Fp8Config) else None
     for name, stored in tensors.items():
         module, _, leaf = name.rpartition(".")
         is_8bit = leaf == "weight" and stored.dtype_name in ("I8", "F8_E4M3")
@@ -48,19 +50,29 @@ def pair_codes_with_scales(
         elif name.endswith("_blocks") and (scales := f"{name.removesuffix('_blocks')}_scales") in tensors:
             consumed.add(scales)
             weights[name.removesuffix("_blocks")] = _pair_experts(name, stored, tensors[scales])
-        elif stored.dtype_name == "F8_E4M3" and (scales := f"{name}_scale_inv") in tensors:
-            consumed.add(scales)
-            block = config.weight_block_size if isinstance(config, Fp8Config) else (128, 128)
-            weights[name] = _pair_fp8(name, stored, tensors[scales], block)
-        elif not (compressed and compressed.rounds_activations and name.endswith(_ATTENTION_PARTS)):
+        elif stored.dtype_name == "F8_E4M3" and (scales := _fp8_scales_name(name, config, tensors)) in tensors:
+            consumed |= {scales, f"{name}_activation_scale"}  # that of a stack of experts, which is no module
+            consumed |= {f"{module}.{part}" for part in _ACTIVATION_PARTS}
+            weights[name] = _pair_fp8(name, stored, tensors[scales], fp8_block)
+        elif not (config and config.rounds_activations and name.endswith(_ATTENTION_PARTS)):
             weights[name] = stored
     return {name: weight for name, weight in weights.items() if name not in consumed}
 
 
-def _pair_fp8(name: str, codes: StoredTensor, scales: StoredTensor, block: tuple[int, int]) -> StoredBlockScaled:
-    if len(codes.shape) != 2 or scales.dtype_name not in FLOAT_DTYPES or scales.shape != _grid(codes.shape, block):
-        raise UserError(f"{codes.path}: {name} is not fp8 with a scale for each {block[0]} x {block[1]} block.")
+def _fp8_scales_name(name: str, config: QuantizationConfig | None, tensors: Container[str]) -> str:
+    """Other methods have a `weight_scale` too, so it counts only if the config says `fp8`."""
+    return f"{name}_scale" if isinstance(config, Fp8Config) and f"{name}_scale" in tensors else f"{name}_scale_inv"
+
+
+def _pair_fp8(name: str, codes: StoredTensor, scales: StoredTensor, given: tuple[int, int] | None) -> StoredBlockScaled:
+    block = given or DEFAULT_FP8_BLOCK
     codec = fp8(block[1])
+    stack, matrix = codes.shape[:-2], codes.shape[-2:]
+    if not given and len(matrix) == 2 and math.prod(scales.shape) == math.prod(stack):  # one scale for each matrix
+        block, scales = (matrix[0], matrix[1]), scales._replace(shape=(*stack, 1, 1))
+    has_shapes = len(codes.shape) in (2, 3) and all(matrix) and scales.shape == (*stack, *_grid(matrix, block))
+    if not has_shapes or scales.dtype_name not in FLOAT_DTYPES:
+        raise UserError(f"{codes.path}: {name} is not fp8 with a scale for each {block[0]} x {block[1]} block.")
     return StoredBlockScaled(
         shape=codes.shape, codes=codes.as_bytes(), codec=codec, levels=codec, block=block, scales=scales
     )

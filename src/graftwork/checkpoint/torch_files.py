@@ -5,6 +5,7 @@ stand-ins for the few names that a state dict uses. So a tensor becomes a `Store
 """
 
 import math
+import operator
 import pickle
 import struct
 import zipfile
@@ -75,7 +76,8 @@ class _StateDictUnpickler(pickle.Unpickler):
         """`rest` is requires_grad, the hooks and, for a view that negates or conjugates, its flags."""
         if any(rest[2:]):
             raise UserError(f"{self._path} holds a view that changes its values. {_RESAVE}")
-        return _View(storage, offset, tuple(shape), tuple(strides), dtype_name)
+        shape, strides = (tuple(map(operator.index, numbers)) for numbers in (shape, strides))
+        return _View(storage, operator.index(offset), shape, strides, dtype_name)
 
 
 def read_torch_header(path: Path) -> dict[str, StoredTensor]:

@@ -16,10 +16,10 @@ from graftwork.models.compressed_tensors import CompressedTensorsConfig, as_expe
 
 WeightRole = Literal["projection", "router", "embedding"]  # the head counts as an embedding
 
-
+DEFAULT_FP8_BLOCK = 128, 128
 WAY_ON = (
     "Give the unquantized model that it was made from, with quantize=nf4 to hold it in 4 bits, or a checkpoint in "
-    "bitsandbytes NF4, compressed-tensors, MXFP4 or block-wise FP8"
+    "bitsandbytes NF4, compressed-tensors, MXFP4 or FP8"
 )
 _METHODS = ("bitsandbytes", "compressed-tensors", "mxfp4", "fp8")
 
@@ -49,16 +49,19 @@ class Mxfp4Config(BaseModel):
 
 
 class Fp8Config(BaseModel):
+    """Without `weight_block_size`, the tensors show whether a matrix has one scale, or one for each default block."""
+
     has_shapes_in_headers: ClassVar[bool] = True
     rounds_activations: ClassVar[bool] = True
 
     quant_method: Literal["fp8"]
-    weight_block_size: tuple[PositiveInt, Annotated[PositiveInt, Field(multiple_of=2)]]
+    weight_block_size: tuple[PositiveInt, Annotated[PositiveInt, Field(multiple_of=2)]] | None = None
     fmt: Literal["e4m3", "float8_e4m3fn"] = "e4m3"
-    activation_scheme: Literal["dynamic"] = "dynamic"
+    expert_dtype: Literal["fp8"] | None = None
+    activation_scheme: Literal["dynamic", "static"] = "dynamic"
 
     def expected_format(self, projection: str) -> QuantCodec | None:
-        return fp8(self.weight_block_size[1])
+        return fp8((self.weight_block_size or DEFAULT_FP8_BLOCK)[1])
 
 
 def _refuse_others(config: Any, validate: ValidatorFunctionWrapHandler) -> Any:
