@@ -157,8 +157,9 @@ ROTATED = {"config_groups": {"u": {"apply": [{"location": "weight_input"}, {"loc
 def test_other_quantizations_are_refused_from_the_config_alone(tmp_path, config, named):
     shutil.copy(FIXTURES / "nf4/config.json", tmp_path)
     edit_json(tmp_path / "config.json", quantization_config=config)
-    with pytest.raises(UserError, match=f"{named}.*Give the unquantized model.*quantize=nf4"):
+    with pytest.raises(UserError, match=f"{named}.*Give the unquantized model.*quantize=nf4") as refusal:
         make_engine(tmp_path)
+    assert "backend=transformers" not in str(refusal.value)
 
 
 def test_merging_into_another_quantization_is_refused_from_the_config_alone(model, command, tmp_path):

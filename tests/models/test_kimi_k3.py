@@ -171,7 +171,7 @@ def test_a_damaged_checkpoint_is_refused_by_tensor(copied, edit, named, tuning):
 @pytest.mark.parametrize(
     ("changes", "named"),
     [
-        ({"quantization_config": {"quant_method": "fp8"}}, "quantization_config"),
+        ({"quantization_config": {"quant_method": "fp8", "fmt": "e5m2"}}, "quantization_config"),
         ({"hidden_act": "silu"}, "hidden_act"),
         ({"mla_use_nope": False}, "mla_use_nope"),
         ({"moe_layer_freq": 2}, "moe_layer_freq"),

@@ -51,6 +51,13 @@ def test_gemma_3s_text_section_may_leave_out_its_sizes(tmp_path):
     assert spec.tie_word_embeddings and [layer.mixer.window for layer in spec.layers[4:7]] == [1024, None, 1024]
 
 
+def test_gemma_3s_config_may_have_unset_fields_beside_those_that_replace_them(model, tmp_path):
+    config = json.loads((model("gemma3_text") / "config.json").read_text())
+    rope = config["rope_parameters"] | {"rope_type": "default", "rope_theta": None}
+    resaved = config | {"rope_parameters": rope, "sliding_window_pattern": None}
+    assert read_family(resaved, tmp_path).decoder_spec() == read_family(config, tmp_path).decoder_spec()
+
+
 def test_gemma_4s_unused_keys_and_values_are_skipped_and_kept(model, tmp_path):
     folder, unused = shutil.copytree(model("gemma4_text"), tmp_path / "model"), "model.layers.4.self_attn.k_proj.weight"
     edit_tensors(folder / "model.safetensors", lambda tensors: tensors | {unused: torch.ones(32, 32)})

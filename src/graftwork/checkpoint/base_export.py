@@ -13,8 +13,9 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from graftwork.checkpoint.hf_checkpoint import SINGLE_FILE, write_index
+from graftwork.checkpoint.hf_checkpoint import write_index
 from graftwork.checkpoint.tensor_files import DTYPES, FLOAT_DTYPES, write_tensors
+from graftwork.checkpoint.weight_files import SINGLE_FILE
 from graftwork.checkpoint.weight_mapping import ParameterSlice, WeightMapping
 from graftwork.distributed.sharding import Box, ShardedStateDict
 from graftwork.files import explain_write_errors, fsync

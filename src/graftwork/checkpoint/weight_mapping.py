@@ -124,7 +124,7 @@ class WeightMapping:
         self._model, self._schema, self.tied_names = model, schema, decoder.tied_names()
         self._stacked = {name for name, module in decoder.projections().items() if isinstance(module, GroupedLinear)}
         # Tensors outside the text model, such as a vision tower's, are skipped.
-        own = decoder.base_parameters()  # a toy of `verify` may have what the config leaves unused
+        own = decoder.base_parameters()  # never skipped: in a toy of `verify`, other layers reuse keys and values
         parts = {name: None if name in own else schema.skipped_part(name, decoder.spec.num_layers) for name in tensors}
         self.skipped = {name: tensors[name] for name, part in parts.items() if part}
         self.skipped_parts = Counter(filter(None, parts.values()))

@@ -1,6 +1,7 @@
 """Gemma 4's feed-forward block: a dense MLP and routed experts side by side, each between two norms of its own."""
 
 from dataclasses import dataclass
+from functools import partial
 
 from torch import Tensor, nn
 
@@ -54,9 +55,9 @@ class ParallelMoe(Moe):
         super().__init__(spec, hidden_size, runtime, mesh)
         assert isinstance(self.router, Router)
         self.router = ScaledRouter(self.router, hidden_size, spec.norm_eps, mesh)
-        norms = (RMSNorm(hidden_size, spec.norm_eps, mesh) for _ in range(4))
-        self.pre_feedforward_layernorm, self.post_feedforward_layernorm_1 = next(norms), next(norms)
-        self.pre_feedforward_layernorm_2, self.post_feedforward_layernorm_2 = norms
+        norm = partial(RMSNorm, hidden_size, spec.norm_eps, mesh)
+        self.pre_feedforward_layernorm, self.post_feedforward_layernorm_1 = norm(), norm()  # around the dense MLP
+        self.pre_feedforward_layernorm_2, self.post_feedforward_layernorm_2 = norm(), norm()  # around the experts
 
     def forward(
         self, x: Tensor, lora: LoraContext, replayed: Tensor | None, recompute: bool

@@ -49,6 +49,7 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "rope_interleaved": (None, False),
     "is_causal": (None, True),
 }
+_UNSET_ROPE = ("rope_type", "default"), ("rope_theta", None)  # transformers ignores these beside a RoPE for each type
 _MAX_EXPERTS = 2**14
 _OUTER_FIELDS = ("model_type", "tie_word_embeddings", "quantization_config")  # these override the text section's
 
@@ -257,6 +258,8 @@ class SlidingRopeFamily(RotaryFamily):
     def normalize_config(cls, config: dict[str, Any]) -> dict[str, Any]:
         """Older configs give `rope_theta` and `rope_scaling` for full attention, and `rope_local_base_freq`."""
         by_type, scaling = config.get("rope_parameters") or {}, config.get("rope_scaling") or {}
+        if isinstance(by_type, dict):
+            by_type = {key: value for key, value in by_type.items() if (key, value) not in _UNSET_ROPE}
         parts = (by_type, scaling, *by_type.values()) if isinstance(by_type, dict) else (by_type,)
         if not all(isinstance(part, dict) for part in parts) or set(by_type) - set(get_args(LayerType)):
             raise ValueError("rope_parameters should have one object for each of full_attention and sliding_attention")

@@ -11,6 +11,7 @@ from pydantic import ValidationError
 from graftwork.config.parse import describe_error
 from graftwork.errors import UserError, error_summary
 from graftwork.models.family import Family
+from graftwork.models.quantization import WAY_ON
 
 ENTRY_POINT_GROUP = "graftwork.families"  # an entry's name is a `model_type`, and its value a subclass of `Family`
 
@@ -107,5 +108,6 @@ def read_family(config: Mapping[str, Any], path: Path) -> Family:
         return family.for_config(config).model_validate(config)
     except ValueError as error:
         problem = (describe_error(error) if isinstance(error, ValidationError) else str(error)).rstrip(".")
-        way_on = " If the config is right, backend=transformers may run it." * family.tensor_names.in_transformers
+        may_wrap = family.tensor_names.in_transformers and WAY_ON not in problem  # both backends read the same formats
+        way_on = " If the config is right, backend=transformers may run it." if may_wrap else ""
         raise UserError(f"{path}: {problem}.{way_on}") from None

@@ -10,7 +10,7 @@ from collections.abc import Collection, Iterator, Mapping
 from copy import deepcopy
 from typing import Any
 
-CONTEXT = 128  # the toy's context length is at least this
+CONTEXT = 128  # the toy's context is not cut below this
 _HIDDEN_SIZE, _VOCAB_SIZE, _EXPERTS, _TOP_K, _GROUPS = 96, 256, 8, 3, 4
 _MAX_HIDDEN_SIZE = 512
 _THRESHOLD = 1.5  # activations of unit variance often pass this

@@ -16,8 +16,8 @@ import torch
 from torch import Tensor
 
 from graftwork.batch.example import Example
-from graftwork.checkpoint.hf_checkpoint import SINGLE_FILE
 from graftwork.checkpoint.tensor_files import write_tensors
+from graftwork.checkpoint.weight_files import SINGLE_FILE
 from graftwork.config.parse import with_overrides
 from graftwork.config.settings import Settings
 from graftwork.distributed.launch import run_on_ranks
@@ -90,7 +90,7 @@ def _toy(settings: Settings, folder: Path) -> _Toy:
         folder.mkdir()
         shutil.copyfile(real.source.folder / "config.json", folder / "config.json")
         write_tensors(folder / SINGLE_FILE, dict(_random_weights(Decoder(spec, real.runtime), real.schema)))
-    else:  # a wrapped model has no specs to scale down, so its config is
+    else:  # a wrapped model has no specs to scale down, so its toy comes from a shrunken config.json
         ToyModel(real.source, folder)
     device = real.runtime.device.type if torch.cuda.device_count() >= dims.world_size else "cpu"
     single = _toy_settings(real, str(folder), device)

@@ -73,6 +73,8 @@ class _Comparison:
             raise NoToyError(f"graftwork refuses its toy: {self._without_folder(error)}") from error
         self.num_layers, self._vocab_size = config.decoder.spec.num_layers, config.vocab_size
         self._length = min(CONTEXT, config.context_length)
+        if self._length < _SHORT_ROW + _NEW_TOKENS:
+            raise NoToyError(f"its context of {self._length} tokens is too short to sample in")
         self._engine: Engine | None = None
 
     @property

@@ -17,14 +17,14 @@ class Gemma3Text(GemmaFields, SlidingRopeFamily):
 
     vocab_size: PositiveInt = 262_208
     query_pre_attn_scalar: PositiveFloat = 256
-    sliding_window_pattern: PositiveInt = Field(
+    sliding_window_pattern: PositiveInt | None = Field(  # it may be null beside `layer_types`
         6, validation_alias=AliasChoices("sliding_window_pattern", "_sliding_window_pattern")
     )
     attn_logit_softcapping: None = None  # transformers reads it and does not apply it
     use_bidirectional_attention: Literal[False] | None = None
 
     def is_sliding(self, layer: int) -> bool:
-        by_default = (layer + 1) % self.sliding_window_pattern > 0
+        by_default = (layer + 1) % (self.sliding_window_pattern or 6) > 0
         return self.layer_has_type("layer_types", layer, "sliding_attention", by_default)
 
     def mixer(self, layer: int) -> AttentionSpec:
