@@ -42,6 +42,16 @@ WRAPPED = {
 }
 # These have native families, whose tiny models serve here too.
 FORCED = {"qwen3_moe": "packed", "gpt_oss": "packed", "deepseek_v3": "packed"}
+# model_type -> a config under which its attention takes a token's index in the batch for its position
+INDEX_AS_POSITION = {
+    "llama4_text": _GATED
+    | {"head_dim": 8, "no_rope_layers": [1, 0], "floor_scale": 20, "moe_layers": []}
+    | {"intermediate_size_mlp": 28},
+    "minimax_m3_vl_text": _GATED
+    | {"head_dim": 8, "rotary_dim": 4, "layer_types": ["minimax_m3_sparse"] * 2, "mlp_layer_types": ["dense"] * 2}
+    | {"index_n_heads": 2, "index_head_dim": 8, "index_block_size": 8, "index_topk_blocks": 3}
+    | {"dense_intermediate_size": 28},
+}
 
 
 def auto_class(model_type):
@@ -50,7 +60,7 @@ def auto_class(model_type):
 
 @torch.no_grad()
 def save_wrapped(folder, model_type, **changes):
-    fields = WRAPPED[model_type][1] | changes
+    fields = (INDEX_AS_POSITION.get(model_type) or WRAPPED[model_type][1]) | changes
     if "layers_block_type" in fields:
         del fields["num_hidden_layers"]
     torch.manual_seed(0)

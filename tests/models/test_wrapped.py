@@ -15,7 +15,7 @@ from harness.oracles import assert_same_scores, mean_loss
 from harness.rows import random_examples, random_prompts, write_rows
 from harness.runs import column
 from harness.sizes import MANY_STOPS
-from harness.wrapped import FORCED, WRAPPED, auto_class, save_wrapped
+from harness.wrapped import FORCED, INDEX_AS_POSITION, WRAPPED, auto_class, save_wrapped
 from peft import PeftModel
 from safetensors.torch import load_file
 from transformers import AutoConfig, AutoModel, AutoModelForCausalLM
@@ -192,6 +192,14 @@ def test_the_check_sees_a_leak_in_a_model_too_large_to_load(command, tmp_path):
         AutoConfig.for_model(kind, num_hidden_layers=4, **sizes).save_pretrained(tmp_path / kind)
         report = " ".join(command("plan --card h100 --row-tokens 64", {"model": tmp_path / kind}).err.split())
         assert ("packed rows would affect one another" in report) == (kind == "lfm2")
+
+
+@pytest.mark.parametrize("kind", INDEX_AS_POSITION)
+def test_a_longer_prompt_does_not_shift_the_positions_of_a_shorter_one(tmp_path, kind):
+    """These models use a token's index only past the length of the start-up check's rows."""
+    engine = wrap(save_wrapped(tmp_path, kind))
+    assert engine.config.decoder.spec.own_cache_use == "by_prompt"
+    assert logprob_gap(engine, all_samples(engine.sample(random_prompts((70, 37)), max_new_tokens=3, seed=0))) < 1e-4
 
 
 OWN_CODE = """

@@ -31,6 +31,9 @@ log = logging.getLogger(__name__)
 _TOLERANCE = 1e-4  # of a token's hidden state, relative to how far the tokens' states lie apart
 _PREFIX, _LENGTHS = 4, (10, 7, 8)  # the first two rows share a prefix, as a prompt's samples do
 _NO_ADAPTER = LoraContext()
+# With one of these set, attention takes a token's index in the batch for its position, which only long rows would show.
+# Llama 4 and Inkling scale their queries by that index, and MiniMax-M3 starts its blocks of keys from it.
+_INDEX_AS_POSITION_FIELDS = ("attn_temperature_tuning", "log_scaling_n_floor", "index_block_size")
 
 
 class _Rows:
@@ -60,6 +63,8 @@ class ModelCheck:
         self.called: set[nn.Module] = set()
         self._input_rows: set[int] = set()  # how many rows the projections have been given
         self._moe: MoeSpec | None = None
+        text_config = model.model.config.get_text_config()
+        self._takes_index_as_position = any(getattr(text_config, field, None) for field in _INDEX_AS_POSITION_FIELDS)
         with torch.no_grad(), StandInWeights(model), self._watching():
             try:
                 rows = self._rows = _Rows(model, seed=0)
@@ -96,6 +101,8 @@ class ModelCheck:
         return _agree([self.model(torch.cat(rows.tokens), batch)[0]], rows.alone)
 
     def _try_packing(self, spec: WrappedSpec) -> WrappedSpec:
+        if self._takes_index_as_position:
+            return replace(spec, why_padded="its attention counts positions from the start of the batch")
         calls: list[ModelCall] = []
 
         def nothing_leaks(rows: _Rows) -> bool:
@@ -146,6 +153,8 @@ class ModelCheck:
             return _agree(found, expected)
 
         for use in get_args(OwnCacheUse)[:-1]:
+            if use == "batched" and self._takes_index_as_position:
+                continue
             try:
                 if self._passes(partial(decodes_alike, use)):
                     per_token = (sizes[-1] - sizes[-2]) // 2
