@@ -16,7 +16,7 @@ from harness.rows import random_examples, random_prompts, write_rows
 from harness.runs import column
 from harness.sizes import MANY_STOPS
 from harness.wrapped import FORCED, INDEX_AS_POSITION, WRAPPED, auto_class, save_wrapped
-from peft import PeftModel
+from peft import LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import load_file
 from transformers import AutoConfig, AutoModel, AutoModelForCausalLM
 
@@ -200,6 +200,16 @@ def test_a_longer_prompt_does_not_shift_the_positions_of_a_shorter_one(tmp_path,
     engine = wrap(save_wrapped(tmp_path, kind))
     assert engine.config.decoder.spec.own_cache_use == "by_prompt"
     assert logprob_gap(engine, all_samples(engine.sample(random_prompts((70, 37)), max_new_tokens=3, seed=0))) < 1e-4
+
+
+def test_an_adapter_on_a_router_is_refused_for_that_reason_unless_it_has_no_effect(tiny, tmp_path):
+    folder = tiny("qwen3_moe")
+    for is_zero in (True, False):
+        config = LoraConfig(r=2, target_modules="all-linear", init_lora_weights=is_zero)
+        get_peft_model(oracle(folder), config).save_pretrained(tmp_path / str(is_zero))
+    assert_same_scores(wrap(folder, adapter=tmp_path / "True"), oracle(folder), BATCH)
+    with pytest.raises(UserError, match=r"mlp\.gate\.lora_B\.weight changes a router"):
+        wrap(folder, adapter=tmp_path / "False")
 
 
 OWN_CODE = """

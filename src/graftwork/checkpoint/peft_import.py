@@ -152,6 +152,9 @@ def _drop_tensors_without_effect(tensors: AdapterTensors, schema: ModelSchema) -
     """Targeting every linear layer also makes pairs that get no gradient, as on a vision tower under text-only data."""
     for prefix, part in schema.names.skipped.items():
         tensors.drop_untrained(re.compile(f"^{re.escape(strip_prefixes(prefix))}"), part)
+    for module in schema.bare_matrices:
+        pattern = re.compile(rf"^{re.escape(strip_prefixes(module))}(\.base_layer)*$")
+        tensors.drop_untrained(pattern, "a router or another weight that transformers' own code multiplies by")
     tensors.drop_untrained(_RESIDUAL_SCORERS, "the scorer of an attention residual")
     for name in [name for name in tensors.unread if ".lora_velora_embed" in name]:
         del tensors.unread[name]  # VeLoRA uses it only in its backward pass

@@ -32,6 +32,7 @@ class ModelSchema:
     top_k: int
     num_mtp_layers = 0
     has_conv1d = False  # whether its projections are GPT-2's, whose weights are [in, out]
+    bare_matrices: tuple[str, ...] = ()  # modules with weights that PEFT can adapt and that are not projections
     rounds_embeddings = True  # whether `quantize` puts the embedding and the head in bf16
 
     def for_checkpoint(self, shapes: Mapping[str, Sequence[int]]) -> "ModelSchema":

@@ -51,6 +51,13 @@ class WrappedSchema(ModelSchema):
             name for name, owner in owners.items() if getattr(model.model.get_submodule(owner), "is_transposed", False)
         }
         self.has_conv1d = any(not self.projections[name].is_stacked for name in self._transposed)
+        self.bare_matrices = tuple(
+            name
+            for module, name in paths.items()
+            if LAYER_INDEX.search(name)
+            and not isinstance(module, Projection)
+            and any(weight.ndim > 1 for weight in module.parameters(recurse=False))
+        )
         self._conversions = conversions
         # These are known once there is a checkpoint.
         self._stored: dict[str, CheckpointTensors] = {}
