@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 COMMIT ?= HEAD
 
-.PHONY: demo test test-families test-avx2 test-second-device test-gpu-check test-quantizers test-verify fusion-check lint benchmark regression gpu-check
+.PHONY: demo test test-families test-layouts test-avx2 test-second-device test-gpu-check test-quantizers test-verify fusion-check lint benchmark regression gpu-check
 
 demo: $(VENV)/.installed
 	$(BIN)/graftwork train recipes/demo.yaml resume=true
@@ -28,6 +28,10 @@ FAMILY_TESTS = tests/models tests/checkpoint tests/offload/test_equality.py test
 
 test-families: $(VENV)/.installed-dev
 	FAMILIES=all $(BIN)/pytest -q -n auto --maxprocesses 8 $(FAMILY_TESTS)
+
+# Also runs the parallel layouts that `make test` covers only as parts of larger ones.
+test-layouts: $(VENV)/.installed-dev
+	LAYOUTS=all $(BIN)/pytest -q tests/distributed/test_gradients.py
 
 # Runs every family in both dtypes on the tests' second device. `make test` runs the distinct ones in one.
 test-second-device: $(VENV)/.installed-dev

@@ -181,7 +181,7 @@ def test_a_bad_selection_is_refused(targets, selection, exclude, names, named):
 @pytest.mark.parametrize(
     ("config", "named"),
     [
-        ({"model_type": "gpt2"}, "'gpt2' is not supported"),
+        ({"model_type": "gpt9"}, "'gpt9' is not supported"),
         ({"model_type": "gpt_oss", "vocab_size": 8, "num_hidden_layers": 2}, "hidden_size is missing"),
         (
             {"model_type": "gpt_oss", "num_hidden_layers": 10**9}
