@@ -231,7 +231,7 @@ class Halved(GPT2LMHeadModel):
 """
 
 
-def test_code_in_a_models_folder_runs_only_when_trusted(tiny, tmp_path, monkeypatch):
+def test_code_in_a_models_folder_runs_only_when_trusted(tiny, command, tmp_path, monkeypatch):
     monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
     folder, marker = with_tokenizer(tiny("gpt2"), tmp_path / "model"), tmp_path / "ran"
     (folder / "halved.py").write_text(OWN_CODE.format(marker=str(marker)))
@@ -244,4 +244,8 @@ def test_code_in_a_models_folder_runs_only_when_trusted(tiny, tmp_path, monkeypa
     assert not marker.exists()
     engine = make_engine(folder, trust_remote_code=True)
     assert engine.encode({"text": "Hello"})
+    engine.save(tmp_path / "state")  # merging a checkpoint opens the model again, to check its fingerprint
+    merge = {"model": folder, "adapter": tmp_path / "state", "output": tmp_path / "merged", "trust_remote_code": True}
+    command("adapter merge", merge)
+    assert (tmp_path / "merged/halved.py").exists()
     assert_same_scores(engine, AutoModelForCausalLM.from_pretrained(folder, trust_remote_code=True).eval(), BATCH, 1e-3)

@@ -54,7 +54,8 @@ def merge(settings: Settings) -> None:
     loaded.warn_if_quantization_differs(settings)
     if loaded.base_fingerprint:
         with status_line("Checking the base model"):
-            base = ModelConfig(Settings(model=settings.model, kernels="torch"), trainable=False).base
+            of_model = settings.model_dump(include={"model", "backend", "trust_remote_code"})
+            base = ModelConfig(Settings(**of_model, kernels="torch"), trainable=False).base
             check_base_fingerprint(loaded.folder, loaded.base_fingerprint, base.fingerprint())
     dtype = None if settings.dtype == "auto" else getattr(torch, settings.dtype)
     processor = _processor(settings, loaded)
