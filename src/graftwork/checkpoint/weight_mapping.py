@@ -129,8 +129,8 @@ class WeightMapping:
         self.skipped = {name: tensors[name] for name, part in parts.items() if part}
         self.skipped_parts = Counter(filter(None, parts.values()))
         self.stored = {name: tensors[name] for name, part in parts.items() if not (part or name.endswith(_INV_FREQ))}
-        self._shapes = {name: tuple(parameter.shape) for name, parameter in decoder.base_parameters().items()}
-        self._integers = {name for name, weight in decoder.base_parameters().items() if not weight.is_floating_point()}
+        self._shapes = {name: tuple(parameter.shape) for name, parameter in own.items()}
+        self._integers = {name for name, weight in own.items() if not weight.is_floating_point()}
         self._by_parameter = {name: self._find_slices(name, shape) for name, shape in self._shapes.items()}
         self.by_tensor: dict[str, list[ParameterSlice]] = {}
         for piece in chain.from_iterable(self._by_parameter.values()):

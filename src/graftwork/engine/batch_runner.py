@@ -78,11 +78,11 @@ class BatchRunner:
     ) -> list[MicroBatch]:
         for adapter in adapters:
             adapter.refresh_copies()
-        options["short_context"] = self._config.decoder.spec.short_context
+        spec = self._config.decoder.spec
+        options |= {"short_context": spec.short_context, "pads_rows": spec.pads_rows}
         lora_ids = tuple(adapter.lora_id for adapter in adapters)
         runtime = self._config.runtime
-        options["pads_rows"] = self._config.decoder.spec.pads_rows
-        block = BLOCK if runtime.compiled and not self._on_cpu and not options["pads_rows"] else 1
+        block = BLOCK if runtime.compiled and not self._on_cpu and not spec.pads_rows else 1
         packer = Packer(self._config.micro_batch_tokens, runtime.device, lora_ids, adapter_block=block, **options)
         return passes.micro_batches(adapters[0].model.decoder, packer, units, at_least)
 

@@ -15,6 +15,7 @@ from graftwork.batch.forward_batch import ForwardBatch, KVCacheMetadata, LoraCon
 from graftwork.distributed.mesh import Mesh, ParallelDims
 from graftwork.distributed.sharding import Region, ShardSpec
 from graftwork.kernels.attention import ScoreModifiers
+from graftwork.kernels.base import Kernels
 from graftwork.kernels.runtime import Runtime
 from graftwork.layers.base import ShardedModule
 from graftwork.layers.joined import JoinedLinears
@@ -92,6 +93,28 @@ class AttentionSpec:
         return replace(toy, query_growth=self.query_growth and self.query_growth._replace(period=16))
 
 
+def attend(
+    kernels: Kernels,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    batch: ForwardBatch,
+    layer: int,
+    scale: float,
+    window: int | None,
+    modifiers: ScoreModifiers | None,
+) -> Tensor:
+    """Attend over this layer's KV cache when sampling, and over the tree of packed segments when training."""
+    context = batch.context
+    if isinstance(context, KVCacheMetadata):
+        if modifiers is None:
+            return kernels.cached_attention(q, k, v, context, layer, scale, window)
+        return kernels.modified_cached_attention(q, k, v, context, layer, scale, window, modifiers)
+    if modifiers is None:
+        return kernels.tree_attention(q, k, v, context, scale, window)
+    return kernels.modified_tree_attention(q, k, v, context, scale, window, modifiers)
+
+
 class Attention(ShardedModule):
     sinks: nn.Parameter
     k_proj: Linear
@@ -142,16 +165,7 @@ class Attention(ShardedModule):
         return self.o_proj(output.flatten(1), batch.lora), (k, v)
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, batch: ForwardBatch, modifiers: ScoreModifiers | None) -> Tensor:
-        """Attend over the KV cache when sampling, and over the tree of packed segments when training."""
-        context = batch.context
-        scale, window = self.spec.scale, self.spec.window
-        if isinstance(context, KVCacheMetadata):
-            if modifiers is None:
-                return self.kernels.cached_attention(q, k, v, context, self.layer, scale, window)
-            return self.kernels.modified_cached_attention(q, k, v, context, self.layer, scale, window, modifiers)
-        if modifiers is None:
-            return self.kernels.tree_attention(q, k, v, context, scale, window)
-        return self.kernels.modified_tree_attention(q, k, v, context, scale, window, modifiers)
+        return attend(self.kernels, q, k, v, batch, self.layer, self.spec.scale, self.spec.window, modifiers)
 
     def _norm_after(self, projection: str, mesh: Mesh) -> nn.Module:
         spec = self.spec

@@ -36,9 +36,8 @@ def check_wrapped_settings(settings: Settings, model_type: str) -> None:
     }
     if key := next((key for key, is_set in refused.items() if is_set), None):
         native = ", or set backend=native" if find_family(model_type) else ""
-        split = " To split the model over ranks, use parallel.dp with parallel.fsdp=true." * key.startswith(
-            ("parallel", "offload")
-        )
+        is_for_size = key.startswith(("parallel", "offload"))
+        split = " To split the model over ranks, use parallel.dp with parallel.fsdp=true." if is_for_size else ""
         raise UserError(
             f"{key} needs a native family, and {model_type} runs through transformers. Remove it{native}.{split}"
         )

@@ -45,7 +45,8 @@ def valid_parallel_dims(spec: DecoderSpec | WrappedSpec, world_size: int) -> Ite
 def _parallelism_errors(spec: DecoderSpec | WrappedSpec, dims: ParallelDims) -> Iterator[str]:
     dp, tp, pp, ep = dims
     if not isinstance(spec, DecoderSpec):
-        yield from ["A model that runs through transformers is split only by parallel.fsdp"] * (tp * pp * ep > 1)
+        if tp * pp * ep > 1:
+            yield "A model that runs through transformers is split only by parallel.fsdp"
         return
     if dp * tp % ep:
         yield f"parallel.ep={ep} does not divide dp x tp = {dp * tp}, the ranks that it spreads experts over"

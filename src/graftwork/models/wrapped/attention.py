@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from graftwork.batch.forward_batch import KVCacheMetadata
 from graftwork.kernels.attention import ScoreModifiers, pad_head_dim
+from graftwork.layers.attention import attend
 from graftwork.models.wrapped.context import current_call
 
 IMPLEMENTATION = "graftwork"  # the name under which transformers' interfaces know graftwork's functions
@@ -63,17 +63,9 @@ def _attend(
     assert call.packed
     width = max(key.shape[3], value.shape[3])  # latent attention's differ, and the kernels need one
     q, k, v = (pad_head_dim(heads.squeeze(0).transpose(0, 1), width) for heads in (query, key, value))
-    kernels, context, index = call.kernels, call.packed.context, len(call.attended)
+    index = len(call.attended)
     call.attended.append(((k.shape[1], width), (v.shape[1], width)))
     scale = query.shape[3] ** -0.5 if scaling is None else scaling
     sinks = None if s_aux is None else ScoreModifiers(s_aux.float())
-    if isinstance(context, KVCacheMetadata):
-        if sinks is None:
-            output = kernels.cached_attention(q, k, v, context, index, scale, window)
-        else:
-            output = kernels.modified_cached_attention(q, k, v, context, index, scale, window, sinks)
-    elif sinks is None:
-        output = kernels.tree_attention(q, k, v, context, scale, window)
-    else:
-        output = kernels.modified_tree_attention(q, k, v, context, scale, window, sinks)
+    output = attend(call.kernels, q, k, v, call.packed, index, scale, window, sinks)
     return (output if width == value.shape[3] else output[..., : value.shape[3]]).contiguous().unsqueeze(0), None

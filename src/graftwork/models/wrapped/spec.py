@@ -10,7 +10,7 @@ from graftwork.models.wrapped.skeleton import Skeletons
 
 # How a model that cannot be packed is sampled from:
 # "batched": on its own cache, with the prompts that arrive together padded on the left, as in transformers' `generate`.
-# "by_prompt": on its own cache, with only the samples of one prompt in a batch.
+# "by_prompt": on its own cache, with only prompts of one length in a batch.
 # "uncached": by computing the whole sequence again for each token.
 OwnCacheUse = Literal["batched", "by_prompt", "uncached"]
 
