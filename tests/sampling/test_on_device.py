@@ -65,7 +65,7 @@ def assert_same_samples(found, expected):
 
 def draw(logits, room, **sampling):
     keys = torch.arange(len(logits))
-    launched = sample_tokens(logits, SamplingSettings(**sampling), keys, keys % 3, 2, room)
+    launched = sample_tokens(TORCH_KERNELS, logits, SamplingSettings(**sampling), keys, keys % 3, 2, room)
     return launched.read(Download(launched.results).wait())
 
 

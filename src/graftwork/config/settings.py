@@ -374,8 +374,14 @@ class Settings(Section):
     )
     kernels: Literal["auto", "compiled", "torch"] = _setting(
         "auto",
-        "graftwork's own kernels (C++ for fp32 on a CPU, Triton for bf16 on CUDA), or PyTorch's alone",
+        "graftwork's own kernels (C++ on a CPU, Triton for bf16 on CUDA), or PyTorch's alone",
         read_by=f"{_MODEL} data",
+        on_resume="logged",
+    )
+    batch_invariant: bool = _setting(
+        False,
+        "Require each token's log-probability to be the same, bit for bit, in any batch and in sampling as in training",
+        read_by=_MODEL,
         on_resume="logged",
     )
     seed: Count = _setting(

@@ -32,6 +32,7 @@ class Runtime:
     experts: ExpertKernel
     dispatcher: DispatcherName = "all_to_all"
     compiled: bool = False  # whether the C++ or Triton kernels are used
+    batch_invariant: bool = False  # whether every sum must be taken in an order that no batch can change
 
     @property
     def compiled_on_cpu(self) -> bool:
@@ -65,6 +66,7 @@ def choose_runtime(settings: Settings, assume_gpu: bool = False) -> Runtime:
         experts=experts,
         dispatcher="hybridep" if hybridep.is_chosen(settings, on_cuda, bfloat16, assume_gpu) else "all_to_all",
         compiled=not is_old_gpu and _use_compiled(settings, on_cuda, bfloat16, assume_gpu),
+        batch_invariant=settings.batch_invariant,
     )
 
 

@@ -161,7 +161,7 @@ class Attention(ShardedModule):
         k, v = kv or (self._rotate(own[0], self.k_norm, batch), self.v_norm(own[-1]))
         output = self.attend(q, k, v, batch, self._score_modifiers(x, batch))
         if gate is not None:
-            output = output * gate.sigmoid()
+            output = output * self.kernels.sigmoid(gate)
         return self.o_proj(output.flatten(1), batch.lora), (k, v)
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, batch: ForwardBatch, modifiers: ScoreModifiers | None) -> Tensor:

@@ -156,7 +156,7 @@ class LatentAttention(ShardedModule):
             output = self._attend_cached(self._queries(q_input, batch), latents, batch.context, lora, selection)
         else:
             output = maybe_checkpoint(self._attend_tree, q_input, latents, batch, selection, recompute=recompute)
-        return self.o_proj(output * self.g_proj(x_tp, lora).sigmoid() if spec.gated else output, lora)
+        return self.o_proj(output * self.kernels.sigmoid(self.g_proj(x_tp, lora)) if spec.gated else output, lora)
 
     def _select_keys(self, x: Tensor, q_input: Tensor, batch: ForwardBatch) -> ScoreModifiers | None:
         """The result is memoized on the batch, where the next layer and recomputation find it."""

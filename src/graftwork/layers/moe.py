@@ -260,7 +260,7 @@ class Moe(nn.Module):
         if spec.shared:
             shared, _ = getattr(self, spec.shared.name)(x, lora, None, recompute)
             if spec.shared_is_gated:
-                shared = shared * self.shared_expert_gate(x, lora).sigmoid()
+                shared = shared * self.experts.kernels.sigmoid(self.shared_expert_gate(x, lora))
             output = output + shared
         return output, routing
 

@@ -86,7 +86,7 @@ class DecoderLayer(ShardedModule):
         if self.starts_block:  # save the residual stream, as the caller also does, and start it anew
             x, update, residuals = hidden, None, (*residuals, x)
         elif outputs is not None or self.mlp_residual:
-            x, update = x.add(hidden, alpha=self.residual_scale), None
+            x, update = self.kernels.add(x, hidden, self.residual_scale), None
 
         lora, replayed = _for_rows(batch, self.index, outputs)
         if outputs is not None:
@@ -100,7 +100,7 @@ class DecoderLayer(ShardedModule):
         hidden, routing = getattr(self, spec.feed_forward.name)(hidden, lora, replayed, is_selective)
         if spec.output_conv_size:
             hidden = self.mlp_sconv(hidden, batch)
-        x = x.add(self._normalize(spec.norms.after_feed_forward, hidden), alpha=self.residual_scale)
+        x = self.kernels.add(x, self._normalize(spec.norms.after_feed_forward, hidden), self.residual_scale)
         if self.input_spec and layer_input is not None:
             gated = self.kernels.activate(self.input_spec.activation, self.per_layer_input_gate(x, lora), layer_input)
             x = x + self.post_per_layer_input_norm(self.per_layer_projection(gated, lora))
@@ -125,7 +125,7 @@ class DecoderLayer(ShardedModule):
         """Return the residual stream with any `update` added, and the input of the next block."""
         if norm:
             return getattr(self, norm).read_stream(x, update, 1.0 if update is None else self.residual_scale)
-        x = x if update is None else x.add(update, alpha=self.residual_scale)
+        x = x if update is None else self.kernels.add(x, update, self.residual_scale)
         return x, x
 
     def _adopt_children(self, block: nn.Module) -> None:

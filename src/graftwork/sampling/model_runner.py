@@ -21,7 +21,7 @@ from graftwork.sampling.cuda_graphs import DecodeGraphs, supports_cuda_graphs
 from graftwork.sampling.kv_cache import KVCache, Slots
 from graftwork.sampling.sequence import Sequence, SequenceGroup
 from graftwork.sampling.state_pool import RecurrentStatePool
-from graftwork.sampling.token_sampler import Draw, SampledToken, sample_tokens, score_tokens
+from graftwork.sampling.token_sampler import Draw, SampledToken, sample_tokens
 from graftwork.sampling.transfers import Download, upload
 
 _MAX_BLOCK_SLOTS = 2**15  # padded slots that one decode block reads, which bounds a layer's temporary copies
@@ -171,14 +171,15 @@ class ModelRunner:
         lora = self._lora_context([(adapter, 1) for adapter in adapters], list(dict.fromkeys(adapters)))
         logits = self._model.compute_logits(hidden, temperatures, lora)
         batches = [list(alike) for _, alike in groupby(sequences, lambda sequence: sequence.group.batching_key)]
-        draws = []
+        kernels, draws = self._model.kernels, []
         for alike, rows in zip(batches, logits.split([len(alike) for alike in batches]), strict=True):
             keys, counters = torch.tensor([(sequence.rng_key, sequence.num_drawn) for sequence in alike]).T
             request, room = alike[0].group.request, 0
             if any(sequence.group.request.record_kept_tokens for sequence in alike):
                 room = max(self._kept_room * len(alike) // len(sequences), _MIN_KEPT_ROOM // 8)
-            draws.append(sample_tokens(rows, request.sampling, keys, counters, request.top_logprobs, room))
-        self._drawn = (draws[0].tokens if len(draws) == 1 else torch.cat([draw.tokens for draw in draws]))[:, 0]
+            draws.append(sample_tokens(kernels, rows, request.sampling, keys, counters, request.top_logprobs, room))
+        tokens = [draw.scored.tokens for draw in draws]
+        self._drawn = (tokens[0] if len(tokens) == 1 else torch.cat(tokens))[:, 0]
         for row, sequence in enumerate(sequences):
             sequence.count_draw(row)
         return draws
@@ -199,7 +200,7 @@ class ModelRunner:
             temperatures, rows = torch.ones(len(span), device=hidden.device), hidden[start : start + len(span)]
             logits = self._model.compute_logits(rows, temperatures, LoraContext(group.lora_id))
             tokens = self._tensor(group.prompt[span.start + 1 : span.stop + 1])
-            yield score_tokens(logits, tokens, group.request.top_logprobs)
+            yield Draw(self._model.kernels.score_tokens(logits, tokens, group.request.top_logprobs))
 
     def _record_routes(self, experts: ChosenExperts, topk_ids: np.ndarray) -> None:
         routes, spec = self._cache.routes, self._model.spec

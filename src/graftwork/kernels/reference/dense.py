@@ -43,6 +43,9 @@ class DenseKernels(MatmulKernels):
     def activate(self, activation: Activation, gate: Tensor, up: Tensor) -> Tensor:
         return activation(gate, up)
 
+    def sigmoid(self, x: Tensor) -> Tensor:
+        return x.sigmoid()
+
     def activate_and_project(
         self, activation: Activation, gate: Tensor, up: Tensor, down: ProjectionOperands
     ) -> Tensor:
@@ -67,11 +70,15 @@ class DenseKernels(MatmulKernels):
             return self.rms_norm(x.float(), 1 + norm.weight.float(), norm.eps).to(x.dtype)
         return self.rms_norm(x, norm.weight.to(x.dtype), norm.eps)
 
+    def add(self, x: Tensor, update: Tensor, scale: float) -> Tensor:
+        """Return `x + scale * update`."""
+        return x.add(update, alpha=scale)
+
     def add_and_normalize(
         self, x: Tensor, update: Tensor | None, scale: float, norm: NormOperands
     ) -> tuple[Tensor, Tensor]:
         """Return `x + scale * update` and its norm."""
-        x = x if update is None else x.add(update, alpha=scale)
+        x = x if update is None else self.add(x, update, scale)
         return x, self.normalize(x, norm)
 
     def rotate_heads(self, x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool, norm: NormOperands | None) -> Tensor:
