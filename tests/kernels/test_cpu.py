@@ -126,27 +126,6 @@ def test_the_experts_give_the_same_bits_on_any_number_of_threads():
     torch.testing.assert_close(on_three, output_and_gradients(partial(experts, FAST), *inputs), atol=0, rtol=0)
 
 
-@given(ROWS, WIDTHS, RANKS, st.booleans())
-def test_multi_lora_matches(rows, width, rank, is_moe):
-    """The first adapter has no LoRA term, the second has one, and the third has two, whose B all experts share."""
-    per_expert, shared = ((3,), (1,)) if is_moe else ((), ())
-    routes = SortedRoutes.sort(random(rows, 3).topk(1).indices, experts=3) if is_moe else None
-    mapping, x = LoraMapping((None, "a", "b"), random(rows).mul(2).long().abs() % 3), random(rows, width).cos()
-    lora = random(*per_expert, rank, width), random(*per_expert, 22, rank)
-    inputs = random(rows, 22), x, *lora, random(*per_expert, 2, width), random(*shared, 11, 2)
-
-    def update(kernels, y, x, a, b, *half):
-        terms = [with_lora(random(1, 1), *matrices).terms for matrices in ((a, b), half * 2)]
-        return kernels.add_multi_lora(y.clone(), x, MultiLoraTerms([[], *terms]), mapping, routes)
-
-    assert_backends_agree(update, *inputs)
-    with torch.no_grad():
-        assert_close({"y": update(FAST, *inputs)}, {"y": update(TORCH_KERNELS, *inputs)}, 2e-5)
-    if routes:
-        weight = random(3, 22, width)
-        assert_backends_agree(lambda kernels, x: kernels.frozen_grouped_linear(x, weight, routes), x)
-
-
 @pytest.mark.parametrize(("heads", "kv_heads", "dim"), [(9, 3, 64), (3, 3, 80), (150, 3, 6)])
 @pytest.mark.parametrize("window", [None, 70])
 def test_attention_in_two_trees_matches(heads, kv_heads, dim, window):

@@ -23,7 +23,7 @@ from graftwork.kernels.base import TORCH_KERNELS
 from graftwork.kernels.runtime import Runtime
 from graftwork.models.decoder import Decoder
 from graftwork.models.source import ModelSource
-from graftwork.sampling import cuda_graphs, model_runner
+from graftwork.sampling import graphs, model_runner
 from graftwork.sampling.request import Request
 from graftwork.sampling.token_sampler import sample_tokens
 from graftwork.sampling.transfers import Download
@@ -40,9 +40,9 @@ def engines(folder, **settings):
 @contextmanager
 def graphs_in_fp32():
     """Records PyTorch's own kernels, which are exact enough to compare tokens. Yields a spy on the captures."""
-    recorder = cuda_graphs.CudaGraphRecorder
+    recorder = graphs.CudaGraphRecorder
     with (
-        patch.object(model_runner, "supports_cuda_graphs", lambda model: model.runtime.device.type != "cpu"),
+        patch.object(model_runner, "supports_graphs", lambda model: model.runtime.device.type != "cpu"),
         patch.object(TORCH_KERNELS, "has_paged_decode", True),
         patch.object(recorder, "capture", autospec=True, side_effect=recorder.capture) as capture,
     ):
@@ -172,7 +172,7 @@ def sample_with_faulty_graphs(folder):
 
     on_card, on_cpu = engines(folder)
     for fault in (lambda _, run: stale(run), RuntimeError("operation not permitted when stream is capturing")):
-        with graphs_in_fp32() as capture, patch.object(cuda_graphs.log, "warning") as warning:
+        with graphs_in_fp32() as capture, patch.object(graphs.log, "warning") as warning:
             capture.side_effect = fault
             samples = (engine.sample(PROMPTS[1:2], seed=0, n=2, max_new_tokens=4) for engine in (on_card, on_cpu))
             assert_same_samples(*map(all_samples, samples))
@@ -211,4 +211,4 @@ def test_one_graph_serves_several_adapters_and_sees_their_new_weights(model):
 def test_graphs_serve_ranks_whose_passes_hold_no_collective(model, dims, expected):
     spec = ModelSource.open(Settings(model=str(model("qwen3_moe")))).family.decoder_spec()
     runtime = Runtime(torch.device("meta"), torch.bfloat16, "torch_mm", compiled=True)
-    assert cuda_graphs.supports_cuda_graphs(Decoder(spec, runtime, Mesh.fake(ParallelDims(**dims)))) == expected
+    assert graphs.supports_graphs(Decoder(spec, runtime, Mesh.fake(ParallelDims(**dims)))) == expected

@@ -331,7 +331,7 @@ class Engine:
                     shown = len(text)
 
     def free_cache(self) -> None:
-        """Frees the KV cache that `keep_cache` kept, and on a GPU the one that stays for its CUDA graphs."""
+        """Frees the KV cache that `keep_cache` kept, and the one that stays for the sake of its recorded graphs."""
         self._forget_sequences()
         self._samplers.drop_idle()
 
@@ -392,7 +392,7 @@ class Engine:
         return self._adapters[adapter if policy == "live" else policy]
 
     def _forget_sequences(self) -> None:
-        """Empties the KV cache. On a GPU its memory stays for the next rollout's graphs, until training needs it."""
+        """Empties the KV cache. Its memory may stay for the next rollout's graphs, until training needs it."""
         self._samplers.forget_sequences()
         self._offload_moments(to_host=False)
 

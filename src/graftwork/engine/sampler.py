@@ -42,9 +42,9 @@ class Sampler:
         return bool(self._new) or self._any_replica_busy
 
     @property
-    def has_graphs(self) -> bool:
-        """Whether it decodes under CUDA graphs, which last only as long as it does."""
-        return self.scheduler.runner.uses_cuda_graphs
+    def is_worth_keeping(self) -> bool:
+        """Whether it should stay while idle, because its recorded graphs last only as long as it does."""
+        return self.scheduler.runner.uses_graphs and self.scheduler.allocated_bytes <= self.scheduler.max_spare_bytes
 
     def add_request(self, request_id: int, request: Request) -> None:
         """The request joins the batch at the next step. It must be within `ModelConfig.completion_limit`."""

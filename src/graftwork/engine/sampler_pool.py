@@ -11,7 +11,7 @@ from graftwork.sampling.request import Request, Sample
 
 
 class SamplerPool:
-    """A sampler is warm while its KV cache holds sequences, and idle while only its CUDA graphs are worth keeping.
+    """A sampler is warm while its KV cache holds sequences, and idle while only its graphs are worth keeping.
 
     Nothing else refers to a sampler, so dropping one frees its memory.
     """
@@ -44,7 +44,7 @@ class SamplerPool:
         """The weights may change after this."""
         for model, sampler in self._warm.items():
             # Optimizer state that comes back from the host needs the KV cache's place.
-            if sampler.has_graphs and not self._config.settings.rl.offload_optimizer:
+            if sampler.is_worth_keeping and not self._config.settings.rl.offload_optimizer:
                 sampler.clear()
                 self._idle[model] = sampler
         self._warm.clear()

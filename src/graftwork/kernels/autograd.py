@@ -1,4 +1,4 @@
-"""Two ways to keep tensors out of the backward pass: activation checkpointing, and a matmul with a frozen weight."""
+"""Ways to steer the backward pass: activation checkpointing, a borrowed gradient, and a matmul with a frozen weight."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -17,6 +17,11 @@ def maybe_checkpoint(function: Callable[..., Result], *arguments: Any, recompute
         # Dropout masks follow from keys in the batch, so there is no generator state to restore.
         return checkpoint(function, *arguments, use_reentrant=False, preserve_rng_state=False)
     return function(*arguments)
+
+
+def with_gradient_of(value: Tensor, reference: Tensor) -> Tensor:
+    """Return `value`, bit for bit, with the gradient of `reference`, which differs from it only by rounding."""
+    return value + (reference - reference.detach())
 
 
 class FrozenMatmul(torch.autograd.Function):

@@ -66,6 +66,7 @@ def recomputed_logprobs(
     vocab_size: int,
     mask: VocabMask | None = None,
     group: RankGroup = SINGLE_RANK,
+    kernels: Kernels = TORCH_KERNELS,
 ) -> Tensor:
     """Compute logprobs through any `head(hidden[rows], rows) -> logits`. The backward pass recomputes the logits."""
     columns = group.shard_range(vocab_size)
@@ -74,7 +75,9 @@ def recomputed_logprobs(
     def score(chunk: Tensor, rows: slice) -> Tensor:
         logits = _apply_mask(head(chunk, rows).float(), mask, rows, columns)
         if group.size == 1:
-            return logits.log_softmax(1).gather(1, local[rows])
+            with_gradient = torch.is_grad_enabled() and logits.requires_grad
+            logprobs, d_logits = kernels.target_logprobs(logits.detach().clone(), local[rows, 0], with_gradient)
+            return _PrecomputedGradient.apply(logits, logprobs, d_logits)[:, None]
         return torch.cat([logits.gather(1, local[rows]) * is_local[rows], logits.logsumexp(1, keepdim=True)], dim=1)
 
     chunks = _chunks(len(hidden), vocab_size, group)

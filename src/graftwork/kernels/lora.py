@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import repeat
-from typing import Any, Self, cast
+from typing import Any, NamedTuple, Self
 
 import torch
 import torch.nn.functional as F
@@ -36,6 +36,13 @@ class KeyedDropout:
         return kept.to(like.dtype).mul_(_LEVELS / (_LEVELS - dropped))
 
 
+class AdapterRows(NamedTuple):
+    """In a batch that mixes adapters, the rows whose entry in `indices` [rows] is `adapter`."""
+
+    indices: Tensor
+    adapter: int
+
+
 @dataclass(frozen=True)
 class LoraTerm:
     """Adds `scale * (dropout(x) @ a.T) @ b.T` to the output's `columns`. The matrix `b @ a` is never formed."""
@@ -45,6 +52,7 @@ class LoraTerm:
     scale: float
     columns: slice
     dropout: KeyedDropout | None
+    rows: AdapterRows | None = None  # the only rows that it applies to. This is for kernels with `mixes_adapters`
 
     def apply_dropout(self, x: Tensor, rows: slice = slice(None)) -> Tensor:
         return x if self.dropout is None else x * self.dropout.mask(x, rows)
@@ -72,14 +80,14 @@ def join_terms(terms: Sequence[LoraTerm], width: int) -> LoraTerm | None:
 
 @dataclass(frozen=True)
 class ProjectionOperands:
-    """A projection's base weight, dense or quantized, and its LoRA terms. Without a base it is the terms alone."""
+    """A projection's base weight, dense or quantized, and its LoRA terms."""
 
-    weight: Tensor | QuantizedWeight | None  # [out, in] or [experts, out, in]
+    weight: Tensor | QuantizedWeight  # [out, in] or [experts, out, in]
     terms: Sequence[LoraTerm] = ()
 
     @property
     def base_weight(self) -> Tensor | QuantizedWeight:
-        return cast("Tensor | QuantizedWeight", self.weight)
+        return self.weight
 
     @property
     def has_dropout(self) -> bool:

@@ -12,6 +12,7 @@ from graftwork.config.settings import Settings
 from graftwork.distributed import hybridep
 from graftwork.errors import UserError
 from graftwork.kernels.base import TORCH_KERNELS, Kernels
+from graftwork.kernels.bfloat16 import bfloat16_is_faster, bfloat16_is_right
 from graftwork.kernels.cpu.backend import CpuKernels
 from graftwork.kernels.cpu.library import build_error
 
@@ -54,9 +55,8 @@ def choose_runtime(settings: Settings, assume_gpu: bool = False) -> Runtime:
     if is_old_gpu:
         _explain_old_gpu(settings.dtype, settings.kernels, torch.get_device_module(GPU_TYPE).get_device_name())
     bfloat16 = settings.dtype == "bfloat16"
-    if settings.dtype == "auto" and (on_cuda or settings.kernels != "compiled"):  # the C++ kernels need fp32
-        # A CPU needs AMX: AVX-512's bf16 is no faster than the compiled fp32 kernels, and emulation is far slower.
-        bfloat16 = not is_old_gpu if on_cuda else assume_gpu or torch.cpu._is_amx_tile_supported()
+    if settings.dtype == "auto":
+        bfloat16 = not is_old_gpu if on_cuda else assume_gpu or _cpu_prefers_bfloat16(settings)
     experts = settings.moe.experts
     if experts == "auto":
         experts = "loop" if is_old_gpu else "torch_mm" if on_cuda else "streamed"
@@ -85,16 +85,22 @@ def _cuda_kernels() -> Kernels:
     return CudaKernels()
 
 
+def _cpu_prefers_bfloat16(settings: Settings) -> bool:
+    kernels = TORCH_KERNELS if settings.kernels == "torch" or build_error() else _CPU_KERNELS
+    return bfloat16_is_faster(kernels) and bfloat16_is_right(kernels)
+
+
 def _use_compiled(settings: Settings, on_cuda: bool, bfloat16: bool, assume_gpu: bool) -> bool:
     if settings.kernels == "torch":
         return False
-    if on_cuda != bfloat16:
+    if on_cuda and not bfloat16:
         if settings.kernels == "compiled":
-            raise UserError("kernels=compiled needs dtype=float32 on a CPU, and dtype=bfloat16 on CUDA.")
+            raise UserError("kernels=compiled needs dtype=bfloat16 on CUDA.")
         return False
-    problem = None if on_cuda else build_error()
-    if on_cuda and not (assume_gpu or find_spec("triton")):
-        problem = "Triton is not installed"
+    if on_cuda:
+        problem = None if assume_gpu or find_spec("triton") else "Triton is not installed"
+    elif not (problem := build_error()) and bfloat16 and not bfloat16_is_right(_CPU_KERNELS):
+        problem = "the compiled bfloat16 product gives wrong results on this processor"
     if problem and settings.kernels == "compiled":
         raise UserError(f"kernels=compiled, but {problem}. Fix that, or set kernels=torch.")
     if problem:

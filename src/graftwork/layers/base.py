@@ -83,8 +83,11 @@ class QuantizableModule(ShardedModule):
             with torch.device("meta"):
                 self.add_parameter(name, replace(self.shard, region=local), dtype)
 
-    def read_weight(self, dtype: torch.dtype) -> Tensor | QuantizedWeight:
-        """The weight for a matmul in `dtype`. Kernels dequantize a `QuantizedWeight` one block at a time."""
+    def read_weight(self, dtype: torch.dtype, cast: bool = True) -> Tensor | QuantizedWeight:
+        """The weight for a matmul in `dtype`. Kernels dequantize a `QuantizedWeight` one block at a time.
+
+        Without `cast`, a plain tensor keeps the dtype in which it is stored.
+        """
         stored, slots = self.expert_cache() if self.expert_cache else (self.stored_parameters, None)
         values = stored[0]
         if self.codec:
@@ -92,7 +95,7 @@ class QuantizableModule(ShardedModule):
             first = columns.start % self.codec.group_size
             return QuantizedWeight(values, dtype, range(first, first + len(columns)), self.codec, stored[1], slots)
         if not slots and self.storage_kinds["weight"] in ("compute", "fp32_frozen", dtype):
-            return values.to(dtype)
+            return values.to(dtype) if cast else values
         return QuantizedWeight(values, dtype, range(values.shape[-1]), slots=slots)
 
     def dense_weight(self, dtype: torch.dtype) -> Tensor:

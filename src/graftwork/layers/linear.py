@@ -19,7 +19,7 @@ from graftwork.distributed.collectives import SINGLE_RANK, RankGroup
 from graftwork.distributed.mesh import Mesh
 from graftwork.distributed.sharding import Region, ShardSpec
 from graftwork.kernels.grouped_gemm import SortedRoutes
-from graftwork.kernels.lora import LoraTerm, MultiLoraTerms, ProjectionOperands
+from graftwork.kernels.lora import AdapterRows, LoraTerm, MultiLoraTerms, ProjectionOperands
 from graftwork.layers.base import QuantizableModule
 from graftwork.lora.weights import WHOLE, LoraLayer, LoraTarget, LoraWeights
 
@@ -95,6 +95,21 @@ class Projection(QuantizableModule):
         layers = self.lora_layers(lora.adapter)
         return [layer.term(self.columns(part), dtype, lora.dropout_keys) for part, layer in layers.items()]
 
+    def with_lora(self, lora: LoraContext, dtype: torch.dtype) -> ProjectionOperands:
+        """The operands for inputs of `dtype`. Several adapters' terms are included only if the kernels can mix them."""
+        kernels = self.kernels
+        weight = self.read_weight(dtype, cast=not kernels.casts_weights)
+        lora_dtype = torch.float32 if kernels.casts_weights else dtype
+        if not (lora.mapping and kernels.mixes_adapters):
+            return ProjectionOperands(weight, self.lora_terms(lora, lora_dtype))
+        indices = lora.mapping.adapter_indices
+        terms = [
+            replace(term, rows=AdapterRows(indices, index))
+            for index, adapter in enumerate(lora.adapters)
+            for term in self.lora_terms(LoraContext(adapter), lora_dtype)
+        ]
+        return ProjectionOperands(weight, terms)
+
     def add_multi_lora(self, y: Tensor, x: Tensor, mapping: LoraMapping, routes: SortedRoutes | None = None) -> Tensor:
         """Add the update of each row's own adapter to `y`, the output of the base weight."""
         is_reusable = self._terms_are_reusable(mapping.adapters, x.dtype)
@@ -129,9 +144,6 @@ class Linear(Projection):
     def forward(self, x: Tensor, lora: LoraContext) -> Tensor:
         return project(x, lora, self)[0]
 
-    def with_lora(self, lora: LoraContext, dtype: torch.dtype) -> ProjectionOperands:
-        return ProjectionOperands(self.read_weight(dtype), self.lora_terms(lora, dtype))
-
     def reduce_and_add_bias(self, y: Tensor) -> Tensor:
         y = self._reduce_group.reduce_from_tp(y)
         return y + self.bias.to(y.dtype) if "bias" in self.shards else y
@@ -147,7 +159,7 @@ def project(x: Tensor, lora: LoraContext, *linears: Linear, joined: ProjectionOp
     kernels, outputs = linears[0].kernels, []
     products = kernels.project_joined(x, operands, joined) if joined else kernels.project(x, operands)
     for linear, y in zip(linears, products, strict=True):
-        if lora.mapping:
+        if lora.mapping and not kernels.mixes_adapters:
             y = linear.add_multi_lora(y, x, lora.mapping)
         outputs.append(linear.reduce_and_add_bias(y))
     return outputs
@@ -177,14 +189,13 @@ class GroupedLinear(Projection):
         return a, ShardSpec(b.region.with_axis(0, 1), self._mesh.tp, self._mesh.dp)
 
     def forward(self, x: Tensor, routes: SortedRoutes, lora: LoraContext) -> Tensor:
-        if lora.mapping:
-            y = self.kernels.frozen_grouped_linear(x, self.read_weight(x.dtype), routes)
-            return self.add_multi_lora(y, x, lora.mapping, routes)
         y = self.kernels.grouped_linear(x, self.read_weight(x.dtype), routes)
+        if lora.mapping:
+            return self.add_multi_lora(y, x, lora.mapping, routes)
         for term in self.lora_terms(lora, x.dtype):
             y = self.kernels.add_grouped_lora(y, x, term, routes)
         return y
 
     def with_lora(self, lora: LoraContext, dtype: torch.dtype) -> ProjectionOperands:
-        weight = self.read_weight(dtype)
-        return ProjectionOperands(weight, [term.expand(weight.shape[0]) for term in self.lora_terms(lora, dtype)])
+        operands = super().with_lora(lora, dtype)
+        return ProjectionOperands(operands.weight, [term.expand(operands.weight.shape[0]) for term in operands.terms])

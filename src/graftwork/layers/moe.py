@@ -118,7 +118,7 @@ class Router(GateLinear):
         global_scale = self.global_scale if spec.num_stacked_shared else None
         rule = RoutingRule(spec.experts, spec.top_k, spec.renormalize, spec.sigmoid, score_bias, global_scale)
         # The other expert kernels read the choices on the host, and in a plan only PyTorch's top-k gives them values.
-        kernels = self.kernels if self.is_fused else TORCH_KERNELS
+        kernels = self.kernels if self.is_fused or x.is_cpu else TORCH_KERNELS
         is_trained = self.weight.requires_grad and torch.is_grad_enabled()
         return kernels.route(self(x.float() if spec.sigmoid else x, lora), rule, replayed, is_trained)
 
@@ -153,7 +153,7 @@ class Experts(ShardedModule):
         self.offloaded: Callable[[ExpertInputs], Tensor] | None = None
 
     def sort(self, topk_ids: Tensor, experts: int) -> SortedRoutes:
-        kernels = TORCH_KERNELS if self.is_streamed else self.kernels  # as in `Router.route`
+        kernels = TORCH_KERNELS if self.is_streamed and not topk_ids.is_cpu else self.kernels  # as in `Router.route`
         return kernels.sort_routes(topk_ids, experts, self.grouped_kernel)
 
     def forward(self, x: Tensor, gates: Tensor, routes: SortedRoutes, lora: LoraContext, recompute: bool) -> Tensor:
@@ -168,14 +168,14 @@ class Experts(ShardedModule):
         topk_ids = routes.experts.index_select(0, routes.inverse_order).view_as(gates)
         fractions = gates / self.down_proj.split.group.size
         dense_gates = gates.new_zeros(len(gates), self.num_local).scatter(1, topk_ids, fractions)
-        return (output + dense_gates.float() @ self.down_proj_bias).to(x.dtype)
+        return (output + self.kernels.mix_biases(dense_gates.float(), self.down_proj_bias)).to(x.dtype)
 
     def _is_fused(self, lora: LoraContext) -> bool:
         is_grouped = self.grouped_kernel == "torch_mm" and not self.is_streamed
         return self.kernels.fuses_experts and is_grouped and lora.row_data is None  # no dropout, and one adapter
 
     def runs_one_at_a_time(self, lora: LoraContext) -> bool:
-        return self.is_streamed and not lora.mapping
+        return self.is_streamed and (not lora.mapping or self.kernels.mixes_adapters)
 
     def transform(self, inputs: ExpertInputs, recompute: bool = False, **sums: Tensor) -> Tensor:
         """The output without down_proj's bias. `sums` are those of `ExpertOperands`, if `runs_one_at_a_time`."""

@@ -45,7 +45,7 @@ def check_wrapped_settings(settings: Settings, model_type: str) -> None:
 
 def describe_wrapping(spec: WrappedSpec, model_type: str) -> str:
     """One line on what is slower than in a native family."""
-    costs = ["its norms and activations are not fused, and decoding has no CUDA graphs"]
+    costs = ["its norms and activations are not fused, and decoding replays no recorded graph"]
     if spec.why_padded:
         costs = [
             f"its rows are padded and share no prompt, since {spec.why_padded}",

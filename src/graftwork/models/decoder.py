@@ -224,7 +224,7 @@ class Decoder(ShardedModel):
             return cap(raw, rows) if cap else raw
 
         if any(map(head.lora_layers, lora.adapters)) or (head.weight.requires_grad and torch.is_grad_enabled()):
-            return recomputed_logprobs(logits, hidden, *arguments)
+            return recomputed_logprobs(logits, hidden, *arguments, head.kernels)
         return frozen_head_logprobs(hidden, head.read_weight(hidden.dtype), *arguments, head.kernels, cap)
 
     def _head_input(self, hidden: Tensor, temperatures: Tensor) -> tuple[Tensor, LogitCap | None]:

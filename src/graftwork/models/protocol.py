@@ -50,6 +50,10 @@ class ModelSpec(Protocol):
         """Whether a sequence has a recurrent state, so that its KV cache alone is not enough to continue it."""
 
     @property
+    def selects_keys(self) -> bool:
+        """Whether an indexer chooses the keys that each query sees."""
+
+    @property
     def pads_rows(self) -> bool:
         """Whether the model can take neither packed rows nor the KV cache.
 

@@ -103,6 +103,10 @@ class DecoderSpec:
         return self.has_delta_rule or any(layer.output_conv_size for layer in self.layers)
 
     @property
+    def selects_keys(self) -> bool:
+        return any(getattr(layer.mixer, "indexer", None) for layer in self.layers)
+
+    @property
     def prunes_last_block(self) -> bool:
         return not self.layers[-1].output_conv_size  # a convolution after the block needs every token
 

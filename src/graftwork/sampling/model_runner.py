@@ -17,7 +17,7 @@ from torch import Tensor
 from graftwork.batch.forward_batch import DecodeBlock, ForwardBatch, KVCacheMetadata, LoraContext, Prefill, Segment
 from graftwork.layers.recurrent import PooledCacheMetadata
 from graftwork.models.protocol import CausalLM
-from graftwork.sampling.cuda_graphs import DecodeGraphs, supports_cuda_graphs
+from graftwork.sampling.graphs import DecodeGraphs, supports_graphs
 from graftwork.sampling.kv_cache import KVCache, Slots
 from graftwork.sampling.sequence import Sequence, SequenceGroup
 from graftwork.sampling.state_pool import RecurrentStatePool
@@ -55,12 +55,12 @@ class ModelRunner:
         # On a CPU, scattering states back into a pool would cost more than the launches that it saves.
         is_pooled = model.spec.is_recurrent and self._on_gpu and not model.spec.pads_rows
         self.states = RecurrentStatePool(cache, max_batch, self._device) if is_pooled else None
-        self.graphs = DecodeGraphs(model, cache, self.states) if allows_graphs and supports_cuda_graphs(model) else None
+        self.graphs = DecodeGraphs(model, cache, self.states) if allows_graphs and supports_graphs(model) else None
         self._drawn = torch.empty(0)  # the last step's tokens, on the device
         self._kept_room = _MIN_KEPT_ROOM
 
     @property
-    def uses_cuda_graphs(self) -> bool:
+    def uses_graphs(self) -> bool:
         return self.graphs is not None and self.graphs.is_usable
 
     def launch(self, chunks: _Chunks, decoding: list[Sequence], running: list[Sequence]) -> LaunchedStep:
@@ -104,7 +104,7 @@ class ModelRunner:
         adapters = self._all_gather_adapters(runs)
         if self.states:
             self.states.add(decoding)
-        if chunks or not self.graphs or not self.uses_cuda_graphs:
+        if chunks or not self.graphs or not self.uses_graphs:
             return self._forward_eagerly(chunks, decoding, self._lora_context(runs, adapters))
         hidden, *topk_ids = self.graphs.decode(decoding, self._drawn, adapters)
         slots, lengths = np.array([seq.slot for seq in decoding]), [len(hidden)] * len(self._model.spec.moe_layers)

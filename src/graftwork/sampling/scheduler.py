@@ -7,6 +7,7 @@ reads those tokens. A sequence that turns out to have stopped has been decoded o
 The device runs its work in order, so whatever the sequence frees can be given to the next step at once.
 """
 
+import sys
 from collections import deque
 from collections.abc import Hashable, Iterable
 
@@ -16,6 +17,7 @@ import torch
 from graftwork.config.settings import SamplingSettings
 from graftwork.models.protocol import CausalLM
 from graftwork.rng import derive_key
+from graftwork.sampling.graphs import MAX_CPU_SPARE_BYTES
 from graftwork.sampling.kv_cache import PAGE_SIZE, KVCache, pages_for
 from graftwork.sampling.model_runner import LaunchedStep, ModelRunner
 from graftwork.sampling.prefix_cache import BlockPrefixCache, RecurrentPrefixCache, no_prefix
@@ -37,6 +39,7 @@ class Scheduler:
         self._short_context = model.spec.short_context
         self._reserved_pages = 0  # promised to running sequences, and not yet allocated
         self._works_ahead = model.runtime.device.type != "cpu"
+        self.max_spare_bytes = sys.maxsize if self._works_ahead else MAX_CPU_SPARE_BYTES  # to hold for the graphs' sake
         self._unread: LaunchedStep | None = None
 
     @property
@@ -82,8 +85,8 @@ class Scheduler:
 
     def _launch(self) -> LaunchedStep | None:
         self._admit()
-        if self.runner.uses_cuda_graphs:  # growing the cache later would move it, and invalidate every graph
-            self.cache.reserve(self._reserved_pages)
+        if self.runner.uses_graphs:  # growing the cache later would move it, and invalidate every graph
+            self.cache.reserve(min(self._reserved_pages, self.max_spare_bytes // self.cache.capacity.page_bytes))
         chunks = self._next_chunks()
         running = [sequence for sequence in self._running if sequence.may_continue]
         running.sort(key=lambda sequence: sequence.group.lora_id or "")  # one read of each adapter

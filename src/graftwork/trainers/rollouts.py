@@ -77,7 +77,8 @@ class RolloutCollector:
                 episode_seeds = [derive_key(seed, "episode", index) for seed in seeds for index in range(n)]
                 scores["environment"] = self._play_episodes(engine, repeated, samples, episode_seeds, adapter)
         finally:
-            engine.free_cache()
+            if self._environment:  # otherwise nothing was cached, and the next step can replay the same graphs
+                engine.free_cache()
         if self._rewards:
             completions = [(sample.text, sample.completion_ids) for sample in samples]
             scores |= self._rewards.score(repeated, completions, n, self.trainer_state, derive_key(*seeds))

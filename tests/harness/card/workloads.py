@@ -14,7 +14,7 @@ import torch
 
 from graftwork import Example, load_settings
 from graftwork.batch.example import Replay
-from graftwork.sampling import cuda_graphs
+from graftwork.sampling import graphs
 from harness.card import log
 from harness.checks import assert_identical
 from harness.engines import all_samples, logprob_gap, make_engine, randomized
@@ -26,7 +26,7 @@ LOGPROB_TOLERANCE = {"float32": 2e-4, "bfloat16": 0.1}
 GRADIENT_TOLERANCE = {"float32": 2e-4, "bfloat16": 0.06}
 _NEW_TOKENS = 4
 # Triton's interpreter takes as long for a row that pads a graph as for a real one.
-_small_graphs = patch.object(cuda_graphs, "_MIN_BATCH_SIZE", 1)
+_small_graphs = patch.object(graphs, "_MIN_GPU_BATCH_SIZE", 1)
 
 
 def engines(folder, dtype, **settings):

@@ -1,1 +1,1 @@
-"""C++ kernels for fp32 on a CPU. They are compiled for the user's processor on first use."""
+"""C++ kernels for a CPU. They are compiled for the user's processor on first use."""

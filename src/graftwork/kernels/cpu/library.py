@@ -1,4 +1,4 @@
-"""Builds the C++ sources into a shared library, once per instruction set and source version, and calls it."""
+"""Builds the C++ sources into a shared library, once per instruction set and source version, and loads it."""
 
 import ctypes
 import hashlib
@@ -6,9 +6,9 @@ import os
 import shlex
 import subprocess
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from pathlib import Path
-from typing import Any
 
 import torch
 from filelock import FileLock
@@ -16,38 +16,17 @@ from filelock import FileLock
 from graftwork.files import cache_folder
 
 SOURCE = Path(__file__).with_name("source")
-_FLAGS = ("-std=c++17", "-O2", "-ffp-contract=fast", "-fno-math-errno", "-fopenmp", "-shared", "-fPIC")
+_FLAGS = ("-std=c++17", "-O2", "-ffp-contract=off", "-fno-math-errno", "-fopenmp", "-fPIC")
 # Keyed by PyTorch's CPU capability, which ATEN_CPU_CAPABILITY can lower. There is no -march=native, so that different
 # machines can share one cache folder.
 _INSTRUCTIONS = {
     "AVX512": ("-mavx512f", "-mavx512dq", "-mavx512bw", "-mavx512vl", "-mfma"),
     "AVX2": ("-mavx2", "-mfma"),
 }
-_TYPES = {"p": ctypes.c_void_p, "n": ctypes.c_int64, "f": ctypes.c_double}
-_SIGNATURES = {  # each function also takes the number of threads, as its last argument
-    "matmuls": "pn",
-    "lora_gradients": "pn",
-    "multi_lora": "pnppppnnn",
-    "attention": "p",
-    "rms_norm": "ppppnnf",
-    "rms_norm_backward": "pppppnn",
-    "apply_rotary": "ppppnnnf",
-    "swiglu": "ppnppnn",
-    "swiglu_backward": "ppnpppppnn",
-    "target_logprobs": "pppnnn",
-}
 
 
 class BuildError(Exception):
     pass
-
-
-def call(name: str, *arguments: Any) -> None:
-    """Call a C++ kernel. Tensors are passed as raw pointers, so the caller must check shapes, dtypes and strides."""
-    if isinstance(arguments[0], torch.Tensor) and arguments[0].is_meta:  # a pass that only measures memory
-        return
-    addresses = [value.data_ptr() if isinstance(value, torch.Tensor) else value for value in arguments]
-    getattr(library(), name)(*addresses, torch.get_num_threads())
 
 
 @cache
@@ -65,7 +44,7 @@ def build_error() -> str | None:
 @cache
 def library() -> ctypes.CDLL:
     command = [*shlex.split(os.environ.get("CXX") or "c++"), *_FLAGS]
-    command += _INSTRUCTIONS.get(torch.backends.cpu.get_cpu_capability(), ())
+    command += _instruction_flags()
     digest = hashlib.sha256(repr([command, os.uname().machine]).encode())
     for path in sorted(SOURCE.iterdir()):
         digest.update(path.read_bytes())
@@ -77,6 +56,16 @@ def library() -> ctypes.CDLL:
             return _load(Path(scratch, name), command)
 
 
+def _instruction_flags() -> list[str]:
+    capability = torch.backends.cpu.get_cpu_capability()
+    flags = list(_INSTRUCTIONS.get(capability, ()))
+    if capability == "AVX512" and torch.cpu._is_avx512_bf16_supported():
+        flags.append("-mavx512bf16")
+        if torch.cpu._is_amx_tile_supported() and torch.cpu._init_amx():  # Linux must allow a process to use AMX
+            flags += ["-mamx-tile", "-mamx-bf16"]
+    return flags
+
+
 def _load(path: Path, command: list[str]) -> ctypes.CDLL:
     if not _is_intact(path):
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -84,9 +73,7 @@ def _load(path: Path, command: list[str]) -> ctypes.CDLL:
             if not _is_intact(path):
                 _compile(path, command)
     loaded = ctypes.CDLL(str(path))
-    for name, signature in _SIGNATURES.items():
-        function = getattr(loaded, name)
-        function.argtypes, function.restype = [_TYPES[letter] for letter in f"{signature}n"], None
+    loaded.run_program.argtypes, loaded.run_program.restype = [ctypes.c_char_p, *[ctypes.c_int64] * 4], None
     return loaded
 
 
@@ -97,16 +84,21 @@ def _is_intact(path: Path) -> bool:
 
 
 def _compile(path: Path, command: list[str]) -> None:
-    partial = path.with_suffix(".partial")
+    partial, sources = path.with_suffix(".partial"), sorted(SOURCE.glob("*.cpp"))
+    with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(os.cpu_count()) as pool:
+        objects = [Path(scratch, f"{source.stem}.o") for source in sources]
+        list(pool.map(lambda source, target: _run_compiler(command, "-c", source, "-o", target), sources, objects))
+        _run_compiler(command, "-shared", *objects, "-o", partial)
+    content = partial.read_bytes()
+    partial.write_bytes(content + hashlib.sha256(content).digest())
+    partial.replace(path)
+
+
+def _run_compiler(command: list[str], *arguments: str | Path) -> None:
     try:
-        done = subprocess.run(
-            [*command, *sorted(SOURCE.glob("*.cpp")), "-o", partial], capture_output=True, text=True, errors="replace"
-        )
+        done = subprocess.run([*command, *arguments], capture_output=True, text=True, errors="replace")
     except OSError:
         raise BuildError(f"there is no C++ compiler ({command[0]})") from None
     if done.returncode:
         reason = next((line for line in done.stderr.splitlines() if "error" in line), f"exit code {done.returncode}")
         raise BuildError(f"{command[0]} failed: {reason.strip()}")
-    content = partial.read_bytes()
-    partial.write_bytes(content + hashlib.sha256(content).digest())
-    partial.replace(path)

@@ -1,10 +1,12 @@
-"""Encodes the forward and backward pass of LoRA projections as programs for matmul.cpp, and runs them.
+"""Encodes the forward and backward pass of LoRA projections as jobs for matmul.cpp, and runs them.
 
-A program is a list of packed structs. The rows are one group, or are sorted into one group per expert, in which case
-`ends` (int32) says where each group ends. Shapes: N rows, T tokens.
+The rows are one group, or are sorted into one group per expert, in which case `ends` (int32) says where each group
+ends. The activations' dtype decides the arithmetic, and weights of any other are converted as they are read.
+Shapes: N rows, T tokens.
 """
 
 import struct
+from collections import Counter
 from collections.abc import Sequence
 from functools import cache
 from itertools import pairwise
@@ -13,14 +15,18 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from graftwork.kernels.cpu.library import call
-from graftwork.kernels.lora import ProjectionOperands
+from graftwork.kernels.cpu.program import call_packed
+from graftwork.kernels.lora import LoraTerm, ProjectionOperands
 from graftwork.kernels.quantization import QuantCodec, QuantizedWeight
 
-_MAX_TERMS = 32  # as in matmul.cpp
-_WEIGHT_DTYPES = (torch.float32, torch.bfloat16, torch.uint8, torch.int32)
-_MATMUL, _MATMUL_TERM, _LORA_GRADIENT = struct.Struct("7qd3q"), struct.Struct("17q"), struct.Struct("15q")
-_levels = cache(QuantCodec.values_by_byte)  # the cache also keeps the table alive while C++ reads it
+_ACTIVATION_DTYPES = (torch.float32, torch.bfloat16)
+_WEIGHT_DTYPES = (*_ACTIVATION_DTYPES, torch.uint8, torch.int32)
+# These are the structs Matmul and MatmulTerm in matmul_plan.h, and LoraGradient in lora_gradients.cpp.
+_MATMUL, _MATMUL_TERM, _LORA_GRADIENT = struct.Struct("8qd3q"), struct.Struct("20q"), struct.Struct("19q")
+_COUNT = struct.Struct("q")
+_ALL_ROWS = 0, 0
+
+Fields = tuple[int, ...]
 
 
 class RowView(NamedTuple):
@@ -32,113 +38,140 @@ class RowView(NamedTuple):
     def __len__(self) -> int:
         return (self.tensor if self.indices is None else self.indices).shape[0]
 
-    def fields(self, first_column: int = 0) -> tuple[int, int, int]:
+    def fields(self, first_column: int = 0) -> Fields:
         """Return the fields of Rows in operands.h."""
         tensor, indices = self
-        row_stride, column_stride = tensor.stride()
-        assert tensor.dtype == torch.float32 and (column_stride == 1 or tensor.shape[1] == 1)
-        return tensor.data_ptr() + 4 * first_column, row_stride, 0 if indices is None else indices.data_ptr()
+        (row_stride, column_stride), size = tensor.stride(), tensor.itemsize
+        assert tensor.dtype in _ACTIVATION_DTYPES and (column_stride == 1 or tensor.shape[1] == 1)
+        return tensor.data_ptr() + size * first_column, size, row_stride, 0 if indices is None else indices.data_ptr()
 
 
 def forward(
     x: RowView, projections: Sequence[ProjectionOperands], outputs: Sequence[RowView], ends: Tensor | None = None
-) -> list[Tensor]:
-    """Write each projection of x to its output. Return `scale * x @ A.T` of every LoRA term, for `backward`."""
+) -> Tensor | None:
+    """Write each projection of x to its output. Return `scale * x @ A.T` of all LoRA terms, for `backward`."""
     groups, inputs, width = _groups(len(x), ends), x.fields(), x.tensor.shape[1]
+    starts, total_rank = _low_rank_columns(projections)
+    low_ranks = RowView(x.tensor.new_empty(groups[0], total_rank)) if total_rank else None
     shrinks: list[bytes] = []  # the matmuls with A, which run first
-    expands: list[bytes] = []  # the matmuls with the base weight and B
-    low_ranks = []
-    for projection, output in zip(projections, outputs, strict=True):
+    expands: list[bytes] = []  # the matmuls with B and the base weight
+    for projection, output, own_starts in zip(projections, outputs, starts, strict=True):
         weight, out_features = projection.weight, output.tensor.shape[1]
-        assert weight is None or weight.shape[-2:] == (out_features, width)
-        updates = []
-        for term in projection.terms:
-            rank = term.a.shape[-2]
-            low_ranks.append(x.tensor.new_empty(groups[0], rank))
-            low_rank = RowView(low_ranks[-1]).fields()
-            shrinks.append(_matmul(low_rank, rank, groups, [_term(inputs, width, term.a)], True, term.scale))
-            updates.append((term, low_rank, rank))
+        assert weight.shape[-2:] == (out_features, width)
+        updates, edges = [], {0, out_features}
+        for term, start in zip(projection.terms, own_starts, strict=True):
+            assert low_ranks is not None
+            low_rank, rank, rows = low_ranks.fields(start), term.a.shape[-2], _row_filter(term)
+            shrinks.append(_matmul(low_rank, rank, groups, [_term(inputs, width, term.a, rows)], True, term.scale))
+            updates.append((term, low_rank, rank, rows))
+            edges |= {term.columns.start, term.columns.stop}
         # A LoRA term may cover only some columns, so each range of columns with the same terms is its own matmul.
-        edges = {edge for term in projection.terms for edge in (term.columns.start, term.columns.stop)}
-        for first, last in pairwise(sorted({0, *edges, out_features})):
-            terms = [] if weight is None else [_term(inputs, width, weight, first)]
-            for term, low_rank, rank in updates:
-                if term.columns.start <= first < term.columns.stop:
-                    terms.append(_term(low_rank, rank, term.b, first - term.columns.start))
-            if terms:
-                expands.append(_matmul(output.fields(first), last - first, groups, terms, True, barrier=not expands))
-    if not x.tensor.is_meta:
-        call("matmuls", b"".join(shrinks + expands), len(shrinks) + len(expands))
-    return low_ranks
+        for first, last in pairwise(sorted(edges)):
+            terms = [
+                _term(low_rank, rank, term.b, rows, first - term.columns.start)
+                for term, low_rank, rank, rows in updates
+                if term.columns.start <= first < term.columns.stop
+            ]
+            terms.append(_term(inputs, width, weight, _ALL_ROWS, first))
+            barrier = bool(total_rank) and not expands
+            expands.append(_matmul(output.fields(first), last - first, groups, terms, True, barrier=barrier))
+    _run("matmuls", shrinks + expands, x.tensor)
+    return None if low_ranks is None else low_ranks.tensor
 
 
 def backward(
     x: RowView | None,
     projections: Sequence[ProjectionOperands],
-    low_ranks: Sequence[Tensor],
+    low_ranks: Tensor | None,
     d_outputs: Sequence[RowView],
     dx: RowView | None,
     ends: Tensor | None = None,
 ) -> list[Tensor]:
     """Write dx, and return the gradients of A and B of every LoRA term. x is needed only if there are such terms."""
-    groups, remaining = _groups(len(d_outputs[0]), ends), iter(low_ranks)
-    program, dx_terms, gradients, gradient_jobs = [], [], [], []
-    d_low_ranks = []  # keeps these tensors alive until the kernels have run
-    for projection, dy in zip(projections, d_outputs, strict=True):
-        if projection.weight is not None:
-            dx_terms.append(_term(dy.fields(), dy.tensor.shape[1], projection.weight))
-        for term in projection.terms:
-            assert x is not None
-            low_rank, dy_part = next(remaining), dy.fields(term.columns.start)
-            columns, rank = term.b.shape[-2:]
-            d_low_ranks.append(torch.empty_like(low_rank))
-            d_low_rank = RowView(d_low_ranks[-1]).fields()
-            program.append(_matmul(d_low_rank, rank, groups, [_term(dy_part, columns, term.b)], False, term.scale))
-            dx_terms.append(_term(d_low_rank, rank, term.a))
-            d_a, d_b = low_rank.new_empty(term.a.shape), low_rank.new_empty(term.b.shape)
+    groups, (starts, _) = _groups(len(d_outputs[0]), ends), _low_rank_columns(projections)
+    d_low_ranks = None if low_ranks is None else torch.empty_like(low_ranks)
+    matmuls, dx_terms, gradients, gradient_jobs = [], [], [], []
+    for projection, dy, own_starts in zip(projections, d_outputs, starts, strict=True):
+        for term, start in zip(projection.terms, own_starts, strict=True):
+            assert x is not None and low_ranks is not None and d_low_ranks is not None
+            low_rank, d_low_rank = RowView(low_ranks).fields(start), RowView(d_low_ranks).fields(start)
+            dy_part, (columns, rank), rows = dy.fields(term.columns.start), term.b.shape[-2:], _row_filter(term)
+            matmuls.append(
+                _matmul(d_low_rank, rank, groups, [_term(dy_part, columns, term.b, rows)], False, term.scale)
+            )
+            dx_terms.append(_term(d_low_rank, rank, term.a, rows))
+            d_a, d_b = (matrix.new_empty(matrix.shape, dtype=torch.float32) for matrix in (term.a, term.b))
             gradients += [d_a, d_b]
-            gradient_jobs.append(_lora_gradient(d_a, d_low_rank, x.fields(), groups))
-            gradient_jobs.append(_lora_gradient(d_b.mT, RowView(low_rank).fields(), dy_part, groups))
+            gradient_jobs.append(_lora_gradient(d_a, d_low_rank, x.fields(), groups, rows))
+            gradient_jobs.append(_lora_gradient(d_b.mT, low_rank, dy_part, groups, rows))
+        dx_terms.append(_term(dy.fields(), dy.tensor.shape[1], projection.weight, _ALL_ROWS))
     if dx is not None:
-        program.append(_matmul(dx.fields(), dx.tensor.shape[1], groups, dx_terms, False, barrier=True))
-    if d_outputs[0].tensor.is_meta:
-        return gradients
-    call("matmuls", b"".join(program), len(program))
-    if gradient_jobs:
-        call("lora_gradients", b"".join(gradient_jobs), len(gradient_jobs))
+        matmuls.append(_matmul(dx.fields(), dx.tensor.shape[1], groups, dx_terms, False, barrier=bool(matmuls)))
+    _run("matmuls", matmuls, d_outputs[0].tensor)
+    _run("lora_gradients", gradient_jobs, d_outputs[0].tensor)
     return gradients
 
 
-def _groups(rows: int, ends: Tensor | None) -> tuple[int, int, int]:
+def _low_rank_columns(projections: Sequence[ProjectionOperands]) -> tuple[list[list[int]], int]:
+    """Place every term's `x @ A.T` in one tensor. Different adapters have different rows, so they share columns."""
+    used: Counter[int] = Counter()
+    starts: list[list[int]] = [[] for _ in projections]
+    for projection, own_starts in zip(projections, starts, strict=True):
+        for term in projection.terms:
+            adapter = term.rows.adapter if term.rows else 0
+            own_starts.append(used[adapter])
+            used[adapter] += term.a.shape[-2]
+    return starts, max(used.values(), default=0)
+
+
+def _run(kernel: str, items: list[bytes], like: Tensor) -> None:
+    if items and not like.is_meta:
+        call_packed(kernel, b"".join([_COUNT.pack(len(items)), *items]))
+
+
+def _groups(rows: int, ends: Tensor | None) -> Fields:
     assert ends is None or ends.dtype == torch.int32
-    return (rows, 1, 0) if ends is None else (rows, len(ends), ends.data_ptr())
+    return (rows, 1, 0) if ends is None else (rows, ends.shape[0], ends.data_ptr())
+
+
+def _row_filter(term: LoraTerm) -> Fields:
+    if term.rows is None:
+        return _ALL_ROWS
+    indices, adapter = term.rows
+    assert indices.dtype == torch.int64 and indices.is_contiguous()
+    return indices.data_ptr(), adapter
 
 
 def _matmul(
-    out: tuple[int, ...],
+    out: Fields,
     columns: int,
-    groups: tuple[int, ...],
+    groups: Fields,
     terms: list[bytes],
     is_transposed: bool,
     scale: float = 1.0,
     barrier: bool = False,
 ) -> bytes:
-    assert len(terms) <= _MAX_TERMS
     return _MATMUL.pack(*out, columns, *groups, scale, is_transposed, barrier, len(terms)) + b"".join(terms)
 
 
-def _term(left: tuple[int, ...], depth: int, right: Tensor | QuantizedWeight, first_row: int = 0) -> bytes:
+def _term(left: Fields, depth: int, right: Tensor | QuantizedWeight, rows: Fields, first_row: int = 0) -> bytes:
     if isinstance(right, Tensor):
-        return _MATMUL_TERM.pack(*left, depth, *_stack(right, first_row), 8 * right.itemsize, *[0] * 9)
+        return _MATMUL_TERM.pack(*left, depth, *_stack(right, first_row), 8 * right.itemsize, *[0] * 9, *rows)
     codec, scales, values = right.codec, right.scales, _stack(right.values, first_row)
     slots = right.slots.on_device.data_ptr() if right.slots else 0
     if codec is None or scales is None:
-        return _MATMUL_TERM.pack(*left, depth, *values, 8 * right.values.itemsize, *[0] * 8, slots)
-    coding = codec.bits, _levels(codec).data_ptr(), *_stack(scales, first_row), scales.itemsize, codec.group_size
-    return _MATMUL_TERM.pack(*left, depth, *values, *coding, right.columns.start, codec.has_zero_points, slots)
+        return _MATMUL_TERM.pack(*left, depth, *values, 8 * right.values.itemsize, *[0] * 8, slots, *rows)
+    levels, scaling = _levels(codec, right.dtype), (*_stack(scales, first_row), scales.itemsize, codec.group_size)
+    coding = codec.bits, levels.data_ptr(), *scaling, right.columns.start, codec.has_zero_points
+    return _MATMUL_TERM.pack(*left, depth, *values, *coding, slots, *rows)
 
 
-def _stack(matrices: Tensor, first_row: int) -> tuple[int, int, int]:
+@cache  # which also keeps the table alive while C++ reads it
+def _levels(codec: QuantCodec, dtype: torch.dtype) -> Tensor:
+    return codec.levels(dtype, torch.device("cpu")).float()
+
+
+def _stack(matrices: Tensor, first_row: int) -> Fields:
     """Return the address of `first_row`, and the strides in bytes to the next matrix and to the next row."""
     *outer, row_stride, column_stride = matrices.stride()
     assert matrices.dtype in _WEIGHT_DTYPES and (column_stride == 1 or matrices.shape[-1] == 1)
@@ -146,5 +179,6 @@ def _stack(matrices: Tensor, first_row: int) -> tuple[int, int, int]:
     return matrices.data_ptr() + first_row * row_stride * size, outer[0] * size if outer else 0, row_stride * size
 
 
-def _lora_gradient(out: Tensor, narrow: tuple[int, ...], wide: tuple[int, ...], groups: tuple[int, ...]) -> bytes:
-    return _LORA_GRADIENT.pack(out.data_ptr(), *(0, *out.stride())[-3:], *narrow, *wide, *out.shape[-2:], *groups)
+def _lora_gradient(out: Tensor, narrow: Fields, wide: Fields, groups: Fields, rows: Fields) -> bytes:
+    strides = (0, *out.stride())[-3:]
+    return _LORA_GRADIENT.pack(out.data_ptr(), *strides, *narrow, *wide, *out.shape[-2:], *groups, *rows)

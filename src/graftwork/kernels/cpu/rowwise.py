@@ -1,4 +1,4 @@
-"""The bindings of rowwise.cpp: RMSNorm, rotary embeddings and SwiGLU. Inputs must be contiguous fp32."""
+"""The bindings of rowwise.cpp: sums and casts, RMSNorm and rotary embeddings."""
 
 from typing import Any
 
@@ -6,35 +6,81 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from graftwork.kernels.activation import SWIGLU, Activation
-from graftwork.kernels.cpu.library import call
+from graftwork.kernels.cpu.program import call, values
+from graftwork.kernels.rowwise import NormOperands
 
 
-def frozen_rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    return _CpuRmsNorm.apply(x, weight, eps) if x.requires_grad else _rms_norm_forward(x, weight, eps)[0]
+def needs_gradient(*tensors: Tensor) -> bool:
+    return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
 
 
-def _rms_norm_forward(x: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+def _write_sum(out: Tensor, x: Tensor | None = None, update: Tensor | None = None, scale: float = 1.0) -> Tensor:
+    rows = out.shape[0]
+    call("add", *values(out), *values(x), *values(update), float(scale), rows, out.numel() // max(1, rows))
+    return out
+
+
+def zeros_like(x: Tensor) -> Tensor:
+    """fp32 zeros. Unlike PyTorch's, this and `cast` do not interrupt a recorded program."""
+    return _write_sum(x.new_empty(x.shape, dtype=torch.float32))
+
+
+def cast(x: Tensor, dtype: torch.dtype) -> Tensor:
+    return x if x.dtype == dtype else _write_sum(x.new_empty(x.shape, dtype=dtype), x.contiguous())
+
+
+def add(x: Tensor, update: Tensor, scale: float) -> Tensor:
+    assert x.shape == update.shape
+    return _CpuAdd.apply(x, update, scale) if needs_gradient(x, update) else _add_forward(x, update, scale)
+
+
+def _add_forward(x: Tensor, update: Tensor, scale: float) -> Tensor:
+    out = x.new_empty(x.shape, dtype=x.dtype if x.dtype == update.dtype else torch.float32)
+    return _write_sum(out, x.contiguous(), update.contiguous(), scale)
+
+
+class _CpuAdd(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, update: Tensor, scale: float) -> Tensor:
+        ctx.scale = scale
+        return _add_forward(x, update, scale)
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        return dy, dy if ctx.scale == 1 else dy * ctx.scale, None
+
+
+def normalize(x: Tensor, norm: NormOperands) -> Tensor:
+    x, weight = x.contiguous(), norm.weight.contiguous()
     assert weight.shape == x.shape[-1:]
-    y, inverse_rms = torch.empty_like(x), x.new_empty(x.shape[:-1])
-    call("rms_norm", x, weight, y, inverse_rms, inverse_rms.numel(), x.shape[-1], eps)
+    constants = float(norm.eps), float(norm.zero_centered)  # the second is added to the weight
+    return _CpuRmsNorm.apply(x, weight, constants) if needs_gradient(x, weight) else _rms_norm(x, weight, constants)[0]
+
+
+def _rms_norm(x: Tensor, weight: Tensor, constants: tuple[float, float]) -> tuple[Tensor, Tensor]:
+    y, inverse_rms = torch.empty_like(x), x.new_empty(x.shape[:-1], dtype=torch.float32)
+    sizes = inverse_rms.numel(), x.shape[-1]
+    call("rms_norm", *values(x), *values(weight), *values(y), inverse_rms, *constants, *sizes, *values(None))
     return y, inverse_rms
 
 
 class _CpuRmsNorm(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float) -> Tensor:
-        y, inverse_rms = _rms_norm_forward(x, weight, eps)
+    def forward(ctx: Any, x: Tensor, weight: Tensor, constants: tuple[float, float]) -> Tensor:
+        y, inverse_rms = _rms_norm(x, weight, constants)
         ctx.save_for_backward(x, weight, inverse_rms)
+        ctx.constants = constants
         return y
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         x, weight, inverse_rms = ctx.saved_tensors
-        dx = torch.empty_like(x)
-        call("rms_norm_backward", x, weight, inverse_rms, dy.contiguous(), dx, inverse_rms.numel(), x.shape[-1])
-        return dx, None, None
+        dy, dx, sizes = dy.contiguous(), torch.empty_like(x), (inverse_rms.numel(), x.shape[-1])
+        inputs = *values(x), *values(weight), *values(dy), inverse_rms
+        call("rms_norm_backward", *inputs, *ctx.constants, *sizes, *values(dx))
+        d_weight = inverse_rms.flatten() @ (dy.float() * x).view(sizes) if ctx.needs_input_grad[1] else None
+        return dx, d_weight, None
 
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor, direction: int) -> Tensor:
@@ -42,40 +88,5 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor, direction: int) -> Tensor:
     tokens, heads, head_dim = x.shape
     assert cos.shape == sin.shape == (tokens, 1, head_dim // 2)
     y = torch.empty_like(x)
-    call("apply_rotary", x, cos, sin, y, tokens, heads, head_dim // 2, direction)
+    call("apply_rotary", *values(x), *values(cos), *values(sin), *values(y), tokens, heads, head_dim // 2, direction)
     return y
-
-
-def swiglu(gate: Tensor, up: Tensor, row_scales: Tensor | None = None) -> Tensor:
-    """Compute SwiGLU outside autograd. `gate` and `up` may be the two halves of one tensor."""
-    assert gate.shape == up.shape and gate.stride() == up.stride()
-    output = gate.new_empty(gate.shape)
-    call("swiglu", gate, up, gate.stride(0), row_scales, output, *gate.shape)
-    return output
-
-
-def swiglu_backward(gate: Tensor, up: Tensor, d_output: Tensor) -> tuple[Tensor, Tensor]:
-    """Return the gradients of gate and up. The first overwrites `d_output`."""
-    d_up = torch.empty_like(up)
-    call("swiglu_backward", gate, up, gate.shape[1], None, d_output, d_output, d_up, None, *gate.shape)
-    return d_output, d_up
-
-
-def scaled_activation(activation: Activation, gate_up: Tensor, scales: Tensor) -> Tensor:
-    """Apply the activation to [gate | up] and multiply each row by its scale, outside autograd."""
-    gate, up = gate_up.chunk(2, dim=1)
-    return swiglu(gate, up, scales) if activation == SWIGLU else activation(gate, up).mul_(scales[:, None])
-
-
-def scaled_activation_backward(
-    activation: Activation, gate_up: Tensor, scales: Tensor, d_output: Tensor
-) -> tuple[Tensor, Tensor]:
-    """Return the gradients of `gate_up` and `scales`. `d_output` may be overwritten."""
-    if activation != SWIGLU:
-        output, backward = activation.vjp(gate_up)
-        d_scales = output.mul_(d_output).sum(1)
-        return backward(d_output.mul_(scales[:, None])), d_scales
-    d_gate_up, d_scales = torch.empty_like(gate_up), torch.empty_like(scales)
-    inputs, gradients = gate_up.chunk(2, dim=1), d_gate_up.chunk(2, dim=1)
-    call("swiglu_backward", *inputs, gate_up.shape[1], scales, d_output, *gradients, d_scales, *d_output.shape)
-    return d_gate_up, d_scales

@@ -18,6 +18,9 @@ from graftwork.kernels.rowwise import NormOperands
 
 class DenseKernels(MatmulKernels):
     fuses_projections = False  # whether the model should join weights, and keep adapters' copies in the compute dtype
+    # These two are about the operands of `project`, `activate_and_project` and `streamed_experts`.
+    mixes_adapters = False  # whether a LoRA term may apply to some rows only, so that `add_multi_lora` is not needed
+    casts_weights = False  # whether weights and LoRA terms may come as they are stored, in another dtype than x
 
     def project(self, x: Tensor, projections: Sequence[ProjectionOperands]) -> Sequence[Tensor]:
         """Apply several linear projections, each with its LoRA terms, to one input."""

@@ -88,6 +88,10 @@ class MoeKernels(MatmulKernels):
         rows = self._add_update(self.grouped_linear(hidden, weight, routes), update, routes)
         return self.unpermute(rows, None, routes)
 
+    def mix_biases(self, gates: Tensor, biases: Tensor) -> Tensor:
+        """Sum the experts' biases [E, out], weighted by each token's gates [T, E]. All are fp32."""
+        return gates @ biases
+
     def permute(self, x: Tensor, routes: SortedRoutes) -> Tensor:
         """[T, in] -> [N, in]. Repeating before indexing makes the backward pass add in a fixed order."""
         return x.repeat_interleave(routes.top_k, dim=0).index_select(0, routes.order)

@@ -22,7 +22,3 @@ class MatmulKernels:
     def grouped_linear(self, x: Tensor, weight: Tensor | QuantizedWeight, routes: SortedRoutes) -> Tensor:
         """Multiply each row of x [N, in] by its expert's weight in [E, out, in]."""
         return grouped_linear(x, weight, routes)
-
-    def frozen_grouped_linear(self, x: Tensor, weight: Tensor | QuantizedWeight, routes: SortedRoutes) -> Tensor:
-        """Like `grouped_linear`, but a backend need not compute the weight's gradient."""
-        return self.grouped_linear(x, weight, routes)

@@ -213,7 +213,7 @@ class WrappedModel(ShardedModel):
         def logits(chunk: Tensor, rows: slice) -> Tensor:
             return self.compute_logits(chunk, targets.temperatures[rows], lora.select(rows))
 
-        return recomputed_logprobs(logits, hidden, *arguments)
+        return recomputed_logprobs(logits, hidden, *arguments, kernels=self.kernels)
 
     @property
     def _linear_head(self) -> Linear | None:

@@ -35,6 +35,7 @@ class WrappedSpec:
     # The model's own routers choose the experts, so the engine neither records nor replays their choices.
     moe_layers: ClassVar[tuple[int, ...]] = ()
     prunes_last_block: ClassVar[bool] = False
+    selects_keys: ClassVar[bool] = False
     short_context: ClassVar[None] = None
 
     @property

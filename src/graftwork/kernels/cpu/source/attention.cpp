@@ -1,243 +1,377 @@
-// Causal attention for a tree of segments or a paged KV cache, in the form of `AttentionPaths`: each run of queries
-// attends to a path, which is a list of key rows. The query heads of one KV head are the rows of one matmul, and a
-// prefix that consecutive paths share is packed only once.
+// Causal attention for a tree of segments or a paged KV cache. The query heads of one KV head are the rows of one matmul.
+//
+// Keys are taken in chunks, which are fixed by their position in the sequence. Each chunk gets a softmax of its own, and
+// these are merged from the first on. So a token's output has the same bits in training, in a prefill and in decoding,
+// whether one thread takes all chunks or each has its own. What consecutive paths share of a chunk is packed only once.
 
 #include <cmath>
-#include <vector>
 
-#include "tiles.h"
+#include "attention_job.h"
+#include "packing.h"
 
 namespace {
 
-constexpr Size PANEL = 64, BLOCK_ROWS = 48;
-constexpr Size SPAN = 512;  // keys per step of the backward pass, so that they and their gradients stay in cache
+constexpr Size CHUNK = 256;  // as in attention.py
+constexpr Size PANEL = PIECE_COLUMNS, BLOCK_ROWS = 48, MAX_GROUP_SEQUENCES = 8;
+constexpr Size SCORES_STRIDE = CHUNK + LANES;  // so that rows fall in different cache sets
 
-// [tokens, heads, width]
-struct Heads {
-  float* data;
-  Size token_stride, head_stride;
+// A softmax over some keys: the sum of weight * value, the largest score, and the sum of the weights.
+class SoftmaxState {
+ public:
+  SoftmaxState(float* data, Size width) : data_(data), width_(width) {}
+  static Size floats(Size width) { return width + 2; }
 
-  INLINE float* at(Size token, Size head) const { return data + token * token_stride + head * head_stride; }
+  void start(const float* sink) const {
+    std::fill_n(data_, width_, 0.f);
+    max() = sink ? *sink : -INFINITY, total() = sink ? 1 : 0;
+  }
+
+  void assign(const float* sums, float other_max, float other_total) const {
+    std::copy_n(sums, width_, data_);
+    max() = other_max, total() = other_total;
+  }
+
+  void merge(const float* sums, float other_max, float other_total) const {
+    const float largest = std::max(max(), other_max);
+    const Vector factors = vector_exp(Vector{max() - largest, other_max - largest});
+    for (Size k = 0; k < width_; k += LANES) {
+      const Vector earlier = load(data_ + k, width_ - k) * factors[0];
+      store(data_ + k, multiply_add(load(sums + k, width_ - k), splat(factors[1]), earlier), width_ - k);
+    }
+    max() = largest, total() = total() * factors[0] + other_total * factors[1];
+  }
+
+  void merge(const SoftmaxState& other) const { merge(other.data_, other.max(), other.total()); }
+
+  void write(Values out) const {
+    const float inverse = 1 / total();
+    for (Size k = 0; k < width_; k += LANES) out.store(k, width_, load(data_ + k, width_ - k) * inverse);
+  }
+
+  float logsumexp() const { return max() + std::log(total()); }
+
+ private:
+  float& max() const { return data_[width_]; }
+  float& total() const { return data_[width_ + 1]; }
+
+  float* data_;
+  Size width_;
 };
 
-// Consecutive queries, which are the last tokens of their path.
-struct Run {
-  Size first_query, queries, path_start, path_length;
+// One query head of one token. It sees the positions from `start` up to `end`.
+struct Query {
+  Size token, head, start, end;
+
+  INLINE Integers visible(Size position) const { return first_lanes(end - position) & ~first_lanes(start - position); }
 };
 
-struct AttentionJob {
-  Heads q, k, v, out;
-  float* logsumexps;  // [tokens, query heads]
-  Size kv_heads, queries_per_kv, width, window;
-  double scale;
-  const Run* runs;
-  const Size* key_rows;  // all paths, concatenated
-  Size longest_path;
-  const Size* bounds;  // where each group of runs starts; runs in a group share keys, so one thread takes them all
-  Size groups;
-  Size splits, split_stride;   // threads that divide a group's query blocks, each with its own `d_k` and `d_v`
-  Heads d_out, d_q, d_k, d_v;  // for the backward pass
-};
-
-// One head's keys or values along a path, packed as rows and as transposed panels of [width, PANEL].
+// One head's keys or values in a chunk, packed as rows, as transposed panels of [width, PANEL], or as both.
 struct PackedHead {
+  Size width, padded;
   float *rows, *panels;
-};
-
-// A block of a run's queries, with a row for each token and query head. It sees the path from `low` to `high`.
-struct QueryBlock {
-  const AttentionJob& job;
-  Size head, first_token, first_position, rows, low, high;
-
-  QueryBlock(const AttentionJob& job, const Run& run, Size head, Size first, Size tokens)
-      : job(job),
-        head(head),
-        first_token(run.first_query + first),
-        first_position(run.path_length - run.queries + first),
-        rows(tokens * job.queries_per_kv),
-        low(visible_start(0) / PANEL * PANEL),
-        high(first_position + tokens) {}
-
-  Size visible_end(Size row) const { return first_position + row / job.queries_per_kv + 1; }
-  Size visible_start(Size row) const { return std::max<Size>(0, visible_end(row) - job.window); }
-  Size token(Size row) const { return first_token + row / job.queries_per_kv; }
-  Size query_head(Size row) const { return head * job.queries_per_kv + row % job.queries_per_kv; }
-  float* row_of(const Heads& heads, Size row) const { return heads.at(token(row), query_head(row)); }
-  float& logsumexp(Size row) const {
-    return job.logsumexps[token(row) * job.kv_heads * job.queries_per_kv + query_head(row)];
-  }
-
-  Integers visible(Size row, Size at) const {
-    return first_lanes(visible_end(row) - at) & ~first_lanes(visible_start(row) - at);
-  }
 };
 
 class AttentionWorker {
  public:
-  AttentionWorker(const AttentionJob& job, bool backward)
+  AttentionWorker(const AttentionJob& job, Padding padding)
       : job_(job),
-        backward_(backward),
-        width_(round_up(job.width, LANES)),
-        path_(round_up(job.longest_path, PANEL)),
-        stride_(path_ + LANES),
-        tokens_(std::max<Size>(1, BLOCK_ROWS / job.queries_per_kv)) {
+        padding_(padding),
+        backward_(bool(job.d_out.values)),
+        block_tokens_(std::max<Size>(1, BLOCK_ROWS / job.queries_per_kv)),
+        keys_{job.key_width, round_up(job.key_width, 2 * LANES)},
+        values_{job.value_width, round_up(job.value_width, 2 * LANES)} {
     static thread_local Scratch memory;
-    const Size packed_size = path_ * width_, rows = tokens_ * job.queries_per_kv;
-    float* next = memory.floats(6 * packed_size + rows * (3 * width_ + 2 * stride_));
+    const Size rows = block_tokens_ * job.queries_per_kv, both = keys_.padded + values_.padded;
+    float* next = memory.floats(3 * CHUNK * both + rows * (2 * both + 2 * SCORES_STRIDE) + values_.padded + 2);
     const auto take = [&](Size count) { return (next += count) - count; };
-    keys_.panels = take(packed_size), values_.rows = take(packed_size);
-    queries_ = take(rows * width_), result_ = take(rows * width_), weights_ = take(rows * stride_);
-    keys_.rows = values_.panels = nullptr;
-    if (!backward) return;
-    keys_.rows = take(packed_size), values_.panels = take(packed_size), d_keys_ = take(packed_size),
-    d_values_ = take(packed_size);
-    d_out_ = take(rows * width_), d_scores_ = take(rows * stride_);
+    keys_.panels = take(CHUNK * keys_.padded), values_.rows = take(CHUNK * values_.padded);
+    scaled_queries_ = take(rows * keys_.padded), result_ = take(rows * both), weights_ = take(rows * SCORES_STRIDE);
+    if (backward_) {
+      keys_.rows = take(CHUNK * keys_.padded), values_.panels = take(CHUNK * values_.padded);
+      d_keys_ = take(CHUNK * keys_.padded), d_values_ = take(CHUNK * values_.padded);
+      d_out_ = take(rows * values_.padded), d_scores_ = take(rows * SCORES_STRIDE);
+    }
+    own_state_ = next;
+    queries_.reserve(rows);
   }
 
-  void run_group(Size group, Size head, Size split) {
-    split_ = split;
-    const Size* before = nullptr;
-    Size packed_length = 0;
-    for (const Run* run = job_.runs + job_.bounds[group]; run < job_.runs + job_.bounds[group + 1]; run++) {
-      const Size* path = job_.key_rows + run->path_start;
-      const Size shared =
-          std::mismatch(before, before + std::min(packed_length, run->path_length), path).first - before;
-      flush_gradients(before, shared, packed_length, head);
-      pack(keys_, job_.k, path, shared, run->path_length, head);
-      pack(values_, job_.v, path, shared, run->path_length, head);
-      if (backward_)
-        for (float* sums : {d_keys_, d_values_})
-          std::fill(sums + shared * width_, sums + run->path_length * width_, 0.f);
-      before = path, packed_length = run->path_length;
-      const Size span = backward_ ? SPAN : run->path_length;
-      for (Size from = 0; from < run->path_length; from += span) run_span(*run, head, from, from + span);
+  // Takes these chunks of the runs' paths, for one KV head.
+  void attend(Range runs, Size head, Size split, Range chunks) {
+    head_ = head, split_ = split;
+    for (Size chunk = chunks.first; chunk < chunks.last; chunk++) {
+      from_ = chunk * CHUNK, packed_ = {from_, from_};
+      bool reaches = false;
+      for (Size index = runs.first; index < runs.last; index++) {
+        const Run run = job_.run(index);
+        reaches |= run.length > from_;
+        const Range needed = seen_by(run.length - run.queries, run.length);
+        if (needed.size() <= 0) continue;
+        pack(run, needed);
+        if (index + 1 < runs.last) prefetch_unshared(job_.run(index + 1));
+        for (Size first = split * block_tokens_; first < run.queries; first += job_.splits * block_tokens_)
+          attend_block(run, first, std::min(block_tokens_, run.queries - first));
+      }
+      flush_gradients(packed_.first);
+      if (!reaches) break;
     }
-    flush_gradients(before, 0, packed_length, head);
+  }
+
+  // After every chunk has been a task of its own.
+  void merge_chunks(const Run& run, Size head) const {
+    const Query query = query_at(run, 0, head);
+    const SoftmaxState state(own_state_, job_.value_width);
+    state.start(job_.sinks ? job_.sinks + head : nullptr);
+    for (Size chunk = query.start / CHUNK; chunk * CHUNK < query.end; chunk++) state.merge(stored_state(query, chunk));
+    finish(query, state);
   }
 
  private:
-  void run_span(const Run& run, Size head, Size from, Size to) {
-    for (Size first = split_ * tokens_; first < run.queries; first += job_.splits * tokens_) {
-      QueryBlock block(job_, run, head, first, std::min(tokens_, run.queries - first));
-      const bool accumulates = block.low < from;
-      block.low = std::max(block.low, from), block.high = std::min(block.high, to);
-      if (block.low >= block.high) continue;
-      for (Size row = 0; row < block.rows; row++)
-        write_padded(queries_ + row * width_, block.row_of(job_.q, row), job_.width, job_.scale);
-      score(weights_, queries_, keys_, block);
-      backward_ ? backward(block, accumulates) : forward(block);
+  Query query_at(const Run& run, Size index, Size head) const {
+    const Size end = run.length - run.queries + index + 1;
+    return {run.first_query + index, head, std::max<Size>(0, end - job_.window), end};
+  }
+
+  // The positions in this chunk that the queries at [first, last) see, from the start of a panel on.
+  Range seen_by(Size first, Size last) const {
+    return {std::max(from_, std::max<Size>(0, first + 1 - job_.window) / PANEL * PANEL), std::min(last, from_ + CHUNK)};
+  }
+
+  // The first position from `first` on at which a run's keys are not those that are packed.
+  Size shared_until(const Run& run, Size first) const {
+    if (first < packed_.first) return first;
+    while (first < std::min(packed_.last, run.length) && slots_[first - from_] == run.key(first)) first++;
+    return first;
+  }
+
+  void pack(const Run& run, Range needed) {
+    const Size shared = shared_until(run, needed.first);
+    const bool starts_anew = shared == needed.first;
+    flush_gradients(starts_anew ? packed_.first : shared);
+    packed_ = {starts_anew ? needed.first : packed_.first, needed.last};
+    const Range fresh{shared - from_, needed.last - from_};
+    for (Size step = fresh.first; step < fresh.last; step++) slots_[step] = run.key(from_ + step);
+    for (Size step = fresh.first; step < std::min(fresh.first + LANES, fresh.last); step++) prefetch_slot(slots_[step]);
+    for (Size step = fresh.first / LANES * LANES; step < fresh.last; step += LANES) {
+      for (Size ahead = step + LANES; ahead < std::min(step + 2 * LANES, fresh.last); ahead++) prefetch_slot(slots_[ahead]);
+      pack_vector(keys_, job_.k, step, fresh);
+      pack_vector(values_, job_.v, step, fresh);
+    }
+    if (!backward_) return;
+    std::fill(d_keys_ + fresh.first * keys_.padded, d_keys_ + fresh.last * keys_.padded, 0.f);
+    std::fill(d_values_ + fresh.first * values_.padded, d_values_ + fresh.last * values_.padded, 0.f);
+  }
+
+  // Packs the LANES keys or values from `step` on.
+  void pack_vector(const PackedHead& packed, const Heads& from, Size step, Range fresh) const {
+    const char* rows[LANES];
+    for (Size lane = 0; lane < LANES; lane++) rows[lane] = from.at(slots_[std::min(step + lane, fresh.last - 1)], head_).data;
+    const Size item_bytes = from.values.item_bytes;
+    if (packed.panels)
+      write_transposed<FLOAT32>(packed.panels + step / PANEL * PANEL * packed.padded + step % PANEL,
+                                [&](Size lane) { return rows[lane]; }, item_bytes, packed.width, [] {});
+    for (Size at = std::max(step, fresh.first); packed.rows && at < std::min(step + LANES, fresh.last); at++)
+      write_padded(packed.rows + at * packed.padded, {(char*)rows[at - step], item_bytes}, packed.width);
+  }
+
+  INLINE void prefetch_slot(Size slot) const {
+    prefetch(job_.k.at(slot, head_).data, job_.key_width * job_.k.values.item_bytes);
+    prefetch(job_.v.at(slot, head_).data, job_.value_width * job_.v.values.item_bytes);
+  }
+
+  // So that the next run need not wait for its first keys.
+  void prefetch_unshared(const Run& run) const {
+    const Range needed = seen_by(run.length - run.queries, run.length);
+    const Size first = shared_until(run, needed.first);
+    for (Size position = first; position < std::min(first + LANES, needed.last); position++) prefetch_slot(run.key(position));
+  }
+
+  // Adds to `d_k` and `d_v` the gradients of the packed keys from this position on.
+  void flush_gradients(Size first) const {
+    const auto add = [&](const Heads& to, Size copy, const float* sums, Size step, Size width) {
+      const Values row = to.at(slots_[step], head_) + split_ * copy;
+      for (Size k = 0; k < width; k += LANES) row.store(k, width, row.load(k, width) + load(sums + k));
+    };
+    for (Size step = first - from_; backward_ && step < packed_.last - from_; step++) {
+      add(job_.d_k, job_.d_k_copy, d_keys_ + step * keys_.padded, step, keys_.width);
+      add(job_.d_v, job_.d_v_copy, d_values_ + step * values_.padded, step, values_.width);
     }
   }
 
-  void pack(const PackedHead& packed, const Heads& from, const Size* path, Size first, Size last, Size head) const {
-    for (Size step = first; packed.rows && step < last; step++) {
-      prefetch(from.at(path[std::min(step + 8, last - 1)], head), 4 * job_.width);
-      write_padded(packed.rows + step * width_, from.at(path[step], head), job_.width);
-    }
-    for (Size step = first / LANES * LANES; packed.panels && step < last; step += LANES) {
-      const float* rows[LANES] = {};
-      for (Size row = 0; row < LANES && step + row < last; row++) {
-        prefetch(from.at(path[std::min(step + row + LANES, last - 1)], head), 4 * job_.width);
-        rows[row] = from.at(path[step + row], head);
+  void attend_block(const Run& run, Size first, Size tokens) {
+    const Size position = run.length - run.queries + first;
+    const Range seen = seen_by(position, position + tokens);
+    if (seen.size() <= 0) return;
+    seen_ = {seen.first - from_, seen.last - from_};
+    queries_.clear();
+    for (Size index = first; index < first + tokens; index++)
+      for (Size head = head_ * job_.queries_per_kv; head < (head_ + 1) * job_.queries_per_kv; head++) {
+        const Values query = job_.q.at(run.first_query + index, head);
+        write_padded(scaled_queries_ + rows() * keys_.padded, query, keys_.width, job_.scale);
+        queries_.push_back(query_at(run, index, head));
       }
-      write_transposed(packed.panels + step / PANEL * PANEL * width_ + step % PANEL, PANEL, rows, job_.width);
+    score(weights_, scaled_queries_, keys_);
+    if (const float cap = job_.soft_cap)  // cap * tanh(score / cap)
+      for (Size row = 0; row < rows(); row++)
+        for (float* at = weights_ + row * SCORES_STRIDE + seen_.first; at < weights_ + row * SCORES_STRIDE + seen_.last; at += LANES)
+          store(at, multiply_add(sigmoid(load(at) * (2 / cap)), splat(2 * cap), splat(-cap)));
+    backward_ ? backward() : forward();
+  }
+
+  Size rows() const { return queries_.size(); }
+
+  void score(float* scores, const float* left, const PackedHead& packed) const {
+    for (Size at = seen_.first; at < seen_.last; at += PANEL)
+      tile_matmul(scores + at, SCORES_STRIDE, OVERWRITE, {left, packed.padded}, {packed.panels + at * packed.padded, PANEL},
+                  rows(), std::min(PANEL, seen_.last - at), packed.width);
+  }
+
+  // A key that a row does not see has a weight of 0, which changes no bit of the row's sum.
+  void weighted_sum(const float* weights, const PackedHead& packed) const {
+    for (Size at = seen_.first; at < seen_.last; at += 2 * PANEL)
+      tile_matmul(result_, packed.padded, at > seen_.first ? CONTINUE : OVERWRITE, {weights + at, SCORES_STRIDE},
+                  {packed.rows + at * packed.padded, packed.padded}, rows(), packed.width,
+                  std::min(2 * PANEL, seen_.last - at));
+  }
+
+  // Replaces the scores of the keys that a query does not see, which lie only at the two ends.
+  void mask(float* scores, const Query& query, float filler) const {
+    const auto hide = [&](Size at) { store(scores + at, query.visible(from_ + at) ? load(scores + at) : splat(filler)); };
+    for (Size at = seen_.first; at < std::min(query.start - from_, seen_.last); at += LANES) hide(at);
+    for (Size at = std::max(seen_.first, (query.end - from_) / LANES * LANES); at < seen_.last; at += LANES) hide(at);
+  }
+
+  void forward() {
+    maxima_.resize(rows()), totals_.resize(rows());
+    for (Size row = 0; row < rows(); row++) {
+      float* const scores = weights_ + row * SCORES_STRIDE;
+      mask(scores, queries_[row], -INFINITY);
+      Vector maxima = splat(std::numeric_limits<float>::lowest());
+      for (Size at = seen_.first; at < seen_.last; at += LANES) maxima = maximum(load(scores + at), maxima);
+      maxima_[row] = horizontal_max(maxima);
     }
-  }
-
-  // Adds to `d_k` and `d_v` the gradients of the part of a path that the next path does not share.
-  void flush_gradients(const Size* path, Size first, Size last, Size head) const {
-    for (Size step = first; backward_ && step < last; step++) {
-      const Size copy = split_ * job_.split_stride;
-      float *d_key = job_.d_k.at(path[step], head) + copy, *d_value = job_.d_v.at(path[step], head) + copy;
-      for (Size k = 0; k < job_.width; k++) d_key[k] += d_keys_[step * width_ + k];
-      for (Size k = 0; k < job_.width; k++) d_value[k] += d_values_[step * width_ + k];
-    }
-  }
-
-  void score(float* scores, const float* rows, const PackedHead& packed, const QueryBlock& block) const {
-    for (Size at = block.low; at < block.high; at += PANEL)
-      tile_matmul(scores + at, stride_, false, {rows, width_}, {packed.panels + at * width_, PANEL}, block.rows,
-                  std::min(PANEL, block.high - at), job_.width);
-  }
-
-  void weighted_sum(const float* weights, const PackedHead& packed, const QueryBlock& block) const {
-    for (Size at = block.low; at < block.high; at += 2 * PANEL)
-      tile_matmul(result_, width_, at > block.low, {weights + at, stride_}, {packed.rows + at * width_, width_},
-                  block.rows, job_.width, std::min(2 * PANEL, block.high - at));
-  }
-
-  void write(float* to, Size row, float scale, bool accumulates = false) const {
-    for (Size k = 0; k < job_.width; k += LANES) {
-      const Vector before = accumulates ? load(to + k, job_.width - k) : Vector{};
-      store(to + k, before + load(result_ + row * width_ + k) * scale, job_.width - k);
-    }
-  }
-
-  void forward(const QueryBlock& block) {
-    totals_.resize(block.rows);
-    for (Size row = 0; row < block.rows; row++) {
-      float* scores = weights_ + row * stride_;
-      Vector maxima = splat(-INFINITY), total{};
-      for (Size at = block.low; at < block.high; at += LANES) {
-        store(scores + at, block.visible(row, at) ? load(scores + at) : splat(-INFINITY));
-        maxima = maximum(load(scores + at), maxima);
-      }
-      const float row_max = horizontal_max(maxima);
-      for (Size at = block.low; at < block.high; at += LANES) {
-        store(scores + at, vector_exp(load(scores + at) - row_max));
-        total += load(scores + at);
+    for (Size row = 0; row < rows(); row++) {
+      float* const scores = weights_ + row * SCORES_STRIDE;
+      const float largest = maxima_[row];
+      Vector total{};
+      for (Size at = seen_.first; at < seen_.last; at += LANES) {
+        const Vector weights = vector_exp(load(scores + at) - largest);
+        store(scores + at, weights);
+        total += weights;
       }
       totals_[row] = sum(total);
-      if (job_.logsumexps) block.logsumexp(row) = row_max + std::log(totals_[row]);
     }
-    weighted_sum(weights_, values_, block);
-    for (Size row = 0; row < block.rows; row++) write(block.row_of(job_.out, row), row, 1 / totals_[row]);
+    weighted_sum(weights_, values_);
+    for (Size row = 0; row < rows(); row++) accumulate(queries_[row], result_ + row * values_.padded, maxima_[row], totals_[row]);
   }
 
-  void backward(const QueryBlock& block, bool accumulates) {
-    for (Size row = 0; row < block.rows; row++)
-      write_padded(d_out_ + row * width_, block.row_of(job_.d_out, row), job_.width);
-    score(d_scores_, d_out_, values_, block);
-    for (Size row = 0; row < block.rows; row++) {
+  void accumulate(const Query& query, const float* sums, float largest, float total) const {
+    if (query.end <= from_ || query.start >= from_ + CHUNK) return;
+    if (job_.split_chunks) return stored_state(query, from_ / CHUNK).assign(sums, largest, total);
+    const bool is_first = query.start >= from_, is_last = query.end <= from_ + CHUNK;
+    const SoftmaxState state = is_first && is_last ? SoftmaxState(own_state_, job_.value_width) : stored_state(query, 0);
+    if (is_first) state.start(job_.sinks ? job_.sinks + query.head : nullptr);
+    state.merge(sums, largest, total);
+    if (is_last) finish(query, state);
+  }
+
+  SoftmaxState stored_state(const Query& query, Size chunk) const {
+    const Size index = (query.token * job_.query_heads() + query.head) * std::max<Size>(1, job_.split_chunks) + chunk;
+    return {job_.states + index * SoftmaxState::floats(job_.value_width), job_.value_width};
+  }
+
+  void finish(const Query& query, const SoftmaxState& state) const {
+    state.write(job_.out.at(query.token, query.head));
+    if (job_.logsumexps) job_.logsumexps[query.token * job_.query_heads() + query.head] = state.logsumexp();
+    const Size sequences = job_.decode.sequences;
+    for (Size row = padding_.distinct(sequences); !query.token && row < sequences; row++) state.write(job_.out.at(row, query.head));
+  }
+
+  void backward() {
+    const Size width = values_.width;
+    for (Size row = 0; row < rows(); row++)
+      write_padded(d_out_ + row * values_.padded, job_.d_out.at(queries_[row].token, queries_[row].head), width);
+    score(d_scores_, d_out_, values_);
+    const float inverse_cap = job_.soft_cap ? 1 / job_.soft_cap : 0;
+    for (Size row = 0; row < rows(); row++) {
+      const Query& query = queries_[row];
+      const Values out = job_.out.at(query.token, query.head);
       Vector dot{};
-      for (Size k = 0; k < job_.width; k += LANES)
-        dot += load(d_out_ + row * width_ + k) * load(block.row_of(job_.out, row) + k, job_.width - k);
-      const float mean = sum(dot), logsumexp = block.logsumexp(row);
-      float *weights = weights_ + row * stride_, *d_scores = d_scores_ + row * stride_;
-      for (Size at = block.low; at < block.high; at += LANES) {
-        const Integers visible = block.visible(row, at);
-        store(weights + at, visible ? vector_exp(load(weights + at) - logsumexp) : Vector{});
-        store(d_scores + at, visible ? load(weights + at) * (load(d_scores + at) - mean) : Vector{});
+      for (Size k = 0; k < width; k += LANES) dot = multiply_add(load(d_out_ + row * values_.padded + k), out.load(k, width), dot);
+      const float mean = sum(dot), logsumexp = job_.logsumexps[query.token * job_.query_heads() + query.head];
+      float *const weights = weights_ + row * SCORES_STRIDE, *const d_scores = d_scores_ + row * SCORES_STRIDE;
+      for (Size at = seen_.first; at < seen_.last; at += LANES) {
+        const Vector scores = load(weights + at), tanh = scores * inverse_cap, probabilities = vector_exp(scores - logsumexp);
+        store(weights + at, probabilities);
+        store(d_scores + at, probabilities * (load(d_scores + at) - mean) * multiply_add(-tanh, tanh, splat(1)));
+      }
+      mask(weights, query, 0), mask(d_scores, query, 0);
+    }
+    weighted_sum(d_scores_, keys_);
+    for (Size row = 0; row < rows(); row++) {
+      const Query& query = queries_[row];
+      if (query.end <= from_ || query.start >= from_ + CHUNK) continue;
+      const Values d_query = job_.d_q.at(query.token, query.head);
+      for (Size k = 0; k < keys_.width; k += LANES) {
+        const Vector earlier = query.start < from_ ? d_query.load(k, keys_.width) : Vector{};
+        d_query.store(k, keys_.width, multiply_add(load(result_ + row * keys_.padded + k), splat(job_.scale), earlier));
       }
     }
-    weighted_sum(d_scores_, keys_, block);
-    for (Size row = 0; row < block.rows; row++) write(block.row_of(job_.d_q, row), row, job_.scale, accumulates);
-    const Size low = block.low, seen = block.high - low;
-    tile_matmul(d_keys_ + low * width_, width_, true, {d_scores_ + low, 1, stride_}, {queries_, width_}, seen,
-                job_.width, block.rows);
-    tile_matmul(d_values_ + low * width_, width_, true, {weights_ + low, 1, stride_}, {d_out_, width_}, seen,
-                job_.width, block.rows);
+    tile_matmul(d_keys_ + seen_.first * keys_.padded, keys_.padded, ADD, {d_scores_ + seen_.first, 1, SCORES_STRIDE},
+                {scaled_queries_, keys_.padded}, seen_.size(), keys_.width, rows());
+    tile_matmul(d_values_ + seen_.first * values_.padded, values_.padded, ADD, {weights_ + seen_.first, 1, SCORES_STRIDE},
+                {d_out_, values_.padded}, seen_.size(), width, rows());
   }
 
   const AttentionJob& job_;
+  const Padding padding_;
   const bool backward_;
-  // A row of scores is padded to `stride_`, so that rows fall in different cache sets.
-  const Size width_, path_, stride_, tokens_;
-  Size split_ = 0;
+  const Size block_tokens_;
   PackedHead keys_, values_;
-  float *queries_, *result_, *weights_, *d_keys_, *d_values_, *d_out_, *d_scores_;
-  std::vector<float> totals_;
+  float *scaled_queries_, *result_, *weights_, *d_keys_, *d_values_, *d_out_, *d_scores_, *own_state_;
+  Size head_, split_, from_;  // `from_` is the chunk's first position
+  Range packed_;              // the positions whose keys are packed
+  Size slots_[CHUNK];         // and their rows in k and v
+  Range seen_;                // of the chunk, what the current block of queries sees
+  std::vector<Query> queries_;
+  std::vector<float> maxima_, totals_;
 };
 
 }  // namespace
 
 // Runs the forward pass, or, if `d_out` is set, the backward pass, which adds to `d_k` and `d_v`.
-extern "C" void attention(const AttentionJob* job, Size threads) {
-#pragma omp parallel num_threads(threads)
-  {
-    AttentionWorker worker(*job, job->d_out.data != nullptr);
-#pragma omp for schedule(dynamic) nowait
-    for (Size task = 0; task < job->groups * job->kv_heads * job->splits; task++)
-      worker.run_group(task / job->splits / job->kv_heads, task / job->splits % job->kv_heads, task % job->splits);
-  }
+KERNEL attention(const AttentionJob& job, Team& team) {
+  AttentionWorker worker(job, team.padding);
+  // Neighbouring sequences often share a prompt, so they form a group, as long as that leaves each thread several tasks.
+  const Size sequences = team.padding.distinct(job.decode.sequences);
+  const Size size = std::clamp<Size>(sequences * job.kv_heads / (4 * team.size), 1, MAX_GROUP_SEQUENCES);
+  const Size groups = job.paths.runs ? job.paths.groups : ceil_div(sequences, size);
+  const Size parts = job.split_chunks ? job.split_chunks : job.splits;
+  team.for_each_task(groups * job.kv_heads * parts, [&](Size task) {
+    const Size part = task % parts, head = task / parts % job.kv_heads, group = task / parts / job.kv_heads;
+    const Range runs = job.paths.runs ? Range{job.paths.bounds[group], job.paths.bounds[group + 1]}
+                                      : Range{group * size, std::min((group + 1) * size, sequences)};
+    job.split_chunks ? worker.attend(runs, head, 0, {part, part + 1}) : worker.attend(runs, head, part, {0, INT32_MAX});
+  });
+  if (!job.split_chunks) return;
+  team.barrier();
+  team.for_each_row(sequences * job.query_heads(),
+                    [&](Size row) { worker.merge_chunks(job.run(row / job.query_heads()), row % job.query_heads()); });
+}
+
+// Copies each token's heads to its slot of a cache of the same type.
+struct CacheWriteJob {
+  Heads from, cache;
+  const Size* slots;
+  Size tokens, heads, width;
+};
+
+struct KVCacheWriteJob {
+  CacheWriteJob keys, values;
+};
+
+KERNEL write_kv_cache(const KVCacheWriteJob& job, Team& team) {
+  for (const auto& [from, cache, slots, tokens, heads, width] : {job.keys, job.values})
+    for (auto [row, last] = team.share(team.padding.distinct(tokens) * heads); row < last; row++)
+      memcpy(cache.at(slots[row / heads], row % heads).data, from.at(row / heads, row % heads).data,
+             width * cache.values.item_bytes);
 }

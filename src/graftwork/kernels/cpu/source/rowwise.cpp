@@ -1,122 +1,77 @@
-// Fused kernels that work on one row at a time. Rows are contiguous unless a stride is given.
+// Kernels that work on one row at a time. Rows are contiguous, and all arithmetic is in fp32.
 
 #include <cmath>
 
-#include "simd.h"
+#include "team.h"
+#include "values.h"
 
-namespace {
+// out = x + scale * update. Either input may be left out, which gives a cast or zeros.
+struct AddJob {
+  Values out, x, update;
+  double scale;
+  Size rows, width;
+};
 
-template <class Body>
-INLINE void parallel_rows(Size rows, Size width, Size threads, Body body) {
-  // For a small tensor, waking the other threads costs more than it saves.
-#pragma omp parallel for num_threads(threads) if (rows * width > 8192)
-  for (Size row = 0; row < rows; row++) body(row);
+KERNEL add(const AddJob& job, Team& team) {
+  const Range rows = team.share(job.rows);
+  for (Size at = rows.first * job.width, end = rows.last * job.width; at < end; at += LANES) {
+    const Vector x = job.x ? job.x.load(at, end) : Vector{};
+    job.out.store(at, end, job.update ? multiply_add(job.update.load(at, end), splat(job.scale), x) : x);
+  }
 }
 
-INLINE Vector sigmoid(Vector x) { return 1.f / (1.f + vector_exp(-x)); }
+// y = x * inverse_rms * (weight + weight_offset). In the backward pass, y is the gradient of that.
+struct RmsNormJob {
+  Values x, weight, y;
+  float* inverse_rms;
+  double eps, weight_offset;
+  Size rows, width;
+  Values dx;
 
-}  // namespace
+  INLINE Vector scales(Size k) const { return weight.load(k, width) + float(weight_offset); }
+};
 
-extern "C" {
-
-// Tells which build is loaded: 16 for AVX-512, 8 for AVX2 and 4 for NEON.
-int vector_lanes() { return LANES; }
-
-void rms_norm(const float* x, const float* weight, float* y, float* inverse_rms, Size rows, Size width, double eps,
-              Size threads) {
-  parallel_rows(rows, width, threads, [=](Size row) {
-    const float* in = x + row * width;
+KERNEL rms_norm(const RmsNormJob& job, Team& team) {
+  const Size width = job.width;
+  team.for_each_row(job.rows, [&](Size row) {
+    const Values x = job.x + row * width, y = job.y + row * width;
     Vector squares{};
-    for (Size k = 0; k < width; k += LANES) squares += load(in + k, width - k) * load(in + k, width - k);
-    const float inverse = inverse_rms[row] = 1 / std::sqrt(sum(squares) / width + float(eps));
-    for (Size k = 0; k < width; k += LANES)
-      store(y + row * width + k, load(in + k, width - k) * inverse * load(weight + k, width - k), width - k);
+    for (Size k = 0; k < width; k += LANES) squares = multiply_add(x.load(k, width), x.load(k, width), squares);
+    const float inverse = job.inverse_rms[row] = 1 / std::sqrt(sum(squares) / width + float(job.eps));
+    for (Size k = 0; k < width; k += LANES) y.store(k, width, x.load(k, width) * inverse * job.scales(k));
   });
 }
 
-void rms_norm_backward(const float* x, const float* weight, const float* inverse_rms, const float* dy, float* dx,
-                       Size rows, Size width, Size threads) {
-  parallel_rows(rows, width, threads, [=](Size row) {
-    const auto input = [&](Size k) { return load(x + row * width + k, width - k); };
-    const auto weighted = [&](Size k) { return load(dy + row * width + k, width - k) * load(weight + k, width - k); };
+KERNEL rms_norm_backward(const RmsNormJob& job, Team& team) {
+  const Size width = job.width;
+  team.for_each_row(job.rows, [&](Size row) {
+    const Values x = job.x + row * width, dy = job.y + row * width, dx = job.dx + row * width;
     Vector dot{};
-    for (Size k = 0; k < width; k += LANES) dot += weighted(k) * input(k);
-    const float inverse = inverse_rms[row], x_coefficient = sum(dot) * inverse * inverse / width;
+    for (Size k = 0; k < width; k += LANES) dot = multiply_add(dy.load(k, width) * job.scales(k), x.load(k, width), dot);
+    const float inverse = job.inverse_rms[row], along_x = sum(dot) * inverse * inverse / width;
     for (Size k = 0; k < width; k += LANES)
-      store(dx + row * width + k, (weighted(k) - input(k) * x_coefficient) * inverse, width - k);
+      dx.store(k, width, (dy.load(k, width) * job.scales(k) - x.load(k, width) * along_x) * inverse);
   });
 }
 
 // x is [tokens, heads, 2 * half], and cos and sin are [tokens, half]. A `direction` of -1 gives the inverse rotation.
-void apply_rotary(const float* x, const float* cos, const float* sin, float* y, Size tokens, Size heads, Size half,
-                  double direction, Size threads) {
-  parallel_rows(tokens, 2 * half * heads, threads, [=](Size token) {
-    for (Size start = token * heads * 2 * half; start < (token + 1) * heads * 2 * half; start += 2 * half)
-      for (Size k = 0; k < half; k += LANES) {
-        const Size count = half - k;
-        const Vector c = load(cos + token * half + k, count),
-                     s = load(sin + token * half + k, count) * float(direction);
-        const Vector first = load(x + start + k, count), second = load(x + start + half + k, count);
-        store(y + start + k, first * c - second * s, count);
-        store(y + start + half + k, second * c + first * s, count);
+struct RotaryJob {
+  Values x, cos, sin, y;
+  Size tokens, heads, half, direction;
+};
+
+KERNEL apply_rotary(const RotaryJob& job, Team& team) {
+  const Size half = job.half;
+  team.for_each_row(job.tokens, [&](Size token) {
+    for (Size k = 0; k < half; k += LANES) {
+      const Vector cos = (job.cos + token * half).load(k, half);
+      const Vector sin = (job.sin + token * half).load(k, half) * float(job.direction);
+      for (Size head = token * job.heads; head < (token + 1) * job.heads; head++) {
+        const Values x = job.x + head * 2 * half, y = job.y + head * 2 * half;
+        const Vector first = x.load(k, half), second = (x + half).load(k, half);
+        y.store(k, half, multiply_add(first, cos, -second * sin));
+        (y + half).store(k, half, multiply_add(second, cos, first * sin));
       }
-  });
-}
-
-// out = silu(gate) * up * row_scales. `row_scales` may be null.
-void swiglu(const float* gate, const float* up, Size stride, const float* row_scales, float* out, Size rows, Size width,
-            Size threads) {
-  parallel_rows(rows, width, threads, [=](Size row) {
-    const float row_scale = row_scales ? row_scales[row] : 1;
-    for (Size k = 0; k < width; k += LANES) {
-      const Vector g = load(gate + row * stride + k, width - k), u = load(up + row * stride + k, width - k);
-      store(out + row * width + k, g * sigmoid(g) * u * row_scale, width - k);
     }
   });
-}
-
-// `d_gate` and `d_up` have the stride of `gate` and `up`.
-void swiglu_backward(const float* gate, const float* up, Size stride, const float* row_scales, const float* d_out,
-                     float* d_gate, float* d_up, float* d_row_scales, Size rows, Size width, Size threads) {
-  parallel_rows(rows, width, threads, [=](Size row) {
-    const float row_scale = row_scales ? row_scales[row] : 1;
-    Vector d_row_scale{};
-    for (Size k = 0; k < width; k += LANES) {
-      const Size at = row * stride + k, count = width - k;
-      const Vector g = load(gate + at, count), u = load(up + at, count), d = load(d_out + row * width + k, count);
-      const Vector sigmoid_gate = sigmoid(g), activated = g * sigmoid_gate;
-      d_row_scale += d * activated * u;
-      store(d_up + at, d * row_scale * activated, count);
-      store(d_gate + at, d * row_scale * u * (sigmoid_gate + activated * (1.f - sigmoid_gate)), count);
-    }
-    if (d_row_scales) d_row_scales[row] = sum(d_row_scale);
-  });
-}
-
-// Writes each target's logprob. With `with_gradient`, the logits are replaced by softmax(logits) - one_hot(target).
-void target_logprobs(float* logits, const Size* targets, float* logprobs, Size rows, Size width, Size with_gradient,
-                     Size threads) {
-  parallel_rows(rows, width, threads, [=](Size row) {
-    float* const values = logits + row * width;
-    const auto logit = [&](Size k) { return first_lanes(width - k) ? load(values + k, width - k) : splat(-INFINITY); };
-    Vector maxima = splat(-INFINITY);
-    for (Size k = 0; k < width; k += LANES) maxima = maximum(logit(k), maxima);
-    const float row_max = horizontal_max(maxima), target = values[targets[row]] - row_max;
-    double total = 0;
-    for (Size block = 0; block < width; block += 1024) {
-      Vector part{};
-      for (Size k = block; k < std::min(block + 1024, width); k += LANES) {
-        const Vector weights = vector_exp(logit(k) - row_max);
-        store(values + k, weights, width - k);
-        part += weights;
-      }
-      total += sum(part);
-    }
-    logprobs[row] = target - std::log(total);
-    if (!with_gradient) return;
-    for (Size k = 0; k < width; k += LANES)
-      store(values + k, load(values + k, width - k) * float(1 / total), width - k);
-    values[targets[row]] = std::expm1(logprobs[row]);
-  });
-}
 }

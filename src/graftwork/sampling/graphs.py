@@ -1,5 +1,6 @@
-"""Decoding under CUDA graphs: one for each set of adapters, and each power of two in batch size and in length.
+"""Decoding by replaying a recorded pass, which is a CUDA graph on a GPU and a list of kernel calls on a CPU.
 
+There is one graph for each set of adapters, and each power of two in batch size and in length.
 A graph holds the addresses of the weights, the KV cache and the recurrent states. An optimizer step moves none of them,
 and an adapter's cast copies are refreshed in place when a request is added. So a graph lasts until the cache grows.
 
@@ -19,6 +20,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from graftwork.batch.forward_batch import DecodeBlock, ForwardBatch, KVCacheMetadata, LoraContext
+from graftwork.kernels.cpu.graphs import BatchPadding, CpuGraphRecorder
 from graftwork.kernels.cuda.graphs import CudaGraphRecorder, GraphFunction
 from graftwork.layers.recurrent import PooledCacheMetadata
 from graftwork.models.protocol import CausalLM
@@ -29,18 +31,24 @@ from graftwork.sampling.transfers import staged
 
 log = logging.getLogger(__name__)
 
-_MIN_BATCH_SIZE, _MIN_LENGTH = 8, 256
+# Graphs last longer if the KV cache is allocated ahead and outlives a call. On a CPU that is worth only so much memory.
+MAX_CPU_SPARE_BYTES = 2**28
+_MIN_GPU_BATCH_SIZE, _MIN_LENGTH = 8, 256
 _MAX_GRAPHS = 64  # a server meets ever new sets of adapters
 _TOLERANCE = 0.02
 # A graph's table starts with these fields, [B] each, and goes on with the slots of each sequence's path, [B, L].
 _DRAW_ROW, _POSITION, _SLOT, _ADAPTER, _READ_STATE, _WRITE_STATE = _FIELDS = range(6)
 
 
-def supports_cuda_graphs(model: CausalLM) -> bool:
+def supports_graphs(model: CausalLM) -> bool:
     """A graph cannot hold collectives, nor expert kernels that read the routing on the host."""
-    runtime, dims = model.runtime, model.mesh.dims
-    has_static_experts = not model.spec.moe_layers or runtime.experts == "torch_mm"
-    return has_static_experts and dims.tp == dims.ep == 1 and runtime.compiled and runtime.device.type != "cpu"
+    spec, runtime, dims = model.spec, model.runtime, model.mesh.dims
+    on_cpu = runtime.device.type == "cpu"
+    # A CPU keeps recurrent states outside any pool, and would attend to selected keys on padded copies.
+    if on_cpu and (spec.is_recurrent or spec.selects_keys):
+        return False
+    has_static_experts = not spec.moe_layers or runtime.experts == ("streamed" if on_cpu else "torch_mm")
+    return has_static_experts and dims.tp == dims.ep == 1 and runtime.compiled
 
 
 class GraphInputs(NamedTuple):
@@ -52,7 +60,9 @@ class GraphInputs(NamedTuple):
 class DecodeGraphs:
     def __init__(self, model: CausalLM, cache: KVCache, states: RecurrentStatePool | None) -> None:
         self._model, self._cache, self._states = model, cache, states
-        self._recorder: CudaGraphRecorder | None = None
+        self._on_cpu, self._padding = model.runtime.device.type == "cpu", BatchPadding()
+        self._recorder: CudaGraphRecorder | CpuGraphRecorder | None = None
+        self._has_checked = False
         self.graphs: OrderedDict[Hashable, tuple[GraphInputs, GraphFunction]] = OrderedDict()  # oldest use first
         self._sizes, self._has_failed = (0, 0), False
 
@@ -72,7 +82,8 @@ class DecodeGraphs:
         sizes = self._cache.num_allocated_pages, self._states.size if self._states else 0
         if sizes != self._sizes:  # the tensors have grown, and so have moved
             self.graphs, self._sizes = OrderedDict(), sizes
-        size, device = _round_up(len(decoding), _MIN_BATCH_SIZE), self._model.runtime.device
+        size, device = _round_up(len(decoding), 1 if self._on_cpu else _MIN_GPU_BATCH_SIZE), self._model.runtime.device
+        self._padding.real_rows, self._padding.padded_rows = len(decoding), size
         table = staged(_make_table(decoding, adapters, size), device, np.int32)
         key = tuple(adapters), size, len(table)
         inputs, replay = self.graphs.get(key) or (None, None)
@@ -109,9 +120,13 @@ class DecodeGraphs:
         if inputs.tokens.is_meta:
             return run
         if not self.graphs or self._recorder is None:  # a memory pool is freed with the last of its graphs
-            self._recorder = CudaGraphRecorder()
+            self._recorder = CpuGraphRecorder(self._padding) if self._on_cpu else CudaGraphRecorder()
         tokens, table = inputs.tokens.clone(), inputs.table.clone()
         try:
+            if (
+                self._on_cpu and self._has_checked
+            ):  # the check takes two more passes, and later graphs differ only in size
+                return self._recorder.capture(run)
             # These passes may write the same K and V again, but must not advance a recurrent state.
             inputs.table.view(-1, len(tokens))[_WRITE_STATE].fill_(SPARE_ROW)
             expected = self._recorder.warm_up(run)[0].float()
@@ -120,6 +135,7 @@ class DecodeGraphs:
             inputs.tokens.copy_(tokens)
             error = float((replay()[0].float() - expected).norm() / expected.norm())
             if error <= _TOLERANCE:
+                self._has_checked = True
                 return replay
             problem = f"differs from the plain pass by {error:.1%}"
         except RuntimeError as failure:
@@ -127,7 +143,7 @@ class DecodeGraphs:
         finally:
             inputs.tokens.copy_(tokens)
             inputs.table.copy_(table)
-        log.warning("Decoding goes on without CUDA graphs: one %s.", problem)
+        log.warning("Decoding goes on without graphs: one %s.", problem)
         self._has_failed = True
         return run
 
