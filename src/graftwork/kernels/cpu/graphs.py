@@ -119,10 +119,10 @@ class _Recording(TorchDispatchMode):
             self.constants.append(results)
             return results
         outputs = tree_leaves(results)
-        if not all(isinstance(output, Tensor) for output in outputs):
+        if _storages(args) and not all(isinstance(output, Tensor) for output in outputs):
             raise RuntimeError(f"{operation} reads a value on the host")
         is_mutable = operation._schema.is_mutable
-        if not is_mutable and _storages(outputs) <= _storages(args):  # a view
+        if not is_mutable and _storages(outputs) <= _storages(args):  # a view, or no tensor at all
             return results
         args, kwargs = tree_map_only(Tensor, self._pool.alias, (args, kwargs or {}))
         again = partial(operation, *args, **kwargs)
