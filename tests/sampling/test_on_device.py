@@ -176,7 +176,7 @@ def sample_with_faulty_graphs(folder):
             capture.side_effect = fault
             samples = (engine.sample(PROMPTS[1:2], seed=0, n=2, max_new_tokens=4) for engine in (on_card, on_cpu))
             assert_same_samples(*map(all_samples, samples))
-        assert warning.call_count == 1 and "without CUDA graphs" in warning.call_args[0][0]
+        assert warning.call_count == 1 and "without graphs" in warning.call_args[0][0]
 
 
 def test_a_faulty_graph_is_dropped_with_a_warning_and_advances_no_state(model):
