@@ -30,7 +30,9 @@ import torch
 from check_runner import CheckReport, Outcome
 
 from graftwork import Engine, Example, load_settings
+from graftwork.models.invariance_cuda import cuda_gaps
 from graftwork.models.registry import FAMILIES
+from graftwork.models.spec import DecoderSpec
 
 ROOT = Path(__file__).parent.parent
 PEER = "transformers + PEFT"
@@ -101,6 +103,15 @@ def run_on_device(case: Case, folder: Path, device: str) -> dict[str, float]:
     engine = _load(case, folder, device)
     torch.save(_scores_and_gradient(engine), folder / "results.pt")
     engine.optim_step()
+    return _sampling_gaps(engine)
+
+
+def invariant_gaps(case: Case, folder: Path, device: str) -> dict[str, float]:
+    """With `batch_invariant=true`, on the weights that `run_on_device` wrote. Empty unless CUDA covers the model."""
+    if device != "cuda" or any(cuda_gaps(_spec(case), load_settings(model=folder))):
+        return {}
+    engine = _load(case, folder, device, batch_invariant=True)
+    _scores_and_gradient(engine)
     return _sampling_gaps(engine)
 
 
@@ -192,6 +203,10 @@ def _sampling_gaps(engine: Engine) -> dict[str, float]:
     return {"gap": float(gaps.max()), "mean_gap": float(gaps.mean())}
 
 
+def _spec(case: Case) -> DecoderSpec:
+    return FAMILIES[case.config["model_type"]].model_validate(case.config).decoder_spec()
+
+
 def _random_row(vocabulary: int, length: int) -> list[int]:
     return torch.randint(vocabulary, (length,), generator=torch.Generator().manual_seed(0)).tolist()
 
@@ -229,16 +244,28 @@ class GpuCheck:
 
     def _self_checks(self) -> dict[str, tuple[Case, Path]]:
         """Returns the cut-down models that ran, with the folders of their weights and results."""
-        self._table("Self-checks", "Two layers of", "Passed", "Warnings", "`logprob_gap`, largest / mean")
+        gaps = "`logprob_gap`, largest / mean", "Largest with `batch_invariant`"
+        self._table("Self-checks", "Two layers of", "Passed", "Warnings", *gaps)
         finished = {}
         for number, (name, case) in enumerate(self.cases.items()):
             config = shapes.cut_down(shapes.toy(case.config) if self.is_toy else case.config)
             small = case._replace(config=config), self.scratch / str(number)
             outcome = self._run(f"Self-checks of {name}", run_on_device, *small, self.device)
-            self._row(name, outcome.self_checks, len(outcome.warnings), self._gaps(f"Sampling from {name}", outcome))
+            shown = (
+                self._gaps(f"Sampling from {name}", outcome),
+                self._invariance(name, *small) if outcome.value else "",
+            )
+            self._row(name, outcome.self_checks, len(outcome.warnings), *shown)
             if (small[1] / "results.pt").exists():
                 finished[name] = small
         return finished
+
+    def _invariance(self, name: str, case: Case, folder: Path) -> str:
+        outcome = self._run(title := f"Batch invariance of {name}", invariant_gaps, case, folder, self.device)
+        if not outcome.value:
+            return outcome.problem or "not covered"
+        self._require(outcome.value["gap"] == 0, f"{title}: the sampler and the trainer differ")
+        return f"{outcome.value['gap']:.1e}"
 
     def _agreement(self, models: dict[str, tuple[Case, Path]]) -> None:
         self._table("Agreement with the CPU", "Two layers of", "Log-probabilities, largest / mean", "Gradient")
@@ -318,10 +345,9 @@ class GpuCheck:
 
 
 def figures(case: Case, run: dict[str, float], theirs: dict[str, float] | None, peak: float) -> dict[str, float]:
-    spec = FAMILIES[case.config["model_type"]].model_validate(case.config).decoder_spec()
     return {
         "tokens/s": case.tokens / run["seconds"],
-        "share": flops.training(spec, case.tokens, case.tokens) / run["seconds"] / peak,
+        "share": flops.training(_spec(case), case.tokens, case.tokens) / run["seconds"] / peak,
         "GB": run["bytes"] / 1e9,
         **({"times as fast": theirs["seconds"] / run["seconds"]} if theirs else {}),
     }

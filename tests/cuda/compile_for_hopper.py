@@ -1,6 +1,7 @@
 """Compiles every Triton kernel for sm_90, in bf16 and at the sizes of real models. It needs no GPU.
 
-The sizes are the `HOPPER_CASES` of the tests beside this file. Name some of those files to compile only their cases.
+The sizes are the `HOPPER_CASES` of the tests beside this file. They run on a file's `BACKEND`, if it has one.
+Name some of those files to compile only their cases.
 """
 
 import re
@@ -34,7 +35,7 @@ POINTERS = {
 compiled_kernels = set()
 
 
-def compile_instead(kernel, *arguments, grid, warmup, num_warps=4, num_stages=3, **named):
+def compile_instead(kernel, *arguments, grid, warmup, **named):
     """Specialize the kernel as a real launch would: None becomes a constant, and multiples of 16 are marked so."""
     values = dict(zip(kernel.arg_names, arguments, strict=False)) | named
     signature, constants, hints = {}, {}, {}
@@ -48,7 +49,8 @@ def compile_instead(kernel, *arguments, grid, warmup, num_warps=4, num_stages=3,
         if is_specialized and not isinstance(value, float) and (value.data_ptr() if is_tensor else value) % 16 == 0:
             hints[index,] = [["tt.divisibility", 16]]
     source = ASTSource(kernel, signature, constants, hints)
-    compiled = triton.compile(source, GPUTarget("cuda", 90, 32), {"num_warps": num_warps, "num_stages": num_stages})
+    options = {name: value for name, value in named.items() if name not in kernel.arg_names}
+    compiled = triton.compile(source, GPUTarget("cuda", 90, 32), options)
     assert compiled.asm["cubin"] and compiled.metadata.shared <= SHARED_BYTES
     print(kernel.__name__, compiled.metadata.shared)
     compiled_kernels.add(kernel.__name__)
@@ -57,9 +59,10 @@ def compile_instead(kernel, *arguments, grid, warmup, num_warps=4, num_stages=3,
 if __name__ == "__main__":
     JITFunction.run = compile_instead
     for test_file in sys.argv[1:] or sorted(Path(__file__).parent.glob("test_*.py")):
-        for probe, *sizes in runpy.run_path(str(test_file)).get("HOPPER_CASES", ()):
+        tests = runpy.run_path(str(test_file))
+        for probe, *sizes in tests.get("HOPPER_CASES", ()):
             inputs = self_check.ProbeInputs(torch.device("cpu"), torch.bfloat16, upcast=False)
-            probe(CudaKernels(self_check=False), inputs, *sizes)
-    sources = "".join(path.read_text() for path in Path(self_check.__file__).parent.glob("*.py"))
+            probe(tests.get("BACKEND", CudaKernels)(self_check=False), inputs, *sizes)
+    sources = "".join(path.read_text() for path in Path(self_check.__file__).parent.rglob("*.py"))
     if not sys.argv[1:] and (missed := set(re.findall(r"launch\(\s*(_\w+_kernel)", sources)) - compiled_kernels):
         sys.exit(f"No case launches {sorted(missed)}.")

@@ -291,6 +291,9 @@ class Sizer:
             "use a native family": self._config.source.is_wrapped,
             "set tuning=lora": self._config.tunes_base,
             "use another layout than parallel.pp or fsdp": self.model.dims.pp > 1 or self.model.fsdp,
+            "remove batch_invariant": settings.batch_invariant
+            and not self._on_cpu
+            and bool(self._config.decoder.spec.moe_layers),
             "set offload=auto": settings.offload != "auto",
             "set train.recompute=auto": self._config.trainable and self.leanest_mode != "full",
         }

@@ -75,14 +75,15 @@ def get_kernels(runtime: Runtime) -> Kernels:
         return TORCH_KERNELS
     if runtime.compiled_on_cpu:
         return _CPU_KERNELS
-    return _cuda_kernels()
+    return _cuda_kernels(runtime.batch_invariant)
 
 
 @cache
-def _cuda_kernels() -> Kernels:
+def _cuda_kernels(batch_invariant: bool) -> Kernels:
     from graftwork.kernels.cuda.backend import CudaKernels
+    from graftwork.kernels.cuda.invariant.backend import InvariantCudaKernels
 
-    return CudaKernels()
+    return InvariantCudaKernels() if batch_invariant else CudaKernels()
 
 
 def _cpu_prefers_bfloat16(settings: Settings) -> bool:

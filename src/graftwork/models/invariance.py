@@ -7,6 +7,7 @@ from graftwork.errors import UserError
 from graftwork.kernels.runtime import Runtime
 from graftwork.layers.attention import AttentionSpec
 from graftwork.models.backends import AnySpec
+from graftwork.models.invariance_cuda import cuda_gaps
 from graftwork.models.spec import DecoderSpec
 
 
@@ -16,6 +17,8 @@ def check_batch_invariant(spec: AnySpec, settings: Settings, runtime: Runtime) -
         raise UserError("batch_invariant=true needs a native family, and this model runs through transformers.")
     if conflict := next(_conflicting_settings(spec, settings, runtime), None):
         raise UserError(f"batch_invariant=true cannot be combined with {conflict}. Remove one of the two.")
+    if runtime.device.type != "cpu" and (gap := next(cuda_gaps(spec, settings), None)):
+        raise UserError(f"batch_invariant=true on CUDA does not cover {gap}. Remove the setting.")
     if part := next(_uncovered_parts(spec), None):
         raise UserError(f"batch_invariant=true does not cover this model's {part}. Remove the setting.")
 

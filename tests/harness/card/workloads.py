@@ -34,7 +34,8 @@ def engines(folder, dtype, **settings):
     settings = {"train.micro_batch_tokens": 46, **({} if "tuning" in settings else {"lora.rank": 4}), **settings}
     on_card = make_engine(folder, dtype=dtype, device="cuda", **settings)
     assert on_card.config.runtime.device.type == "card" and on_card.config.runtime.compiled == (dtype == "bfloat16")
-    return randomized(on_card), randomized(make_engine(folder, device="cpu", kernels="torch", **settings))
+    on_cpu = make_engine(folder, device="cpu", kernels="torch", **settings | {"batch_invariant": False})
+    return randomized(on_card), randomized(on_cpu)
 
 
 def run_all(folder, scratch, dtype, gradient_tolerance=None, **settings):

@@ -166,7 +166,7 @@ def _probe_training(
     kernels: Kernels, inputs: ProbeInputs, sizes: AttentionSizes, segments: tuple[Segment, ...]
 ) -> Sequence[Tensor]:
     paths = tree_paths(segments, inputs.device)
-    mods, tokens = _probe_modifiers(inputs, sizes, _positions(paths)), int(paths.query_lengths.sum())
+    mods, tokens = random_modifiers(inputs, sizes, _positions(paths)), int(paths.query_lengths.sum())
     shapes = (sizes.heads, sizes.dim), (sizes.kv_heads, sizes.dim), (sizes.kv_heads, sizes.value_dim)
     q, k, v = (inputs.normal(tokens, *shape) for shape in shapes)
     if mods is None:
@@ -190,7 +190,7 @@ def probe_prefill_attention(kernels: Kernels, inputs: ProbeInputs, sizes: Attent
     prefills = [Prefill(length, inputs.integers(_SLOTS, path)) for length, path in ((130, 130), (1, 20), (9, 140))]
     paths, q = cached_paths(prefills, ()), inputs.normal(140, sizes.heads, sizes.dim).detach()
     keys, values = (inputs.normal(sizes.kv_heads, _SLOTS, dim) for dim in (sizes.dim, sizes.value_dim))
-    mods = _probe_modifiers(inputs, sizes, _positions(paths))
+    mods = random_modifiers(inputs, sizes, _positions(paths))
     return [kernels.prefill_attention(q, keys, values, paths, sizes.scale, sizes.window, mods)]
 
 
@@ -207,7 +207,7 @@ def probe_decode_attention(kernels: Kernels, inputs: ProbeInputs, sizes: Attenti
         distances = torch.cat([to_prompt, completion_lengths - 1 - torch.arange(longest)], dim=1)
         slots = inputs.integers(_SLOTS, 2, 70), inputs.integers(_SLOTS, 3, longest)
         block = DecodeBlock(*slots, *(table.to(inputs.device) for table in (distances, grid, cells)))
-        q, mods = inputs.normal(3, sizes.heads, sizes.dim), _probe_modifiers(inputs, sizes, distances[:, 0])
+        q, mods = inputs.normal(3, sizes.heads, sizes.dim), random_modifiers(inputs, sizes, distances[:, 0])
         outputs.append(kernels.decode_attention(q, keys, values, block, sizes.scale, sizes.window, mods))
     return outputs
 
@@ -218,7 +218,7 @@ def _positions(paths: AttentionPaths) -> Tensor:
     return torch.cat([torch.arange(path - queries, path) for queries, path in runs])
 
 
-def _probe_modifiers(inputs: ProbeInputs, sizes: AttentionSizes, positions: Tensor) -> ScoreModifiers | None:
+def random_modifiers(inputs: ProbeInputs, sizes: AttentionSizes, positions: Tensor) -> ScoreModifiers | None:
     mods = ScoreModifiers(soft_cap=sizes.soft_cap) if sizes.soft_cap else _NO_MODIFIERS
     if sizes.has_sinks:
         mods = mods._replace(sinks=inputs.normal(sizes.heads).float() + 2)

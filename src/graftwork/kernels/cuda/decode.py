@@ -15,7 +15,7 @@ from graftwork.kernels.cuda.launch import bytes_of, cdiv, jit, launch, next_powe
 _HEADS = 16  # query heads of one program: the fewest rows that a tensor core multiplies
 _PROGRAMS = 512  # enough to give each of an H100's 132 multiprocessors several
 _MAX_SPLITS, _MIN_KEYS_PER_SPLIT = 32, 128
-_NO_WINDOW = 2**31 - 1
+NO_WINDOW = 2**31 - 1
 
 
 def write_kv_cache(k: Tensor, v: Tensor, keys: Tensor, values: Tensor, slots: Tensor) -> None:
@@ -44,7 +44,7 @@ def decode_attention(
     """
     q, (samples, heads, width), (kv_heads, num_slots, value_width) = _with_dense_rows(q), q.shape, values.shape
     prompts, prompt_width = block.prompt_slots.shape
-    repeats, window, is_latent = heads // kv_heads, window or _NO_WINDOW, value_width < width
+    repeats, window, is_latent = heads // kv_heads, window or NO_WINDOW, value_width < width
     bias = mods.bias_by_distance()
     selected = None if mods.selected is None else mods.selected.contiguous()
     max_keys = min(block.distances.shape[1], window) if selected is None else selected.shape[1]
@@ -127,6 +127,24 @@ def _write_cache_kernel(
     tl.store(values + entries, tl.load(v + token * v_token_stride + heads * v_head_stride + columns, is_real), is_real)
 
 
+@jit
+def capped(scores: tl.tensor, SOFT_CAP: tl.constexpr) -> tl.tensor:
+    if SOFT_CAP > 0:  # Triton's own language has no tanh
+        scores = SOFT_CAP * (1 - 2 / (1 + tl.exp(tl.minimum(scores * (2 / SOFT_CAP), 80.0))))
+    return scores
+
+
+@jit
+def add_key_block(
+    scores: tl.tensor, values: tl.tensor, row_max: tl.tensor, total: tl.tensor, weighted: tl.tensor
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """One step of the online softmax. A row whose scores are all -inf keeps its three results exactly."""
+    new_max = tl.maximum(row_max, tl.max(scores, 1))
+    weights, rescale = tl.exp(scores - new_max[:, None]), tl.exp(row_max - new_max)
+    total = total * rescale + tl.sum(weights, 1)
+    return new_max, total, weighted * rescale[:, None] + tl.dot(weights.to(values.dtype), values)
+
+
 @jit(do_not_specialize=["num_slots", "prompt_width", "completion_width", "cells_per_prompt", "window"])
 def _decode_kernel(
     q: tl.tensor,
@@ -203,18 +221,12 @@ def _decode_kernel(
             block_values = block_keys
         else:
             block_values = tl.load(values + entries + columns, is_read, 0.0)
-        scores *= scale
-        if SOFT_CAP > 0:  # Triton's own language has no tanh
-            scores = SOFT_CAP * (1 - 2 / (1 + tl.exp(tl.minimum(scores * (2 / SOFT_CAP), 80.0))))
+        scores = capped(scores * scale, SOFT_CAP)
         if bias is not None:
             has_bias = is_head[:, None] & (is_visible & (distance < MAX_DISTANCE))[None, :]
             scores += tl.load(bias + rows[:, None] * MAX_DISTANCE + distance[None, :], has_bias, 0.0)
         scores = tl.where(is_visible[None, :], scores, float("-inf"))
-        new_max = tl.maximum(row_max, tl.max(scores, 1))
-        weights, rescale = tl.exp(scores - new_max[:, None]), tl.exp(row_max - new_max)
-        total = total * rescale + tl.sum(weights, 1)
-        weighted = weighted * rescale[:, None] + tl.dot(weights.to(queries.dtype), block_values)
-        row_max = new_max
+        row_max, total, weighted = add_key_block(scores, block_values, row_max, total, weighted)
 
     total = tl.maximum(total, 1.0)  # the largest score has weight 1, so this changes only a split without keys
     rows = rows * splits + split

@@ -24,8 +24,8 @@ _COLUMNS = 64
 _NAMES: dict[Activation, str] = {ACTIVATIONS[name]: name for name in ("silu", "gelu", "gelu_new", "relu")}
 
 
-def _formula(activation: Activation) -> tuple[str, float, float]:
-    """The name by which `_activate` knows an activation, and its two parameters."""
+def formula(activation: Activation) -> tuple[str, float, float]:
+    """The name by which `activation_and_slopes` knows an activation, and its two parameters."""
     if isinstance(activation, ClampedSwiglu):
         return "clamped", float(activation.sharpness), float(activation.limit)
     if isinstance(activation, Situ):
@@ -46,7 +46,7 @@ class TritonExpertActivation(torch.autograd.Function):
         hidden = projected.new_empty(rows, width)
         down_low = projected.new_empty(rows, down_rank) if down_rank else None
         up_block, down_block = rank_block(up_rank), rank_block(down_rank)
-        ctx.constants = *_formula(activation), width, up_rank, up_block, down_rank, down_block, TILE_ROWS, _COLUMNS
+        ctx.constants = *formula(activation), width, up_rank, up_block, down_rank, down_block, TILE_ROWS, _COLUMNS
         ctx.flop = 2 * rows * width * (2 * up_block * bool(up_rank) + down_block * bool(down_rank))
         arguments = *inputs, routes.order, float(scale), routes.tiles, hidden, down_low, *ctx.constants
         launch(_expert_activation_kernel, (len(routes.tiles),), *arguments, flop=ctx.flop, num_stages=2)
@@ -90,7 +90,7 @@ class TritonExpertActivation(torch.autograd.Function):
 
 
 @jit
-def _activate(
+def activation_and_slopes(
     gate: tl.tensor, up: tl.tensor, NAME: tl.constexpr, FIRST: tl.constexpr, SECOND: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """Return the activation, and its derivatives by `gate` and `up`. Each one is a product f(gate) * g(up)."""
@@ -172,7 +172,7 @@ def _expert_activation_kernel(
                 )
                 gate += scale * tl.dot(low, tl.load(b, is_in_b, 0.0))
                 up += scale * tl.dot(low, tl.load(b + WIDTH * UP_RANK, is_in_b, 0.0))
-            gated = (_activate(gate, up, NAME, FIRST, SECOND)[0] * row_gates).to(hidden.dtype.element_ty)
+            gated = (activation_and_slopes(gate, up, NAME, FIRST, SECOND)[0] * row_gates).to(hidden.dtype.element_ty)
             tl.store(hidden + rows * WIDTH + across, gated, is_inside)
             if down_a is not None:
                 a = down_a + (expert * DOWN_RANK + down_ranks) * WIDTH + down
@@ -245,7 +245,7 @@ def _expert_activation_backward_kernel(
             low = tl.load(up_low + rows * UP_RANK + up_ranks, is_row & (up_ranks < UP_RANK), 0.0)
             gate += scale * tl.dot(low, tl.trans(gate_matrix))
             up += scale * tl.dot(low, tl.trans(up_matrix))
-        activated, gate_slope, up_slope = _activate(gate, up, NAME, FIRST, SECOND)
+        activated, gate_slope, up_slope = activation_and_slopes(gate, up, NAME, FIRST, SECOND)
 
         pairs = tl.load(order + rows, is_row, 0)
         row_gates = tl.load(gates + pairs, is_row, 0.0)

@@ -78,7 +78,7 @@ def probe_permute_and_project(
     """The kernels are not compiled for the weight's height, so only its remainder is kept."""
     weight = random_experts(inputs, codec, min(height, 128 + height % 128), columns, in_slots)
     x = inputs.normal(_tokens(top_k, 3 * tile_rows), len(columns))
-    term = _term(inputs, rank, len(columns), slice(0, 1), 4) if rank else None
+    term = random_term(inputs, rank, len(columns), slice(0, 1), 4) if rank else None
     projected, update = kernels.permute_and_project(x, weight, term, inputs.routes(len(x), top_k))
     return _with_gradients(inputs, projected, update, x, term.a if term else None)
 
@@ -96,7 +96,7 @@ def probe_expert_activation(
     projected, gates = 2 * inputs.normal(len(routes.order), 2 * width), inputs.normal(_tokens(2), 2).float()
     bias = inputs.normal(4, 2 * width).float() if has_bias else None
     update = _update(inputs, routes, 2 * width, up_rank)
-    term = _term(inputs, down_rank, width, slice(0, 1), 4) if down_rank else None
+    term = random_term(inputs, down_rank, width, slice(0, 1), 4) if down_rank else None
     hidden, pending = kernels.activate_and_shrink(activation, projected, update, bias, gates, term, routes)
     leaves = projected, gates, bias, *(update[:2] if update else ()), term.a if term else None
     return _with_gradients(inputs, hidden, pending, *leaves)
@@ -125,7 +125,7 @@ def probe_grouped_lora(
 ) -> Sequence[Tensor]:
     """The LoRA term covers the output columns from `first` to `last`."""
     y, x = inputs.normal(_ROWS, out_features), inputs.normal(_ROWS, in_features)
-    term = _term(inputs, rank, in_features, slice(first, last), 4)
+    term = random_term(inputs, rank, in_features, slice(first, last), 4)
     kernel: GroupedKernel = "loop" if y.itemsize == 4 else "torch_mm"
     updated = kernels.add_grouped_lora(y.clone(), x, term, inputs.routes(_ROWS, 1, kernel))
     return inputs.with_gradients(updated, y, x, term.a, term.b)
@@ -145,7 +145,7 @@ def probe_multi_lora(
     rows = 24
     y, x = inputs.normal(rows, out_features), inputs.normal(rows, in_features)
     experts, routes = ((4,), inputs.routes(rows, 1)) if has_experts else ((), None)
-    one, other = (_term(inputs, rank, in_features, slice(first, last), *experts) for _ in range(2))
+    one, other = (random_term(inputs, rank, in_features, slice(first, last), *experts) for _ in range(2))
     mapping = LoraMapping(("one", None, "other"), inputs.integers(3, rows))
     updated = kernels.add_multi_lora(y.clone(), x, MultiLoraTerms([[one], [], [other]]), mapping, routes)
     return inputs.with_gradients(updated, y, x, one.a, one.b, other.a, other.b)
@@ -160,7 +160,7 @@ def _exact(integers: Tensor) -> Tensor:
     return (integers % 61).float()
 
 
-def _term(inputs: ProbeInputs, rank: int, in_features: int, columns: slice, *experts: int) -> LoraTerm:
+def random_term(inputs: ProbeInputs, rank: int, in_features: int, columns: slice, *experts: int) -> LoraTerm:
     a, b = inputs.normal(*experts, rank, in_features), inputs.normal(*experts, columns.stop - columns.start, rank)
     return LoraTerm(a, b, (rank * in_features) ** -0.5, columns, None)
 

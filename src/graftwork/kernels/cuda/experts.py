@@ -97,7 +97,7 @@ class CudaMoe(CheckedKernels):
         return TritonUnpermute.apply(rows, gates, routes)
 
     def add_grouped_lora(self, y: Tensor, x: Tensor, term: LoraTerm, routes: SortedRoutes) -> Tensor:
-        sizes = _lora_sizes(term, y)
+        sizes = lora_sizes(term, y)
         if sizes[0] > MAX_RANK or routes.kernel == "loop" or not self.passes(probes.probe_grouped_lora, x, *sizes):
             return super().add_grouped_lora(y, x, term, routes)
         return add_lora(y, term.apply_dropout(x), [(term.expand(len(routes.ends)), RowGroups(routes))])
@@ -109,9 +109,14 @@ class CudaMoe(CheckedKernels):
 
         So no shape depends on how many rows an adapter has, and one adapter's NaN cannot reach another's rows.
         """
-        all_sizes = {_lora_sizes(term, y) for own in terms.terms for term in own}
+        all_sizes = {lora_sizes(term, y) for own in terms.terms for term in own}
         if not all(self.passes(probes.probe_multi_lora, x, *sizes, routes is not None) for sizes in all_sizes):
             return super().add_multi_lora(y, x, terms, mapping, routes)
+        return self._add_by_adapter(y, x, terms, mapping, routes)
+
+    def _add_by_adapter(
+        self, y: Tensor, x: Tensor, terms: MultiLoraTerms, mapping: LoraMapping, routes: SortedRoutes | None
+    ) -> Tensor:
         experts = 1 if routes is None else len(routes.ends)
 
         def sort_rows() -> SortedRoutes:
@@ -130,5 +135,5 @@ class CudaMoe(CheckedKernels):
         return add_lora(y, x, updates)
 
 
-def _lora_sizes(term: LoraTerm, y: Tensor) -> tuple[int, ...]:
+def lora_sizes(term: LoraTerm, y: Tensor) -> tuple[int, ...]:
     return *term.a.shape[-2:], y.shape[1], term.columns.start, term.columns.stop

@@ -20,7 +20,18 @@ else:
         return function or jit
 
 
-__all__ = ["KernelCost", "bytes_of", "cdiv", "jit", "launch", "meta_observers", "next_power_of_2", "report", "tl"]
+__all__ = [
+    "KernelCost",
+    "aligned",
+    "bytes_of",
+    "cdiv",
+    "jit",
+    "launch",
+    "meta_observers",
+    "next_power_of_2",
+    "report",
+    "tl",
+]
 
 
 class KernelCost(NamedTuple):
@@ -51,6 +62,15 @@ def report(cost: KernelCost) -> None:
 def bytes_of(values: Iterable[Any]) -> int:
     """An expanded tensor counts with the size of its storage."""
     return sum(min(value.nbytes, value.untyped_storage().nbytes()) for value in values if isinstance(value, Tensor))
+
+
+def aligned(x: Tensor) -> Tensor:
+    """Return x contiguous and at a multiple of 16 bytes.
+
+    Triton compiles another kernel for other addresses, which spreads a sum over its threads in another way.
+    """
+    x = x.contiguous()
+    return x.clone() if x.storage_offset() * x.itemsize % 16 else x
 
 
 def cdiv(size: int, block: int) -> int:

@@ -19,8 +19,8 @@ def target_logprobs(logits: Tensor, targets: Tensor, with_gradient: bool) -> tup
         logits,
         targets.contiguous(),
         logprobs,
+        int(with_gradient),
         vocab_size,
-        with_gradient,
         _COLUMNS,
         num_warps=16,
         extra_bytes=2 * logits.nbytes * with_gradient,  # the gradient's pass reads them again, and writes them
@@ -28,13 +28,13 @@ def target_logprobs(logits: Tensor, targets: Tensor, with_gradient: bool) -> tup
     return logprobs, logits
 
 
-@jit
+@jit(do_not_specialize=["with_gradient"])  # so that the same code gives the logprobs with and without it
 def _logprobs_kernel(
     logits: tl.tensor,
     targets: tl.tensor,
     logprobs: tl.tensor,
+    with_gradient: int,
     WIDTH: tl.constexpr,
-    WITH_GRADIENT: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
     row = tl.program_id(0).to(tl.int64)
@@ -51,7 +51,7 @@ def _logprobs_kernel(
         row_max = new_max
     total = others + tl.exp(target_logit - row_max)
     tl.store(logprobs + row, target_logit - row_max - tl.log(total))
-    if WITH_GRADIENT:
+    if with_gradient != 0:
         tl.debug_barrier()  # every thread must read the target's logit before one overwrites it
         for start in range(0, WIDTH, COLUMNS):
             columns = start + tl.arange(0, COLUMNS)

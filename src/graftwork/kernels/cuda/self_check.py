@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import saved_tensors_hooks
 
+from graftwork.errors import UserError
 from graftwork.kernels.base import TORCH_KERNELS, Kernels
 from graftwork.kernels.grouped_gemm import GroupedKernel, SortedRoutes
 
@@ -19,6 +20,10 @@ log = logging.getLogger(__name__)
 _TOLERANCES = {torch.float32: 5e-5, torch.float16: 2.5e-3, torch.bfloat16: 2e-2}
 
 Probe = Callable[..., Sequence[Tensor]]
+
+
+class BitsDifferError(Exception):
+    """Two results that a batch-invariant kernel must compute alike are not equal."""
 
 
 class CheckedKernels(Kernels):
@@ -42,18 +47,23 @@ class CheckedKernels(Kernels):
         try:
             error = probe_error(self, probe, like, sizes)
             problem = None if error <= 1 else f"differs from PyTorch's result by {error:.3g} times the tolerance"
-        except torch.OutOfMemoryError:
+        except (torch.OutOfMemoryError, UserError):  # the second comes from the check of a kernel that this one calls
             raise
+        except BitsDifferError:
+            problem = "gives a row other bits in another batch"
         except Exception as failure:  # a compiler or a driver may raise anything
             problem = f"failed ({type(failure).__name__}: {str(failure).strip()[-300:]})"
         finally:
             del self._verdicts[key]
         if problem:
-            log.warning("The %s kernel %s on %s. Falling back to a slower path.", name, problem, like.device)
+            self._report_failure(f"The {name} kernel {problem} on {like.device}.")
         else:
             log.debug("The %s kernel passed, at %.2g of its tolerance.", name, error)
         self._verdicts[key] = not problem
         return not problem
+
+    def _report_failure(self, message: str) -> None:
+        log.warning("%s Falling back to a slower path.", message)
 
 
 def probe_error(kernels: Kernels, probe: Probe, like: Tensor, sizes: Sequence[Hashable]) -> float:
@@ -61,10 +71,13 @@ def probe_error(kernels: Kernels, probe: Probe, like: Tensor, sizes: Sequence[Ha
     if torch.is_inference_mode_enabled():  # by the caller. `enable_grad` does not undo it
         with torch.inference_mode(False):
             return probe_error(kernels, probe, like, sizes)
+    inputs = ProbeInputs(like.device, like.dtype, upcast=False)
     # These hooks keep the probe's saved tensors out of any activation checkpoint that it runs inside.
     with torch.enable_grad(), saved_tensors_hooks(Tensor.detach, Tensor.detach):
-        results = probe(kernels, ProbeInputs(like.device, like.dtype, upcast=False), *sizes)
+        results = probe(kernels, inputs, *sizes)
         references = probe(TORCH_KERNELS, ProbeInputs(like.device, like.dtype, upcast=True), *sizes)
+    if not all(torch.equal(*pair) for pair in inputs.equal_pairs):
+        raise BitsDifferError
     with torch.no_grad():
         errors = [
             (result - reference).norm() / reference.norm().clamp(min=1e-30) / _TOLERANCES[result.dtype]
@@ -79,6 +92,7 @@ class ProbeInputs:
     def __init__(self, device: torch.device, dtype: torch.dtype, upcast: bool) -> None:
         self.device, self._dtype, self._upcast = device, dtype, upcast
         self._generator = torch.Generator().manual_seed(0)
+        self.equal_pairs: list[tuple[Tensor, Tensor]] = []  # results that must have the same bits
 
     def normal(self, *shape: int) -> Tensor:
         values = torch.randn(shape, generator=self._generator).to(self.device, self._dtype)
@@ -91,6 +105,14 @@ class ProbeInputs:
         """Route to four experts, of which the second gets no rows and the third gets half."""
         choices = self.integers(4, tokens, top_k)
         return SortedRoutes.sort(choices.where(choices != 1, 2), experts=4, kernel=kernel)
+
+    def in_any_batch(self, function: Callable[..., Tensor], *tensors: Tensor) -> Tensor:
+        """Return `function(*tensors)`, and require the same rows of it from smaller batches, outside autograd."""
+        output = function(*tensors)
+        with torch.no_grad():
+            for rows in (slice(3, None), slice(1, 2)):
+                self.equal_pairs.append((output[rows], function(*(tensor[rows] for tensor in tensors))))
+        return output
 
     def with_gradients(self, output: Tensor, *inputs: Tensor) -> Sequence[Tensor]:
         return output, *torch.autograd.grad(output, inputs, self.normal(*output.shape).detach())

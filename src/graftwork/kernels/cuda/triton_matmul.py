@@ -8,6 +8,7 @@ The weight is the left operand of each `tl.dot`, which is the one that Hopper's 
 from __future__ import annotations
 
 import math
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -30,6 +31,7 @@ class Tiling(NamedTuple):
 
 # Each fits the 99 KiB of shared memory that an RTX 3090 or 4090 gives a program.
 FEW_ROWS, SOME_ROWS, MANY_ROWS = Tiling(16, 64, 128, 4), Tiling(64, 64, 128, 4), Tiling(128, 128, 64, 8)
+ANY_ROWS = Tiling(64, 64, 64, 4)  # for batch invariance, where every batch must run the same code, in fp32 too
 
 _MIN_EXPERTS_BLOCK = 1024  # so that a probe with few experts checks the same binary that the model runs
 _DEQUANTIZE_BLOCK = 32, 256
@@ -53,6 +55,7 @@ def matmul(
     order: Tensor | None = None,
     top_k: int = 1,
     update: tuple[Tensor, Tensor, float] | None = None,
+    tiling: Tiling | None = None,
 ) -> Tensor:
     """Compute `x @ weight.T` outside autograd, or `x @ weight` if `backward`.
 
@@ -67,7 +70,7 @@ def matmul(
     if not num_rows:
         return y
     stored, layout = _unpack(weight)
-    tiling, experts = choose_tiling(num_rows, weight), 1 if ends is None else len(ends)
+    tiling, experts = tiling or choose_tiling(num_rows, weight), 1 if ends is None else len(ends)
     row_tiles = min(num_rows, (num_rows - 1) // tiling.rows + experts)  # enough for any routing
     slots = weight.slots.on_device if isinstance(weight, QuantizedWeight) and weight.slots else None
     idle_share = (1 - 1 / experts) ** num_rows  # of the experts, if each row picks one at random
@@ -107,11 +110,11 @@ def matmul_backward(dy: Tensor, weight: Tensor | QuantizedWeight, ends: Tensor |
     return matmul(dy, weight, ends, backward=True)
 
 
-def grouped_linear(x: Tensor, weight: Tensor | QuantizedWeight, ends: Tensor) -> Tensor:
-    """A differentiable `matmul`, which saves x only if the weight is trained."""
+def grouped_linear(x: Tensor, weight: Tensor | QuantizedWeight, ends: Tensor, tiling: Tiling | None = None) -> Tensor:
+    """A differentiable `matmul`, which saves x only if the weight is trained. `tiling` is that of the forward pass."""
     if isinstance(weight, Tensor) and weight.requires_grad:
-        return _TrainedGroupedLinear.apply(x.contiguous(), weight, ends)
-    return FrozenMatmul.apply(x, matmul, matmul_backward, weight, ends)
+        return _TrainedGroupedLinear.apply(x.contiguous(), weight, ends, tiling)
+    return FrozenMatmul.apply(x, partial(matmul, tiling=tiling), matmul_backward, weight, ends)
 
 
 def dequantize(weight: QuantizedWeight) -> Tensor:
@@ -124,9 +127,9 @@ def dequantize(weight: QuantizedWeight) -> Tensor:
 
 class _TrainedGroupedLinear(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
+    def forward(ctx: Any, x: Tensor, weight: Tensor, ends: Tensor, tiling: Tiling | None) -> Tensor:
         ctx.save_for_backward(x, weight, ends)
-        return matmul(x, weight, ends)
+        return matmul(x, weight, ends, tiling=tiling)
 
     @staticmethod
     @once_differentiable
@@ -137,7 +140,7 @@ class _TrainedGroupedLinear(torch.autograd.Function):
         grid = cdiv(width, _GRADIENT_BLOCK), cdiv(height, _GRADIENT_BLOCK), experts
         sizes = height, width, _GRADIENT_BLOCK, _GRADIENT_ROWS
         launch(_weight_gradient_kernel, grid, d_weight, dy, x, ends, *sizes, num_warps=8, flop=2 * dy.numel() * width)
-        return matmul_backward(dy, weight, ends) if ctx.needs_input_grad[0] else None, d_weight, None
+        return matmul_backward(dy, weight, ends) if ctx.needs_input_grad[0] else None, d_weight, None, None
 
 
 def _unpack(weight: Tensor | QuantizedWeight) -> tuple[tuple[Tensor | None, ...], dict[str, Any]]:
@@ -217,7 +220,7 @@ def _matmul_kernel(
             tile = _load_tile(values, scales, levels, stored, is_row, left, CODEC, GROUPS, GROUP_SIZE, SPAN, DTYPE)
             if BACKWARD:
                 tile = tl.trans(tile)
-            total = tl.dot(tile, inputs, total)
+            total = tl.dot(tile, inputs, total, input_precision="ieee")
         columns = start - y_first + tl.arange(0, COLUMNS)[:, None]
         is_column = (columns >= 0) & (columns < y_width)
         if low is not None:
