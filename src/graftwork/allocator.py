@@ -1,11 +1,13 @@
-"""Makes glibc's malloc keep freed memory, or give it back.
+"""Makes glibc's malloc keep freed memory or give it back, and asks Linux for huge pages.
 
-By default it maps each large tensor afresh and unmaps it when freed, so every step pays for its page faults again.
+By default malloc maps each large tensor afresh and unmaps it when freed, so every step pays for its page faults again.
 """
 
 import ctypes
+import mmap
 import os
 import platform
+from collections.abc import Iterable
 from functools import cache
 
 import psutil
@@ -14,6 +16,7 @@ import psutil
 _OPTIONS = (("MALLOC_TRIM_THRESHOLD_", -1, -1), ("MALLOC_TOP_PAD_", -2, 2**28), ("MALLOC_MMAP_MAX_", -4, 0))
 # FSDP allocates and frees a layer's weights between long-lived tensors, which would fragment the heap.
 _MMAP_LARGE_BLOCKS = (("MALLOC_MMAP_MAX_", -4, 2**16), ("MALLOC_MMAP_THRESHOLD_", -3, 2**23))
+_MAX_GAP_BYTES = 2**20
 
 
 def keep_freed_memory(mmap_large_blocks: bool = False) -> None:
@@ -32,6 +35,23 @@ def release_freed_memory(above_bytes: float) -> None:
     """
     if (libc := _glibc()) and psutil.Process().memory_info().rss > above_bytes:
         libc.malloc_trim(0)
+
+
+def prefer_huge_pages(blocks: Iterable[tuple[int, int]]) -> None:
+    """Advises huge pages for blocks of memory, each an address and a size. It works best before they are first written.
+
+    Decoding reads every weight for each token, and with 4 KiB pages it spends a tenth of its time translating addresses.
+    Neighbouring blocks are advised as one, since many weights are smaller than a huge page.
+    """
+    spans: list[list[int]] = []
+    for start, size in sorted(blocks):
+        if spans and start - spans[-1][1] <= _MAX_GAP_BYTES:
+            spans[-1][1] = max(spans[-1][1], start + size)
+        else:
+            spans.append([start - start % mmap.PAGESIZE, start + size])
+    if libc := _glibc():
+        for start, end in spans:  # where the kernel has no huge pages, this fails and changes nothing
+            libc.madvise(ctypes.c_void_p(start), ctypes.c_size_t(end - start), mmap.MADV_HUGEPAGE)
 
 
 @cache

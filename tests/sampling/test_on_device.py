@@ -25,7 +25,7 @@ from graftwork.models.decoder import Decoder
 from graftwork.models.source import ModelSource
 from graftwork.sampling import graphs, model_runner
 from graftwork.sampling.request import Request
-from graftwork.sampling.token_sampler import sample_tokens
+from graftwork.sampling.token_sampler import sample_tokens, uniform_numbers
 from graftwork.sampling.transfers import Download
 
 PROMPTS = random_prompts((20, 3, 9), prefix=17)
@@ -64,8 +64,7 @@ def assert_same_samples(found, expected):
 
 
 def draw(logits, room, **sampling):
-    keys = torch.arange(len(logits))
-    launched = sample_tokens(TORCH_KERNELS, logits, SamplingSettings(**sampling), keys, keys % 3, 2, room)
+    launched = sample_tokens(TORCH_KERNELS, logits, SamplingSettings(**sampling), uniform_numbers(0, 0, len(logits)), 2, room)
     return launched.read(Download(launched.results).wait())
 
 

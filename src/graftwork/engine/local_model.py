@@ -9,6 +9,7 @@ from typing import Self, cast
 import torch
 from torch import nn
 
+from graftwork.allocator import prefer_huge_pages
 from graftwork.checkpoint.base_weights import QuantState
 from graftwork.distributed.mesh import Mesh
 from graftwork.distributed.sharding import ShardedStateDict, ShardedTensor
@@ -57,6 +58,9 @@ class LocalModel:
                 self._fsdp.shard(module)
             elif not self.streamer:
                 join_weights(module, runtime.dtype)
+        if runtime.device.type == "cpu" and not self._fsdp:
+            storages = (parameter.untyped_storage() for parameter in decoder.parameters())
+            prefer_huge_pages((storage.data_ptr(), storage.nbytes()) for storage in storages)
         shards = decoder.base_shards()
         plain = {name: ShardedTensor(weight, shards[name]) for name, weight in decoder.base_parameters().items()}
         self.weights = self._fsdp.local_parameters(shards) if self._fsdp else plain

@@ -50,7 +50,8 @@ class RotaryEmbedding(ShardedModule):
         if self.rope.short_context:
             lengths = positions + 1 if batch.sequence_lengths is None else batch.sequence_lengths[:, None, None]
             angles = angles.where(lengths <= self.rope.short_context, positions * self.long_frequencies)
-        return [(wave * self.rope.magnitude).to(dtype) for wave in (angles.cos(), angles.sin())]
+        magnitude = self.rope.magnitude
+        return [(wave if magnitude == 1 else wave * magnitude).to(dtype) for wave in (angles.cos(), angles.sin())]
 
 
 class RopeParameters(BaseModel):

@@ -34,27 +34,31 @@ from graftwork.models.spec import DecoderSpec
 class VocabParallelEmbedding(QuantizableModule):
     """TP splits the vocabulary. Each rank gives zeros for the other ranks' tokens, and an all-reduce sums them."""
 
-    def __init__(self, spec: DecoderSpec, mesh: Mesh) -> None:
+    def __init__(self, spec: DecoderSpec, mesh: Mesh, is_short: bool = False) -> None:
+        """With `is_short`, the model has tokens past the end of this table, which get zeros too."""
         region = Region.full([spec.vocab_size, spec.hidden_size]).split(0, mesh.tp.rank, mesh.tp.size)
         pp_group = mesh.tied_embedding if spec.tie_word_embeddings else SINGLE_RANK
         super().__init__(ShardSpec(region, dp_group=mesh.dp, pp_group=pp_group))
         self.tp, self.scale = mesh.tp, spec.embedding_scale
         self.local_ids = mesh.tp.shard_range(spec.vocab_size)
+        self.has_every_token = mesh.tp.size == 1 and not is_short
         self.embed_norm = RMSNorm(spec.hidden_size, spec.norm_eps, mesh) if spec.normalizes_embedding else nn.Identity()
         pad_id = None if spec.pad_token_id is None else spec.pad_token_id % spec.vocab_size
         self.padding_row = self.local_ids.index(pad_id) if pad_id is not None and pad_id in self.local_ids else None
         self.read_rows: Callable[[Tensor], Tensor] | None = None  # looks up rows, if the table is offloaded
 
     def forward(self, tokens: Tensor, dtype: torch.dtype) -> Tensor:
-        offsets = tokens - self.local_ids.start
-        rows = offsets.clamp(0, len(self.local_ids) - 1)
+        offsets = rows = tokens
+        if not self.has_every_token:
+            offsets = tokens - self.local_ids.start
+            rows = offsets.clamp(0, len(self.local_ids) - 1)
         if self.read_rows:
             local = self.read_rows(rows)
         else:  # in the stored dtype, so that only the selected rows are cast
             local = F.embedding(rows, self.dense_weight(self.weight.dtype), self.padding_row)
-        local = local * (rows == offsets)[:, None]
+        local = local if self.has_every_token else local * (rows == offsets)[:, None]
         embedded = self.tp.reduce_from_tp(local.to(torch.promote_types(local.dtype, dtype)))
-        return self.embed_norm((embedded * self.scale).to(dtype))
+        return self.embed_norm((embedded if self.scale == 1 else embedded * self.scale).to(dtype))
 
 
 class Backbone(nn.Module):
@@ -67,7 +71,8 @@ class Backbone(nn.Module):
         if mesh.is_first_stage and (inputs := spec.layer_inputs):
             width = inputs.num_layers * inputs.width
             table = replace(spec, vocab_size=inputs.vocab_size, hidden_size=width, embedding_scale=inputs.width**0.5)
-            self.embed_tokens_per_layer = VocabParallelEmbedding(replace(table, tie_word_embeddings=False), mesh)
+            table, is_short = replace(table, tie_word_embeddings=False), inputs.vocab_size < spec.vocab_size
+            self.embed_tokens_per_layer = VocabParallelEmbedding(table, mesh, is_short)
             self.per_layer_model_projection = Linear(spec.hidden_size, width, mesh)
             self.per_layer_projection_norm = RMSNorm(inputs.width, spec.norm_eps, mesh)
         # Layers are keyed by their global index, so that a pipeline stage keeps its parameters' names.

@@ -16,7 +16,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 import torch.nn.functional as F
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike
 from torch import Tensor
 
 from graftwork.batch.forward_batch import DecodeBlock, ForwardBatch, KVCacheMetadata, LoraContext
@@ -55,6 +55,7 @@ class GraphInputs(NamedTuple):
     adapters: tuple[str | None, ...]
     tokens: Tensor  # [B]
     table: Tensor
+    counting: Tensor  # 0, 1, 2 and so on, for as many as there are rows or columns
 
 
 class DecodeGraphs:
@@ -84,10 +85,13 @@ class DecodeGraphs:
             self.graphs, self._sizes = OrderedDict(), sizes
         size, device = _round_up(len(decoding), 1 if self._on_cpu else _MIN_GPU_BATCH_SIZE), self._model.runtime.device
         self._padding.real_rows, self._padding.padded_rows = len(decoding), size
-        table = staged(_make_table(decoding, adapters, size), device, np.int32)
+        dtype = np.int64 if self._on_cpu else np.int32  # the kernels take int64, and a GPU's copy should be small
+        table = staged(_make_table(decoding, adapters, size, dtype), device, dtype)
         key = tuple(adapters), size, len(table)
         inputs, replay = self.graphs.get(key) or (None, None)
-        inputs = inputs or GraphInputs(key[0], drawn.new_empty(size), torch.empty_like(table, device=device))
+        if inputs is None:
+            counting = torch.arange(max(size, len(table) // size), device=device)
+            inputs = GraphInputs(key[0], drawn.new_empty(size), torch.empty_like(table, device=device), counting)
         inputs.table.copy_(table, non_blocking=True)
         torch.index_select(drawn, 0, inputs.table.view(-1, size)[_DRAW_ROW], out=inputs.tokens)
         replay = replay or self._capture(inputs)
@@ -102,7 +106,7 @@ class DecodeGraphs:
     def _run(self, inputs: GraphInputs) -> list[Tensor]:
         size, table = len(inputs.tokens), inputs.table.long()
         fields, paths = table.view(-1, size), table[len(_FIELDS) * size :].view(size, -1)
-        samples, steps = (torch.arange(length, device=table.device) for length in paths.shape)
+        samples, steps = (inputs.counting[:length] for length in paths.shape)
         # No prompt is shared here: the block has one empty prompt, and all slots count as the completion's.
         distances = F.pad(fields[_POSITION, :, None] - steps, (1, 0), value=-1)
         block = DecodeBlock(paths[:1, :1], paths, distances, samples, samples)
@@ -148,9 +152,9 @@ class DecodeGraphs:
         return run
 
 
-def _make_table(decoding: list[Sequence], adapters: list[str | None], size: int) -> NDArray[np.int32]:
+def _make_table(decoding: list[Sequence], adapters: list[str | None], size: int, dtype: DTypeLike) -> np.ndarray:
     length = _round_up(1 + max(sequence.position for sequence in decoding), _MIN_LENGTH)
-    table = np.zeros(size * (len(_FIELDS) + length), np.int32)
+    table = np.zeros(size * (len(_FIELDS) + length), dtype)
     fields, paths = table[: len(_FIELDS) * size].reshape(-1, size).T, table[len(_FIELDS) * size :].reshape(size, -1)
     for row, sequence in enumerate(decoding):
         group, position, state = sequence.group, sequence.position, sequence.state_row

@@ -172,12 +172,13 @@ class ModelRunner:
         logits = self._model.compute_logits(hidden, temperatures, lora)
         batches = [list(alike) for _, alike in groupby(sequences, lambda sequence: sequence.group.batching_key)]
         kernels, draws = self._model.kernels, []
-        for alike, rows in zip(batches, logits.split([len(alike) for alike in batches]), strict=True):
-            keys, counters = torch.tensor([(sequence.rng_key, sequence.num_drawn) for sequence in alike]).T
+        parts = logits.split([len(alike) for alike in batches]) if len(batches) > 1 else [logits]
+        for alike, rows in zip(batches, parts, strict=True):
+            uniform = [sequence.next_uniform() for sequence in alike]
             request, room = alike[0].group.request, 0
             if any(sequence.group.request.record_kept_tokens for sequence in alike):
                 room = max(self._kept_room * len(alike) // len(sequences), _MIN_KEPT_ROOM // 8)
-            draws.append(sample_tokens(kernels, rows, request.sampling, keys, counters, request.top_logprobs, room))
+            draws.append(sample_tokens(kernels, rows, request.sampling, uniform, request.top_logprobs, room))
         tokens = [draw.scored.tokens for draw in draws]
         self._drawn = (tokens[0] if len(tokens) == 1 else torch.cat(tokens))[:, 0]
         for row, sequence in enumerate(sequences):

@@ -13,7 +13,9 @@ from graftwork.batch.forward_batch import RecurrentState
 from graftwork.sampling.detokenizer import Detokenizer
 from graftwork.sampling.kv_cache import Slots, no_slots, pages_for
 from graftwork.sampling.request import FinishReason, Request, Sample
-from graftwork.sampling.token_sampler import SampledToken
+from graftwork.sampling.token_sampler import SampledToken, uniform_numbers
+
+_UNIFORMS_AT_ONCE = 256
 
 
 @dataclass(eq=False)
@@ -69,6 +71,7 @@ class Sequence:
     recurrent_state: RecurrentState = field(default_factory=dict)  # after the tokens in those slots
     state_row: int = 0  # where a pool holds that state instead; 0 if none does
     sample: Sample | None = None  # once it has finished
+    uniforms: list[float] = field(default_factory=list)  # for the draws of a block of tokens
 
     @property
     def position(self) -> int:
@@ -88,6 +91,13 @@ class Sequence:
         """False if a token that the host has not read yet is already known to be the last."""
         is_ending = self.group.is_aborted and self.num_drawn > len(self.tokens)
         return self.num_drawn < self.group.request.sampling.max_new_tokens and not is_ending
+
+    def next_uniform(self) -> float:
+        """The random number of the next draw. They are made in blocks, since one costs as much as hundreds."""
+        index = self.num_drawn % _UNIFORMS_AT_ONCE
+        if not index:
+            self.uniforms = uniform_numbers(self.rng_key, self.num_drawn, _UNIFORMS_AT_ONCE)
+        return self.uniforms[index]
 
     def count_draw(self, row: int) -> None:
         if not self.num_drawn:

@@ -68,25 +68,29 @@ class Draw(NamedTuple):
         return [ids[start:end] for start, end in pairwise(bounds)]
 
 
+def uniform_numbers(key: int, first: int, count: int) -> list[float]:
+    """The random numbers in [0, 1) with which a sample draws its tokens from the index `first` on."""
+    bits = random_bits(torch.tensor(key), torch.arange(first + 1, first + count + 1))
+    return ((bits.numpy() & (UNIFORM_STEPS - 1)) / UNIFORM_STEPS).tolist()
+
+
 def sample_tokens(
     kernels: Kernels,
     logits: Tensor,
     sampling: SamplingSettings,
-    keys: Tensor,
-    counters: Tensor,
+    uniform: Sequence[float],
     num_top: int = 0,
     kept_room: int = 0,
 ) -> Draw:
     """`logits` [B, V] are already divided by the temperature. A row's token does not depend on the other rows.
 
-    `keys` and `counters` [B] are on the host. With `kept_room`, the tokens that the filters leave are reported too,
+    `uniform` has a random number for each row. With `kept_room`, the tokens that the filters leave are reported too,
     and a GPU's copy has room for so many of them in all.
     """
     if not sampling.temperature:
         return Draw(kernels.draw_tokens(logits, TokenFilter(), None, num_top))
-    steps = random_bits(keys, counters + 1).numpy() & (UNIFORM_STEPS - 1)
-    uniform = upload(steps[:, None] / UNIFORM_STEPS, logits.device, np.float64)
-    scored = kernels.draw_tokens(logits, TokenFilter(sampling.top_k, sampling.top_p), uniform, num_top)
+    column = upload(np.array(uniform)[:, None], logits.device, np.float64)
+    scored = kernels.draw_tokens(logits, TokenFilter(sampling.top_k, sampling.top_p), column, num_top)
     if scored.thresholds is None or not kept_room:
         return Draw(scored)
     lowest = torch.finfo(logits.dtype).min  # a token whose logit is -inf is never kept

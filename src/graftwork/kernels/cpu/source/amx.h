@@ -4,9 +4,9 @@
 
 #include "packing.h"
 
-#if defined(__AMX_BF16__)
-
 constexpr Size AMX_ROWS = 16;
+
+#if defined(__AMX_BF16__)
 
 // The tile registers are configured while one of these exists.
 class AmxScope {
@@ -59,5 +59,10 @@ inline void multiply_on_amx(float* sums, bool accumulates, const float* left, co
   _tile_stored(3, out + 48, STRIDE);
   if (out == whole) memcpy(sums, whole, rows * STRIDE);
 }
+
+#else
+
+struct AmxScope {};
+void multiply_on_amx(float*, bool, const float*, const float*, Size, Size);
 
 #endif

@@ -166,9 +166,10 @@ class AttentionWorker {
     const char* rows[LANES];
     for (Size lane = 0; lane < LANES; lane++) rows[lane] = from.at(slots_[std::min(step + lane, fresh.last - 1)], head_).data;
     const Size item_bytes = from.values.item_bytes;
-    if (packed.panels)
-      write_transposed<FLOAT32>(packed.panels + step / PANEL * PANEL * packed.padded + step % PANEL,
-                                [&](Size lane) { return rows[lane]; }, item_bytes, packed.width, [] {});
+    if (packed.panels) {
+      PackedWriter writer{packed.panels + step / PANEL * PANEL * packed.padded + step % PANEL};
+      read_transposed<FLOAT32>(writer, [&](int lane, Size offset) { return rows[lane] + offset; }, item_bytes, packed.width, [] {});
+    }
     for (Size at = std::max(step, fresh.first); packed.rows && at < std::min(step + LANES, fresh.last); at++)
       write_padded(packed.rows + at * packed.padded, {(char*)rows[at - step], item_bytes}, packed.width);
   }

@@ -23,6 +23,34 @@ __attribute__((noinline)) void multiply_on_vectors(float* sums, Accumulation acc
   });
 }
 
+// A sink for the readers of packing.h, which multiplies each word by every row at once.
+template <Arithmetic A, int Rows>
+struct RowProducts {
+  Vector sums[Rows];
+  const float* left;  // [slices, rows of the block, PIECE_WORDS]
+  Size slice_stride, word = 0;
+
+  INLINE void put(int ahead, Vector columns) {
+    UNROLLED for (int row = 0; row < Rows; row++) sums[row] =
+        add_product<A == PAIRED_BFLOAT16>(sums[row], splat(left[row * PIECE_WORDS + ahead]), columns);
+  }
+
+  INLINE void advance(int words) {
+    left += words, word += words;
+    if (word == PIECE_WORDS) left += slice_stride - PIECE_WORDS, word = 0;
+  }
+};
+
+// Continues the sums of up to `Rows` rows over a whole term.
+template <Arithmetic A, int Rows>
+__attribute__((noinline)) void stream(float* sums, Size rows, const float* left, Size slice_stride, const Piece& piece,
+                                      Prefetcher& prefetcher, Size lines) {
+  RowProducts<A, Rows> products{{}, left, slice_stride};
+  UNROLLED for (int row = 0; row < Rows; row++) if (row < rows) products.sums[row] = load(sums + row * PIECE_COLUMNS);
+  read_columns<A>(products, piece, prefetcher, lines);
+  UNROLLED for (int row = 0; row < Rows; row++) if (row < rows) store(sums + row * PIECE_COLUMNS, products.sums[row]);
+}
+
 template <Arithmetic A>
 class BlockRunner {
  public:
@@ -31,6 +59,40 @@ class BlockRunner {
       : plan_(plan), block_(block), matmul_(*block.matmul), left_(left), sums_(sums), padding_(padding), goal_(goal) {}
 
   void run() {
+    block_.streams ? run_streamed() : run_packed();
+    const RowGroups& groups = matmul_.groups;
+    if (block_.is_last && !block_.rows.first && !groups.ends && matmul_.end()[-1].filter.passes(0))
+      for (Size row = padding_.distinct(groups.rows); row < groups.rows; row++) write(row, sums_);
+  }
+
+ private:
+  static constexpr bool USES_AMX = uses_amx(A);
+  static constexpr Size ROWS = USES_AMX ? AMX_ROWS : TILE_ROWS;
+
+  void run_streamed() {
+    const Range rows = block_.rows;
+    const Size slice_stride = rows.size() * PIECE_WORDS;
+    for (Size row = rows.first; row < rows.last; row++) store(sums_of(row), Vector{});
+    for (Size index = 0; index < block_.slices.size();) {
+      const DepthSlice* const slices = &plan_.slices[block_.slices.first + index];
+      const MatmulTerm& term = *slices->term;
+      const Size count = ceil_div(packed_words(A, term.depth), PIECE_WORDS);
+      const Piece piece{term.right, block_.group, block_.columns.first, block_.columns.size(), 0, term.depth};
+      const bool is_last = index + count == block_.slices.size();
+      term.filter.for_each_run(rows.first, rows.last, [&](Size first, Size last) {
+        float* const left = left_ + index * slice_stride + (first - rows.first) * PIECE_WORDS;
+        for (Size slice = 0; block_.packs_left && slice < count; slice++)
+          pack_tile(left + slice * slice_stride, slices[slice], {first, last}, last);
+        const Size height = last - first, lines = is_last ? goal_ - plan_.prefetcher.taken() : term.depth * term.right.bits * LANES / 512;
+        const auto multiply = height == 1 ? stream<A, 1> : height == 2 ? stream<A, 2> : height <= 4 ? stream<A, 4> : stream<A, MAX_STREAMED_ROWS>;
+        multiply(sums_of(first), height, left, slice_stride, piece, plan_.prefetcher, lines);
+        for (Size row = first; is_last && row < last; row++) write(row, sums_of(row));
+      });
+      index += count;
+    }
+  }
+
+  void run_packed() {
     Size depth_left = 0;
     for (Size index = block_.slices.first; index < block_.slices.last; index++) depth_left += plan_.slices[index].depth;
     const bool starts_filtered = block_.is_first && plan_.slices[block_.slices.first].term->filter.adapters;
@@ -45,15 +107,6 @@ class BlockRunner {
       depth_left -= slice.depth;
     }
   }
-
- private:
-#if defined(__AMX_BF16__)
-  static constexpr bool USES_AMX = A == PAIRED_BFLOAT16;
-  static constexpr Size ROWS = USES_AMX ? AMX_ROWS : TILE_ROWS;
-#else
-  static constexpr bool USES_AMX = false;
-  static constexpr Size ROWS = TILE_ROWS;
-#endif
 
   // Packing and the tiles share the `lines` to prefetch, roughly as they share the time.
   void run_slice(const DepthSlice& slice, float* left, Accumulation accumulation, bool finishes, Size lines) {
@@ -82,17 +135,13 @@ class BlockRunner {
             prefetch((matmul_.out[at] + columns.first).data, columns.size() * matmul_.out.values.item_bytes);
         const Lines ahead = prefetcher.take(USES_AMX ? 0 : std::min(lines_per_tile, words));
         prefetcher.issue(lines_per_tile - ahead.count);
-        if constexpr (!USES_AMX)
-          multiply_on_vectors<A == PAIRED_BFLOAT16>(sums, accumulation, tile_left, right, height, columns.size(), words, ahead);
-#if defined(__AMX_BF16__)
-        else
+        if constexpr (USES_AMX)
           multiply_on_amx(sums, accumulation != OVERWRITE, tile_left, right, height, words);
-#endif
+        else
+          multiply_on_vectors<A == PAIRED_BFLOAT16>(sums, accumulation, tile_left, right, height, columns.size(), words, ahead);
         for (Size at = row; finishes && at < row + height; at++) write(at, sums_of(at));
       }
     });
-    if (finishes && !rows.first && !matmul_.groups.ends && term.filter.passes(0))
-      for (Size row = padding_.distinct(matmul_.groups.rows); row < matmul_.groups.rows; row++) write(row, sums_);
   }
 
   float* sums_of(Size row) const { return sums_ + (row - block_.rows.first) * PIECE_COLUMNS; }
@@ -123,8 +172,9 @@ class BlockRunner {
 
 }  // namespace
 
+extern "C" void set_knob(int i, int v) { KNOBS[i] = v; }
 KERNEL matmuls(const MatmulList& list, Team& team) {
-  constexpr Size MIN_LINES_AHEAD = 1024, SPARE_ROWS = 16;  // an AMX tile reads that many rows, however few it needs
+  constexpr Size MIN_LINES_AHEAD = 256, SPARE_ROWS = 16;  // an AMX tile reads that many rows, however few it needs
   constexpr Arithmetic BFLOAT16 = HAS_BFLOAT16_PRODUCTS ? PAIRED_BFLOAT16 : WIDENED_BFLOAT16;
   static thread_local MatmulPlan reused_plan;
   static thread_local Scratch memory;
@@ -132,14 +182,12 @@ KERNEL matmuls(const MatmulList& list, Team& team) {
   plan.make((const Matmul*)(&list + 1), list.count, team);
   float* const sums = memory.floats(plan.sums_floats + plan.left_floats + SPARE_ROWS * PIECE_WORDS);
   float* const left = sums + plan.sums_floats;
-#if defined(__AMX_BF16__)
-  const AmxScope amx;
-#endif
+  [[maybe_unused]] const AmxScope amx;
   for (const MatmulBlock& block : plan.blocks) {
-    plan.prefetcher.issue(block.lines_end - plan.prefetcher.taken());
+    plan.prefetcher.read_up_to(block.lines_end);
     for (Size count = block.barriers; count--;) team.barrier();
     const MatmulBlock& next = &block == &plan.blocks.back() ? block : (&block)[1];
-    const Size goal = std::max(next.lines_end, std::min(block.lines_end + MIN_LINES_AHEAD, plan.prefetcher.queued()));
+    const Size goal = std::max(next.lines_end, std::min(block.lines_end + (KNOBS[5] ? KNOBS[5] : MIN_LINES_AHEAD), plan.prefetcher.queued()));
     if (block.matmul->arithmetic() == FLOAT32)
       BlockRunner<FLOAT32>(plan, block, left, sums + block.sums_offset, team.padding, goal).run();
     else

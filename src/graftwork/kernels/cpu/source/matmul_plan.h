@@ -4,6 +4,8 @@
 #include "packing.h"
 #include "team.h"
 
+constexpr Size MAX_STREAMED_ROWS = REGISTERS == 32 ? 8 : 4;
+
 struct MatmulTerm {
   Rows left;
   Size depth;
@@ -42,6 +44,7 @@ struct MatmulBlock {
   Size group;
   Range rows, columns, slices;
   Size sums_offset;  // where its sums wait between slices
+  bool streams;      // it has LANES columns, and its weights are multiplied as they are read, without being packed
   bool packs_left;   // or else the block before it has packed the same rows and slices
   bool is_first, is_last;  // along the depth
   Size barriers;     // to pass before it
@@ -69,7 +72,7 @@ class MatmulPlan {
   }
 
  private:
-  static constexpr Size COLUMN_UNIT = 2 * LANES, FEW_ROWS = 4;
+  static constexpr Size COLUMN_UNIT = 2 * LANES, FEW_ROWS = 12;
   static constexpr Size LEFT_FLOATS = 1 << 18;  // the packed rows should stay in the L2 cache
   static constexpr Size MIN_ROWS = 192, MAX_ROWS = 384, NARROW_ROWS = 48, PANEL_COLUMNS = 2048;
 
@@ -99,25 +102,31 @@ class MatmulPlan {
     // If the rows are too deep to be packed at once, the sums of a panel of columns wait for the next part.
     const Size parts = ceil_div(all.size(), LEFT_FLOATS / (rows.size() * PIECE_WORDS));
     const Size step = ceil_div(all.size(), parts), panel_columns = parts > 1 ? PANEL_COLUMNS : columns.size();
+    const bool streams = can_stream(matmul, rows) && parts == 1;
+    const Size width = streams ? LANES : PIECE_COLUMNS;
     left_floats = std::max(left_floats, step * rows.size() * PIECE_WORDS);
     for (Size panel = columns.first; panel < columns.last; panel += panel_columns)
       for (Size first = all.first; first < all.last; first += step)
-        for (Size column = panel; column < std::min(panel + panel_columns, columns.last); column += PIECE_COLUMNS) {
-          const Range own{column, std::min(column + PIECE_COLUMNS, columns.last)};
+        for (Size column = panel; column < std::min(panel + panel_columns, columns.last); column += width) {
+          const Range own{column, std::min(column + width, columns.last)};
           const Range part{first, std::min(first + step, all.last)};
           const Size offset = parts > 1 ? (column - panel) * rows.size() : 0;
           sums_floats = std::max(sums_floats, offset + PIECE_COLUMNS * rows.size());
           queue_weights(matmul, group, own, part);
-          blocks.push_back({&matmul, group, rows, own, part, offset, column == panel, first == all.first,
+          blocks.push_back({&matmul, group, rows, own, part, offset, streams, column == panel, first == all.first,
                             part.last == all.last, std::exchange(final_barriers, 0), prefetcher.queued()});
         }
+  }
+
+  static bool can_stream(const Matmul& matmul, Range rows) {
+    return matmul.is_transposed && rows.size() <= MAX_STREAMED_ROWS && !uses_amx(matmul.arithmetic()) && !KNOBS[4];
   }
 
   // With few rows, short slices alternate reading and arithmetic more finely. With many, long ones have less overhead.
   Range add_slices(const Matmul& matmul, Range rows) {
     const Size start = slices.size(), longest = (matmul.arithmetic() == PAIRED_BFLOAT16 ? 2 : 1) * PIECE_WORDS;
     for (const MatmulTerm& term : matmul) {
-      const bool is_short = matmul.is_transposed && rows.size() <= FEW_ROWS;
+      const bool is_short = matmul.is_transposed && rows.size() <= FEW_ROWS && !can_stream(matmul, rows);
       const Size step = !is_short ? longest : term.right.bits == 4 ? 8 * LANES : 64;
       if (term.filter.passes_any(rows.first, rows.last))
         for (Size first = 0; first < term.depth; first += step)

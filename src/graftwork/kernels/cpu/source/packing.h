@@ -14,13 +14,14 @@ enum Arithmetic {
 };
 
 #if defined(__AMX_BF16__)
-constexpr Size DEPTH_UNIT = 32;  // an AMX tile is this deep, so pieces are padded to it with zeros
+constexpr bool uses_amx(Arithmetic arithmetic) { return arithmetic == PAIRED_BFLOAT16; }
 #else
-constexpr Size DEPTH_UNIT = 2;
+constexpr bool uses_amx(Arithmetic) { return false; }
 #endif
 
+// An AMX tile is 16 words deep, so its pieces are padded with zeros.
 constexpr Size packed_words(Arithmetic arithmetic, Size depth) {
-  return arithmetic == PAIRED_BFLOAT16 ? round_up(depth, DEPTH_UNIT) / 2 : depth;
+  return uses_amx(arithmetic) ? round_up(depth, 32) / 2 : arithmetic == PAIRED_BFLOAT16 ? ceil_div(depth, 2) : depth;
 }
 
 // Loads the first `bytes` of a vector. The rest is zero.
@@ -36,10 +37,13 @@ INLINE Vector load_bytes(const char* from, Size bytes) {
 #endif
 }
 
-// Packs `depth` values of one row of the left operand.
+// Packs `depth` values of one row of the left operand, padded with zeros to a multiple of 2 * LANES.
 template <Arithmetic A>
 INLINE void pack_left(float* to, Values from, Size depth) {
-  if constexpr (A != PAIRED_BFLOAT16) return write_padded(to, from, depth);
+  if constexpr (A != PAIRED_BFLOAT16) {
+    store(to + round_up(depth, 2 * LANES) - LANES, Vector{});
+    return write_padded(to, from, depth);
+  }
   for (Size word = 0; 2 * word < depth; word += LANES)
     store(to + word, load_bytes(from.data + 4 * word, 2 * depth - 4 * word));
 }
@@ -50,102 +54,139 @@ struct Piece {
   Size group, column, columns, first, depth;
 };
 
-// Writes the values of LANES columns at the depths k and k + 1, where k is even.
-template <Arithmetic A>
-INLINE void put_values(float* to, Size k, Vector even, Vector odd) {
-  if constexpr (A == PAIRED_BFLOAT16) {
-    store(to + k / 2 * PIECE_COLUMNS, round_to_pairs(even, odd));
-  } else {
-    store(to + k * PIECE_COLUMNS, A == FLOAT32 ? even : round_to_bfloat16(even));
-    store(to + (k + 1) * PIECE_COLUMNS, A == FLOAT32 ? odd : round_to_bfloat16(odd));
-  }
+// Takes the words of LANES columns, in the order of their depth, and writes them as [words, PIECE_COLUMNS].
+// The readers below give their words to this, or to any other class with the same two methods.
+struct PackedWriter {
+  float* to;
+
+  INLINE void put(int word, Vector columns) const { store(to + word * PIECE_COLUMNS, columns); }
+  INLINE void advance(int words) { to += words * PIECE_COLUMNS; }
+};
+
+// Gives a sink the values at the depths k and k + 1, counted from where it last advanced.
+template <Arithmetic A, class Sink>
+INLINE void put_values(Sink& sink, int k, Vector even, Vector odd) {
+  if constexpr (A == PAIRED_BFLOAT16) return sink.put(k / 2, round_to_pairs(even, odd));
+  sink.put(k, A == FLOAT32 ? even : round_to_bfloat16(even));
+  sink.put(k + 1, A == FLOAT32 ? odd : round_to_bfloat16(odd));
 }
 
 // The same for two bf16 values in each word.
-template <Arithmetic A>
-INLINE void put_pairs(float* to, Size k, Vector pairs) {
-  if constexpr (A == PAIRED_BFLOAT16) return store(to + k / 2 * PIECE_COLUMNS, pairs);
-  put_values<FLOAT32>(to, k, (Vector)((Words)pairs << 16), (Vector)((Words)pairs & 0xffff0000));
+template <Arithmetic A, class Sink>
+INLINE void put_pairs(Sink& sink, int k, Vector pairs) {
+  if constexpr (A == PAIRED_BFLOAT16) return sink.put(k / 2, pairs);
+  put_values<FLOAT32>(sink, k, (Vector)((Words)pairs << 16), (Vector)((Words)pairs & 0xffff0000));
 }
 
-// Reads `bytes` of LANES rows, and gives `put` each square block of words, transposed, with its offset in the rows.
+template <Arithmetic A, class Sink>
+INLINE void advance(Sink& sink, int depth) {
+  sink.advance(A == PAIRED_BFLOAT16 ? depth / 2 : depth);
+}
+
+// Reads `bytes` of LANES rows, and gives `put` each square block of words, transposed.
 template <class Row, class Put>
 INLINE void transpose_words(Row row, Size bytes, Put put) {
   for (Size at = 0; at < bytes; at += sizeof(Vector)) {
     Vector block[LANES];
     if (bytes - at >= Size(sizeof(Vector)))
-      UNROLLED for (int index = 0; index < LANES; index++) block[index] = load((const float*)(row(index) + at));
+      UNROLLED for (int index = 0; index < LANES; index++) block[index] = load((const float*)row(index, at));
     else
-      UNROLLED for (int index = 0; index < LANES; index++) block[index] = load_bytes(row(index) + at, bytes - at);
+      UNROLLED for (int index = 0; index < LANES; index++) block[index] = load_bytes(row(index, at), bytes - at);
     transpose(block);
-    put(at, block);
+    put(block);
   }
 }
 
-// Writes `depth` values of each of LANES rows as columns. `between` is called after each block.
-template <Arithmetic A, class Row, class Between>
-INLINE void write_transposed(float* to, Row row, Size item_bytes, Size depth, Between between) {
+// Reads `depth` values of each of LANES rows as columns, padded with zeros to a whole block. Calls `between` after each.
+template <Arithmetic A, class Sink, class Row, class Between>
+INLINE void read_transposed(Sink& sink, Row row, Size item_bytes, Size depth, Between between) {
   if (item_bytes == 2)
-    transpose_words(row, 2 * depth, [&](Size at, const Vector(&block)[LANES]) __attribute__((always_inline)) {
-      UNROLLED for (int word = 0; word < LANES; word++) put_pairs<A>(to, at / 2 + 2 * word, block[word]);
-      between();
+    transpose_words(row, 2 * depth, [&](const Vector(&block)[LANES]) __attribute__((always_inline)) {
+      UNROLLED for (int word = 0; word < LANES; word++) put_pairs<A>(sink, 2 * word, block[word]);
+      advance<A>(sink, 2 * LANES), between();
     });
   else
-    transpose_words(row, 4 * depth, [&](Size at, const Vector(&block)[LANES]) __attribute__((always_inline)) {
-      UNROLLED for (int k = 0; k < LANES; k += 2) put_values<A>(to, at / 4 + k, block[k], block[k + 1]);
-      between();
+    transpose_words(row, 4 * depth, [&](const Vector(&block)[LANES]) __attribute__((always_inline)) {
+      UNROLLED for (int k = 0; k < LANES; k += 2) put_values<A>(sink, k, block[k], block[k + 1]);
+      advance<A>(sink, LANES), between();
     });
 }
 
+// Rows that are `stride` bytes apart, which are asked for in their order.
+struct StridedRows {
+  const char* first;
+  Size stride;
+  const char* latest = nullptr;
+
+  INLINE const char* operator()(int index, Size offset) {
+    latest = index ? latest + stride : first + offset;
+    asm("" : "+r"(latest));  // or else GCC computes every row's address ahead, and runs out of registers
+    return latest;
+  }
+};
+
 // For 4-bit weights. The codes are transposed eight to a word, so that each lane then has one column and its scale.
-template <Arithmetic A, class Row, class Between>
-INLINE void write_transposed_codes(float* to, Row row, const Piece& piece, Size at, Between between) {
-  const MatrixStack& right = piece.right;
+template <Arithmetic A, class Sink, class Between>
+INLINE void read_transposed_codes(Sink& sink, StridedRows rows, const Piece& piece, Between between) {
+  const MatrixStack right = piece.right;
   const LevelTable table(right.levels);
-  const char* const scales = right.scales_of(piece.group, piece.column + at);
-  const Size last_lane = std::min<Size>(LANES, piece.columns - at) - 1;
-  Size index = right.scale_index(piece.first);
-  Size next_group = index * right.columns_per_scale - right.first_column - piece.first;  // the depth at which it starts
+  const Size index = right.scale_index(piece.first), depth = piece.depth;
+  const char* scales = right.scales_of(piece.group, piece.column) + index * right.scale_bytes;
+  Size k = 0, next_scale = index * right.columns_per_scale - right.first_column - piece.first;  // at this depth
   Vector scale{}, zero{};
-  transpose_words(row, ceil_div(piece.depth, 2), [&](Size offset, const Vector(&block)[LANES]) {
-    for (Size k = 2 * offset, word = 0; word < LANES && k < piece.depth; k += 8, word++) {
-      if (k >= next_group) {
-        Words stored;
-        UNROLLED for (int lane = 0; lane < LANES; lane++) stored[lane] =
-            right.stored_scale(scales + std::min<Size>(lane, last_lane) * right.scale_row_stride, index);
+  transpose_words(rows, ceil_div(depth, 2), [&](const Vector(&block)[LANES]) __attribute__((always_inline)) {
+    for (int word = 0; word < LANES && k < depth; word++, k += 8) {
+      if (k >= next_scale) {
+        const Words stored = right.gather_scales(scales);
         scale = right.decode_scales(stored), zero = right.decode_zero_points(stored);
-        index++, next_group += right.columns_per_scale;
+        scales += right.scale_bytes, next_scale += right.columns_per_scale;
       }
       const auto value = [&](int code) { return (table[(Words)block[word] >> 4 * code] - zero) * scale; };
-      UNROLLED for (int code = 0; code < 8; code += 2) put_values<A>(to, k + code, value(code), value(code + 1));
+      UNROLLED for (int code = 0; code < 8; code += 2) put_values<A>(sink, code, value(code), value(code + 1));
+      advance<A>(sink, 8);
     }
     between();
   });
 }
 
-// Packs a piece of a right operand [columns, depth] as [words, PIECE_COLUMNS], and meanwhile prefetches `lines`.
-template <Arithmetic A>
-void pack_transposed(float* packed, const Piece& piece, Prefetcher& prefetcher, Size lines) {
-  const MatrixStack& right = piece.right;
-  const Size blocks = ceil_div(piece.columns, LANES) * ceil_div(piece.depth * right.bits, 8 * sizeof(Vector));
-  const auto between = [&, share = ceil_div(lines, blocks)]() __attribute__((always_inline)) { prefetcher.issue(share); };
-  const bool has_whole_words =
-      right.bits == 4 && (right.first_column + piece.first) % 8 == 0 && right.columns_per_scale % 8 == 0;
-  for (Size at = 0; at < piece.columns; at += LANES) {
-    const Size last = std::min<Size>(LANES, piece.columns - at) - 1;
-    const char* first_row = right.address(piece.group, piece.column + at, piece.first);
-    Size stride = right.row_stride, item_bytes = right.bits / 8;
-    alignas(64) float dequantized[LANES][2 * PIECE_WORDS + LANES];
-    if (right.bits < 16 && !has_whole_words) {
-      for (Size index = 0; index <= last; index++)
-        right.read(piece.group, piece.column + at + index, piece.first, piece.depth, dequantized[index]);
-      first_row = (const char*)dequantized, stride = sizeof dequantized[0], item_bytes = 4;
-    }
-    const auto row = [=](Size index) { return first_row + std::min(index, last) * stride; };  // spare lanes repeat
-    if (has_whole_words)
-      write_transposed_codes<A>(packed + at, row, piece, at, between);
+constexpr Size COPIED_DEPTH = 128;
+
+inline void copy_columns(float (&to)[LANES][COPIED_DEPTH + LANES], const Piece& piece, Size first, Size depth) {
+  for (Size lane = 0; lane < LANES; lane++)
+    if (lane < piece.columns)
+      write_padded(to[lane], piece.right.read(piece.group, piece.column + lane, piece.first + first, depth, to[lane]), depth);
     else
-      write_transposed<A>(packed + at, row, item_bytes, piece.depth, between);
+      std::fill_n(to[lane], depth, 0.f);
+}
+
+// Reads the first LANES columns of a piece of a right operand [columns, depth], and meanwhile prefetches `lines`.
+template <Arithmetic A, class Sink>
+INLINE void read_columns(Sink& sink, const Piece& piece, Prefetcher& prefetcher, Size lines) {
+  const MatrixStack& right = piece.right;
+  const Size share = ceil_div(lines, ceil_div(piece.depth * right.bits, 8 * sizeof(Vector)));
+  const auto between = [&]() __attribute__((always_inline)) { prefetcher.issue(share); };
+  const StridedRows stored{right.address(piece.group, piece.column, piece.first), right.row_stride};
+  const bool is_full = piece.columns >= LANES, in_place = is_full && right.bits >= 16;
+  if (is_full && right.bits == 4 && (right.first_column + piece.first) % 8 == 0 && right.columns_per_scale % 8 == 0)
+    return read_transposed_codes<A>(sink, stored, piece, between);
+
+  // Any other format, and the last few columns, are first copied as fp32.
+  alignas(64) float copies[LANES][COPIED_DEPTH + LANES];
+  for (Size done = 0, depth; done < piece.depth; done += depth) {
+    depth = in_place ? piece.depth : std::min(COPIED_DEPTH, piece.depth - done);
+    if (!in_place) copy_columns(copies, piece, done, depth);
+    const StridedRows rows = in_place ? stored : StridedRows{(const char*)copies, sizeof copies[0]};
+    read_transposed<A>(sink, rows, in_place ? right.bits / 8 : 4, depth, between);
+  }
+}
+
+// Packs a piece of a right operand [columns, depth], and meanwhile prefetches `lines`.
+template <Arithmetic A>
+void pack_transposed(float* packed, Piece piece, Prefetcher& prefetcher, Size lines) {
+  const Size share = ceil_div(lines, ceil_div(piece.columns, LANES));
+  for (; piece.columns > 0; packed += LANES, piece.column += LANES, piece.columns -= LANES) {
+    PackedWriter writer{packed};
+    read_columns<A>(writer, piece, prefetcher, share);
   }
 }
 
@@ -158,7 +199,10 @@ void pack_rows(float* packed, const Piece& piece) {
   };
   for (Size k = 0; k < piece.depth; k += 2) {
     const Values even = row(k), odd = k + 1 < piece.depth ? row(k + 1) : Values{};
-    for (Size at = 0; at < piece.columns; at += LANES)
-      put_values<A>(packed + at, k, even.load(at, piece.columns), odd ? odd.load(at, piece.columns) : Vector{});
+    for (Size at = 0; at < piece.columns; at += LANES) {
+      PackedWriter writer{packed + at};
+      advance<A>(writer, k);
+      put_values<A>(writer, 0, even.load(at, piece.columns), odd ? odd.load(at, piece.columns) : Vector{});
+    }
   }
 }

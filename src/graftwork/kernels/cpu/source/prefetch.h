@@ -7,6 +7,7 @@
 #include "simd.h"
 
 constexpr Size LINE_BYTES = 64;
+inline Size KNOBS[8];
 
 INLINE void prefetch(const void* from, Size bytes) {
   for (Size offset = 0; offset < bytes; offset += LINE_BYTES) __builtin_prefetch((const char*)from + offset);
@@ -48,6 +49,12 @@ class Prefetcher {
     rest_ = {rest_.first + lines.count * LINE_BYTES, rest_.count - lines.count};
     taken_ += lines.count;
     return lines;
+  }
+
+  // Catches up with real loads, since a processor drops prefetches that come faster than it can serve them.
+  void read_up_to(Size end) {
+    for (Lines lines; (lines = take(end - taken_)).count;)
+      for (Size line = 0; line < lines.count; line++) (void)*(const volatile char*)(lines.first + line * LINE_BYTES);
   }
 
   INLINE void issue(Size count) {

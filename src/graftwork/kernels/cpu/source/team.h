@@ -40,7 +40,7 @@ class Team {
     expected_arrivals_ += size;
     counters_.arrivals.fetch_add(1, std::memory_order_acq_rel);
     for (Size spins = 0; counters_.arrivals.load(std::memory_order_acquire) < expected_arrivals_; spins++) {
-      if (spins > 500) sched_yield();  // the thread that is awaited may need this core
+      if (spins > 4000) sched_yield();  // the thread that is awaited may need this core
 #if defined(__x86_64__)
       _mm_pause();
 #endif
