@@ -57,7 +57,8 @@ class CpuSigmoid(torch.autograd.Function):
 
 
 def _job(form: GatedForm, gate: Tensor, up: Tensor, scales: RowScales | None, out: Tensor) -> tuple[Field, ...]:
-    assert gate.shape == up.shape == out.shape and gate.stride() == up.stride() and out.is_contiguous()
+    assert gate.shape == up.shape == out.shape and out.is_contiguous()
+    assert gate.stride() == up.stride() or (gate.is_contiguous() and up.is_contiguous())  # one row has any stride
     return *values(gate), *values(up), gate.stride(0), *form, *(scales or (None, None)), *values(out), *out.shape
 
 
