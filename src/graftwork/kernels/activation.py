@@ -92,7 +92,8 @@ class Situ(BoundedActivation):
 
     def evaluate(self, gate: Tensor, up: Tensor) -> tuple[Tensor, Callable[[Tensor], tuple[Tensor, Tensor]]]:
         tanh_gate, tanh_up = (gate.float() / self.gate_limit).tanh_(), (up.float() / self.up_limit).tanh_()
-        sigmoid, dtype = gate.float().sigmoid(), gate.dtype
+        # On a CPU, PyTorch's sigmoid rounds an element differently at the end of a tensor, and these steps do not.
+        sigmoid, dtype = gate.float().neg().exp_().add_(1).reciprocal_(), gate.dtype
 
         def backward(d_output: Tensor) -> tuple[Tensor, Tensor]:
             common = sigmoid * d_output

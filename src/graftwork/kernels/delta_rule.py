@@ -3,7 +3,8 @@
 Shapes: T tokens, B sequences, N heads, K key size, V value size, C tokens in a chunk. A state S is fp32 [N, K, V].
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import NamedTuple, Self
 
 import torch
@@ -14,7 +15,7 @@ from graftwork.kernels.autograd import maybe_checkpoint
 
 CHUNK_TOKENS = 64  # the tokens of a chunk are solved for together
 SPAN_TOKENS = 256  # the backward pass saves one state per span, and recomputes what lies between
-_MIN_LOG_DECAY = -30.0  # far below fp32's rounding error, yet above the denormal numbers that slow a CPU down
+MIN_LOG_DECAY = -30.0  # far below fp32's rounding error, yet above the denormal numbers that slow a CPU down
 
 
 class DeltaInputs(NamedTuple):
@@ -44,16 +45,29 @@ def chunked_delta_rule(
     inputs: DeltaInputs, lengths: Sequence[int], states: Sequence[Tensor]
 ) -> tuple[Tensor, list[Tensor]]:
     """Run packed sequences from their initial `states`. Return the output [T, N, V] and each one's final state."""
+    recomputed_span = partial(maybe_checkpoint, chunked_span)  # its intermediates are 10x its inputs
+    return run_in_spans(recomputed_span, inputs, lengths, states)
+
+
+def run_in_spans(
+    run_span: Callable[..., tuple[Tensor, Tensor]],
+    inputs: DeltaInputs,
+    lengths: Sequence[int],
+    states: Sequence[Tensor],
+) -> tuple[Tensor, list[Tensor]]:
+    """Like `chunked_delta_rule`, where `run_span(state, *inputs)` returns a span's output and the state after it."""
     outputs, final_states = [], []
     for sequence, state in zip(inputs.split(list(lengths)), states, strict=True):
         for span in sequence.split(SPAN_TOKENS):
-            output, state = maybe_checkpoint(_run_span, state, *span)  # its intermediates are 10x its inputs
+            output, state = run_span(state, *span)
             outputs.append(output)
         final_states.append(state)
     return torch.cat(outputs), final_states
 
 
-def _run_span(state: Tensor, q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor) -> tuple[Tensor, Tensor]:
+def chunked_span(
+    state: Tensor, q: Tensor, k: Tensor, v: Tensor, log_decay: Tensor, beta: Tensor
+) -> tuple[Tensor, Tensor]:
     """Within a chunk, the corrections that the tokens write to the state are the solution of one triangular system."""
     length, dtype = len(q), v.dtype
     size = min(CHUNK_TOKENS, 1 << (length - 1).bit_length())
@@ -101,4 +115,4 @@ def _decayed_scores(rows: Tensor, k: Tensor, log_decay: Tensor) -> tuple[Tensor,
 
 
 def _exp(log_decay: Tensor) -> Tensor:
-    return log_decay.clamp(min=_MIN_LOG_DECAY).exp()
+    return log_decay.clamp(min=MIN_LOG_DECAY).exp()

@@ -73,10 +73,10 @@ class RotaryFunction(torch.autograd.Function):
 
 def residual_mix(entries: Sequence[Tensor], query: Tensor, eps: float) -> Tensor:
     """Average J residual entries [T, H] in fp32, weighted by a softmax over `rms_norm(entry) @ query`."""
-    return _ResidualMixFunction.apply(query, eps, *entries)
+    return ResidualMixFunction.apply(query, eps, *entries)
 
 
-class _ResidualMixFunction(torch.autograd.Function):
+class ResidualMixFunction(torch.autograd.Function):
     """Never stacks the entries, so the backward pass saves no copy of them."""
 
     @staticmethod

@@ -10,7 +10,6 @@ from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from graftwork.batch.forward_batch import ForwardBatch, LoraContext
@@ -61,7 +60,7 @@ class DeltaMixer(RecurrentModule):
 
     def _delta_inputs(self, qkv: Tensor, forget: Tensor, beta: Tensor) -> DeltaInputs:
         q, k, v = self.kernels.delta_qkv(qkv, self.state_shape, forget.dtype)
-        return DeltaInputs(q, k, v, self.log_decay(forget), beta.float().sigmoid())
+        return DeltaInputs(q, k, v, self.log_decay(forget), self.kernels.sigmoid(beta.float()))
 
 
 def _vector_shard(mesh: Mesh, *blocks: int) -> ShardSpec:
@@ -151,7 +150,9 @@ class DeltaAttention(DeltaMixer):
     def log_decay(self, forget: Tensor) -> Tensor:
         rate, minimum = self._forget_gate.A_log.exp()[:, None], self.spec.min_log_decay
         forget = (forget + self._forget_gate.dt_bias).unflatten(1, (-1, self.spec.head_dim))
-        return -rate * F.softplus(forget) if minimum is None else minimum * torch.sigmoid(rate * forget)
+        return (
+            -rate * self.kernels.softplus(forget) if minimum is None else minimum * self.kernels.sigmoid(rate * forget)
+        )
 
     @property
     def _forget_gate(self) -> Any:
@@ -232,7 +233,7 @@ class GatedDeltaNet(DeltaMixer):
         return self.out_proj(maybe_checkpoint(self._attend, *projected, batch, recompute=recompute), batch.lora)
 
     def log_decay(self, forget: Tensor) -> Tensor:
-        return (-self.A_log.exp() * F.softplus(forget + self.dt_bias))[..., None]
+        return (-self.A_log.exp() * self.kernels.softplus(forget + self.dt_bias))[..., None]
 
     def _project_inputs(self, x: Tensor, lora: LoraContext) -> Sequence[Tensor]:
         """Return the concatenated q, k and v, the output gate, the logits of beta, and the logits of the decay."""

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from graftwork.distributed.collectives import SINGLE_RANK, RankGroup
 from graftwork.distributed.mesh import Mesh
 from graftwork.distributed.sharding import Region, ShardSpec
-from graftwork.kernels.rowwise import NormOperands, residual_mix
+from graftwork.kernels.rowwise import NormOperands
 from graftwork.layers.base import ShardedModule
 
 
@@ -75,4 +75,4 @@ class AttentionResidual:
             owner.add_module(f"{name}_res_{suffix}", module)
 
     def __call__(self, residuals: Sequence[Tensor]) -> Tensor:
-        return residual_mix(residuals, self._norm.weight * self._proj.weight[0], self._eps)
+        return self._norm.kernels.residual_mix(residuals, self._norm.weight * self._proj.weight[0], self._eps)

@@ -12,7 +12,6 @@ from torch import Tensor, nn
 
 from graftwork.batch.forward_batch import ForwardBatch, KVCacheMetadata, Segment, segments_by_depth
 from graftwork.distributed.sharding import Region, ShardSpec
-from graftwork.kernels.delta_mixer import convolve
 from graftwork.layers.base import ShardedModule
 
 State = tuple[Tensor, ...]
@@ -111,7 +110,7 @@ class CausalConv1d(RecurrentModule):
 
     def decode(self, inputs: Sequence[Tensor], states: State) -> tuple[Tensor, State]:
         windows = torch.cat([states[0], inputs[0][:, None]], dim=1)  # [B, W, C]
-        return convolve(windows, self.weight)[:, 0], (windows[:, 1:],)
+        return self.kernels.convolve(windows, self.weight)[:, 0], (windows[:, 1:],)
 
 
 class ShortConvolution(nn.Module):

@@ -10,11 +10,12 @@ from graftwork.batch.forward_batch import DecodeBlock, KVCacheMetadata, Segment
 from graftwork.kernels.activation import Activation
 from graftwork.kernels.attention import AttentionPaths, ScoreModifiers, tree_paths
 from graftwork.kernels.autograd import with_gradient_of
-from graftwork.kernels.base import Kernels
 from graftwork.kernels.cpu import attention, linear, routing, rowwise
 from graftwork.kernels.cpu.activation import CpuActivation, CpuSigmoid, gated_form
 from graftwork.kernels.cpu.attention import AttentionOptions
+from graftwork.kernels.cpu.delta_rule import CpuDeltaRule
 from graftwork.kernels.cpu.logits import draw_or_score, target_logprobs
+from graftwork.kernels.cpu.residual_mix import CpuResidualMix
 from graftwork.kernels.draw import ScoredTokens, TokenFilter
 from graftwork.kernels.grouped_gemm import GroupedKernel, SortedRoutes
 from graftwork.kernels.lora import ProjectionOperands
@@ -24,7 +25,7 @@ from graftwork.kernels.rowwise import NormOperands, RotaryFunction
 from graftwork.kernels.streamed_experts import ExpertOperands
 
 
-class CpuKernels(Kernels):
+class CpuKernels(CpuDeltaRule):
     """Activations are fp32 or bf16. In the forward pass, no kernel's result for a token depends on the other tokens."""
 
     has_paged_decode = mixes_adapters = casts_weights = True
@@ -105,6 +106,9 @@ class CpuKernels(Kernels):
 
     def normalize(self, x: Tensor, norm: NormOperands) -> Tensor:
         return rowwise.normalize(x, norm)
+
+    def residual_mix(self, entries: Sequence[Tensor], query: Tensor, eps: float) -> Tensor:
+        return CpuResidualMix.apply(query, eps, *entries)
 
     def apply_rotary(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         if rowwise.needs_gradient(x):

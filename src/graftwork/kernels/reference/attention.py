@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from graftwork.batch.forward_batch import DecodeBlock, KVCacheMetadata, Segment
@@ -14,7 +15,7 @@ from graftwork.kernels.blockwise_attention import (
     blockwise_tree_attention,
 )
 from graftwork.kernels.delta_rule import DeltaInputs
-from graftwork.kernels.rowwise import rms_norm
+from graftwork.kernels.rowwise import residual_mix, rms_norm
 
 
 class AttentionKernels:
@@ -117,13 +118,22 @@ class AttentionKernels:
         """`values` has the shape of `keys`, or for MLA is a view of its first columns."""
         return attention.decode_attention(q, keys, values, block, scale, window, mods)
 
+    def residual_mix(self, entries: Sequence[Tensor], query: Tensor, eps: float) -> Tensor:
+        return residual_mix(entries, query, eps)
+
     def causal_conv1d(
         self, x: Tensor, lengths: Sequence[int], histories: Sequence[Tensor], weight: Tensor
     ) -> tuple[Tensor, list[Tensor]]:
         """Convolve packed sequences, each after its history. Return the fp32 output and each one's next history."""
         windows = [torch.cat(pair) for pair in zip(histories, x.split(list(lengths)), strict=True)]
         finals = [window[length:] for window, length in zip(windows, lengths, strict=True)]
-        return torch.cat([delta_mixer.convolve(window, weight) for window in windows]), finals
+        return torch.cat([self.convolve(window, weight) for window in windows]), finals
+
+    def convolve(self, window: Tensor, weight: Tensor) -> Tensor:
+        return delta_mixer.convolve(window, weight)
+
+    def softplus(self, x: Tensor) -> Tensor:
+        return F.softplus(x)
 
     def delta_qkv(self, qkv: Tensor, state_shape: Sequence[int], dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor]:
         return delta_mixer.delta_qkv(qkv, state_shape, dtype)
