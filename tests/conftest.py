@@ -4,6 +4,7 @@ from dataclasses import dataclass
 # Before anything imports them: no test may reach a hosted service.
 os.environ |= {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1", "WANDB_MODE": "offline"}
 os.environ["TINKER_TELEMETRY"] = "0"
+os.environ["OMP_WAIT_POLICY"] = "passive"  # tests on several threads share their cores with other workers
 
 import pytest
 import torch

@@ -23,6 +23,7 @@ from graftwork.engine.optimizer import Optimizer
 from graftwork.errors import UserError, suggest
 from graftwork.files import explain_write_errors
 from graftwork.lora.weights import LoraWeights
+from graftwork.models.invariance import check_no_dropout
 
 DEFAULT_ADAPTER = "default"  # the one that the settings describe; under full tuning, all of the model's weights
 START_ADAPTER = "start"  # the default adapter as it was when the engine was made
@@ -191,6 +192,8 @@ class AdapterRegistry:
     def add(self, name: str, config: AdapterConfig) -> None:
         if config.settings.lora.dropout and self._config.runtime.dispatcher == "hybridep":
             raise UserError("hybridep cannot run LoRA dropout. Pass dropout=0, or set moe.dispatcher=all_to_all.")
+        if self._config.runtime.batch_invariant:
+            check_no_dropout(config.settings, "Pass dropout=0")
         config.check_base(self.model.fingerprint)
         processor = self._config.processor_for(config.folder) if config.folder else self._config.processor
         if config.folder:

@@ -21,7 +21,7 @@ from graftwork.errors import UserError
 from graftwork.kernels.runtime import Runtime, choose_runtime
 from graftwork.layers.base import WeightFormat, is_trainable
 from graftwork.models.backends import AnySpec, build_model, check_wrapped_settings, describe_wrapping
-from graftwork.models.invariance import check_batch_invariant
+from graftwork.models.invariance import batch_invariant_spec
 from graftwork.models.partition import check_parallel_dims
 from graftwork.models.quantization import expected_projection_format
 from graftwork.models.source import ModelSource
@@ -72,7 +72,7 @@ class ModelConfig:
         self.adapter = AdapterConfig.from_settings(settings, self.schema, trainable)  # the engine's default adapter
         self.runtime = runtime or choose_runtime(self.adapter.settings)  # a warm start's dropout rules out HybridEP
         if settings.batch_invariant:
-            check_batch_invariant(spec, self.adapter.settings, self.runtime)
+            spec = batch_invariant_spec(spec, self.adapter.settings, self.runtime)
         self.decoder = build_model(spec, self.runtime)  # unsharded, and on the meta device
         if trainable:
             self._check_trainable()

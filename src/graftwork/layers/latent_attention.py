@@ -5,6 +5,8 @@ step never expands it, but absorbs the expansion into the query and the output. 
 ("nope") and a part that all heads share, which alone gets RoPE. TP splits the heads, and every rank computes the whole
 latent.
 
+Absorbing rounds differently from expanding. So under `batch_invariant` the cache holds the expanded keys and values.
+
 Shapes: T tokens, B decoded tokens, N heads, R kv_lora_rank, S qk_rope_head_dim, P qk_nope_head_dim, V v_head_dim.
 """
 
@@ -16,13 +18,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from graftwork.batch.forward_batch import ForwardBatch, KVCacheMetadata, LoraContext, Segment
+from graftwork.batch.forward_batch import ForwardBatch, KVCacheMetadata, LoraContext
 from graftwork.distributed.mesh import Mesh, ParallelDims
 from graftwork.distributed.sharding import Region, ShardSpec
 from graftwork.kernels.attention import ScoreModifiers
 from graftwork.kernels.autograd import maybe_checkpoint
 from graftwork.kernels.blockwise_attention import longest_path, select_top_keys
 from graftwork.kernels.runtime import Runtime
+from graftwork.layers.attention import attend
 from graftwork.layers.base import ShardedModule
 from graftwork.layers.linear import GateLinear, Linear, TPSplit
 from graftwork.layers.norm import RMSNorm
@@ -86,14 +89,17 @@ class LatentAttentionSpec:
     indexer: IndexerSpec | None = None
     reuses_selection: bool = False  # the layer has no indexer, and sees the keys that the previous layer saw
     name: str = "self_attn"
+    caches_expanded: bool = False  # the KV cache holds each head's key and value, and not the latent
 
     @property
     def qk_head_dim(self) -> int:
         return self.qk_nope_head_dim + self.qk_rope_head_dim
 
     def kv_cache_shapes(self, tp: int) -> tuple[tuple[int, int], ...]:
-        latent = 1, self.kv_lora_rank + self.qk_rope_head_dim
-        return (latent, (1, self.indexer.head_dim)) if self.indexer else (latent,)
+        shapes = [(1, self.kv_lora_rank + self.qk_rope_head_dim)]
+        if self.caches_expanded:
+            shapes = [(self.heads // tp, self.qk_head_dim), (self.heads // tp, self.v_head_dim)]
+        return (*shapes, (1, self.indexer.head_dim)) if self.indexer else tuple(shapes)
 
     def recurrent_state_bytes(self, tp: int, dtype: torch.dtype) -> int:
         return 0
@@ -152,10 +158,10 @@ class LatentAttention(ShardedModule):
             k_rope = self.rotary(k_rope[:, None], batch)[:, 0]
         latents = self.tp.copy_to_tp(torch.cat([self.kv_a_layernorm(kv_latent), k_rope], dim=1))  # [T, R + S]
         selection = self._select_keys(x, q_input, batch)
-        if isinstance(batch.context, KVCacheMetadata):
+        if isinstance(batch.context, KVCacheMetadata) and not spec.caches_expanded:
             output = self._attend_cached(self._queries(q_input, batch), latents, batch.context, lora, selection)
         else:
-            output = maybe_checkpoint(self._attend_tree, q_input, latents, batch, selection, recompute=recompute)
+            output = maybe_checkpoint(self._attend_expanded, q_input, latents, batch, selection, recompute=recompute)
         return self.o_proj(output * self.kernels.sigmoid(self.g_proj(x_tp, lora)) if spec.gated else output, lora)
 
     def _select_keys(self, x: Tensor, q_input: Tensor, batch: ForwardBatch) -> ScoreModifiers | None:
@@ -169,15 +175,12 @@ class LatentAttention(ShardedModule):
 
         return batch.memoize(("selected_keys", self.layer), select)
 
-    def _attend_tree(
+    def _attend_expanded(
         self, q_input: Tensor, latents: Tensor, batch: ForwardBatch, selection: ScoreModifiers | None
     ) -> Tensor:
-        segments = cast("Sequence[Segment]", batch.context)
         k, v = self._expand_kv(latents, batch.lora)
         q = self._queries(q_input, batch)
-        if selection is None:
-            return self.kernels.tree_attention(q, k, v, segments, self.scale, None).flatten(1)
-        return self.kernels.modified_tree_attention(q, k, v, segments, self.scale, None, selection).flatten(1)
+        return attend(self.kernels, q, k, v, batch, self.layer, self.scale, None, selection).flatten(1)
 
     def _attend_cached(
         self, q: Tensor, latents: Tensor, cache: KVCacheMetadata, lora: LoraContext, selection: ScoreModifiers | None
@@ -217,9 +220,9 @@ class LatentAttention(ShardedModule):
             absorbed += (q_nope @ by_head(term.b)[0] * scale) @ term.a
         queries = torch.cat([absorbed, q_rope], dim=2).transpose(0, 1)  # [B, N, R + S]
         block_queries = queries.split([len(block.cells) for block in cache.decodes])
-        v_cache, attend = kv_cache[..., : spec.kv_lora_rank], self.kernels.decode_attention
+        v_cache, decode = kv_cache[..., : spec.kv_lora_rank], self.kernels.decode_attention
         outputs = [
-            attend(query, kv_cache, v_cache, block, self.scale, None, selection and selection.for_rows(rows))
+            decode(query, kv_cache, v_cache, block, self.scale, None, selection and selection.for_rows(rows))
             for query, block, rows in zip(block_queries, cache.decodes, cache.rows[1:], strict=True)
         ]
         attended = torch.cat(outputs).transpose(0, 1)  # [N, B, R]
