@@ -64,7 +64,9 @@ def assert_same_samples(found, expected):
 
 
 def draw(logits, room, **sampling):
-    launched = sample_tokens(TORCH_KERNELS, logits, SamplingSettings(**sampling), uniform_numbers(0, 0, len(logits)), 2, room)
+    launched = sample_tokens(
+        TORCH_KERNELS, logits, SamplingSettings(**sampling), uniform_numbers(0, 0, len(logits)), 2, room
+    )
     return launched.read(Download(launched.results).wait())
 
 

@@ -50,7 +50,7 @@ def decode(q: Tensor, k: Tensor, v: Tensor, block: DecodeBlock, options: Attenti
     chunks = -(-longest // _CHUNK)
     split_chunks = chunks if chunks > 1 and threads > 1 and sequences * k.shape[1] < _TASKS_PER_THREAD * threads else 0
     output, states = _allocate(q, v, split_chunks or int(chunks > 1))
-    tensors = [tensor.contiguous() for tensor in (*block[:3], block.cells)]
+    tensors: list[Field] = [tensor.contiguous() for tensor in (*block[:3], block.cells)]
     prompts, prompt_width = block.prompt_slots.shape
     table = *tensors, sequences, prompt_width, longest - prompt_width, block.grid.shape[0] // prompts
     common = _common_fields(q, k, v, output, options, longest)
@@ -113,7 +113,7 @@ def _attend_along_paths(
 
 
 def _allocate(q: Tensor, v: Tensor, states: int) -> tuple[Tensor, Tensor | None]:
-    """Return the output, and room for so many of attention.cpp's SoftmaxState for each token and query head."""
+    """Return the output, and room for so many of softmax_state.h's SoftmaxState for each token and query head."""
     output = q.new_empty(*q.shape[:2], v.shape[2])
     return output, q.new_empty(*q.shape[:2], states, v.shape[2] + 2, dtype=torch.float32) if states else None
 

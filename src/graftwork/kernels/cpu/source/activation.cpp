@@ -35,7 +35,8 @@ namespace {
 struct Gating {
   const float linear, cubic, limit, up_offset;
 
-  explicit Gating(const GatedJob& job) : linear(job.linear), cubic(job.cubic), limit(job.limit), up_offset(job.up_offset) {}
+  explicit Gating(const GatedJob& job)
+      : linear(job.linear), cubic(job.cubic), limit(job.limit), up_offset(job.up_offset) {}
 
   INLINE Vector clamp_gate(Vector gate) const { return gate > limit ? splat(limit) : gate; }
   INLINE Vector shift_up(Vector up) const { return (up < -limit ? splat(-limit) : clamp_gate(up)) + up_offset; }

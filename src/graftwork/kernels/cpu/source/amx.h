@@ -1,5 +1,6 @@
 // bf16 products on Intel's matrix unit (AMX). Every tile register holds 16 rows of 16 words.
-// One instruction adds 32 steps of the depth, and pieces start at multiples of 32, so any number of rows gives one order.
+// One instruction adds 32 steps of the depth, and pieces start at multiples of 32, so any number of rows gives one
+// order.
 #pragma once
 
 #include "packing.h"

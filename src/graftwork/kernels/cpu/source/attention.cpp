@@ -1,62 +1,22 @@
-// Causal attention for a tree of segments or a paged KV cache. The query heads of one KV head are the rows of one matmul.
+// Causal attention for a tree of segments or a paged KV cache. The query heads of one KV head are the rows of one
+// matmul.
 //
-// Keys are taken in chunks, which are fixed by their position in the sequence. Each chunk gets a softmax of its own, and
-// these are merged from the first on. So a token's output has the same bits in training, in a prefill and in decoding,
-// whether one thread takes all chunks or each has its own. What consecutive paths share of a chunk is packed only once.
+// Keys are taken in chunks, which are fixed by their position in the sequence. Each chunk gets a softmax of its own,
+// and these are merged from the first on. So a token's output has the same bits in training, in a prefill and in
+// decoding, whether one thread takes all chunks or each has its own. What consecutive paths share of a chunk is packed
+// only once.
 
-#include <cmath>
+#include <limits>
 
 #include "attention_job.h"
 #include "packing.h"
+#include "softmax_state.h"
 
 namespace {
 
 constexpr Size CHUNK = 256;  // as in attention.py
 constexpr Size PANEL = PIECE_COLUMNS, BLOCK_ROWS = 48, MAX_GROUP_SEQUENCES = 8;
 constexpr Size SCORES_STRIDE = CHUNK + LANES;  // so that rows fall in different cache sets
-
-// A softmax over some keys: the sum of weight * value, the largest score, and the sum of the weights.
-class SoftmaxState {
- public:
-  SoftmaxState(float* data, Size width) : data_(data), width_(width) {}
-  static Size floats(Size width) { return width + 2; }
-
-  void start(const float* sink) const {
-    std::fill_n(data_, width_, 0.f);
-    max() = sink ? *sink : -INFINITY, total() = sink ? 1 : 0;
-  }
-
-  void assign(const float* sums, float other_max, float other_total) const {
-    std::copy_n(sums, width_, data_);
-    max() = other_max, total() = other_total;
-  }
-
-  void merge(const float* sums, float other_max, float other_total) const {
-    const float largest = std::max(max(), other_max);
-    const Vector factors = vector_exp(Vector{max() - largest, other_max - largest});
-    for (Size k = 0; k < width_; k += LANES) {
-      const Vector earlier = load(data_ + k, width_ - k) * factors[0];
-      store(data_ + k, multiply_add(load(sums + k, width_ - k), splat(factors[1]), earlier), width_ - k);
-    }
-    max() = largest, total() = total() * factors[0] + other_total * factors[1];
-  }
-
-  void merge(const SoftmaxState& other) const { merge(other.data_, other.max(), other.total()); }
-
-  void write(Values out) const {
-    const float inverse = 1 / total();
-    for (Size k = 0; k < width_; k += LANES) out.store(k, width_, load(data_ + k, width_ - k) * inverse);
-  }
-
-  float logsumexp() const { return max() + std::log(total()); }
-
- private:
-  float& max() const { return data_[width_]; }
-  float& total() const { return data_[width_ + 1]; }
-
-  float* data_;
-  Size width_;
-};
 
 // One query head of one token. It sees the positions from `start` up to `end`.
 struct Query {
@@ -152,7 +112,8 @@ class AttentionWorker {
     for (Size step = fresh.first; step < fresh.last; step++) slots_[step] = run.key(from_ + step);
     for (Size step = fresh.first; step < std::min(fresh.first + LANES, fresh.last); step++) prefetch_slot(slots_[step]);
     for (Size step = fresh.first / LANES * LANES; step < fresh.last; step += LANES) {
-      for (Size ahead = step + LANES; ahead < std::min(step + 2 * LANES, fresh.last); ahead++) prefetch_slot(slots_[ahead]);
+      for (Size ahead = step + LANES; ahead < std::min(step + 2 * LANES, fresh.last); ahead++)
+        prefetch_slot(slots_[ahead]);
       pack_vector(keys_, job_.k, step, fresh);
       pack_vector(values_, job_.v, step, fresh);
     }
@@ -164,11 +125,13 @@ class AttentionWorker {
   // Packs the LANES keys or values from `step` on.
   void pack_vector(const PackedHead& packed, const Heads& from, Size step, Range fresh) const {
     const char* rows[LANES];
-    for (Size lane = 0; lane < LANES; lane++) rows[lane] = from.at(slots_[std::min(step + lane, fresh.last - 1)], head_).data;
+    for (Size lane = 0; lane < LANES; lane++)
+      rows[lane] = from.at(slots_[std::min(step + lane, fresh.last - 1)], head_).data;
     const Size item_bytes = from.values.item_bytes;
     if (packed.panels) {
       PackedWriter writer{packed.panels + step / PANEL * PANEL * packed.padded + step % PANEL};
-      read_transposed<FLOAT32>(writer, [&](int lane, Size offset) { return rows[lane] + offset; }, item_bytes, packed.width, [] {});
+      read_transposed<FLOAT32>(
+          writer, [&](int lane, Size offset) { return rows[lane] + offset; }, item_bytes, packed.width, [] {});
     }
     for (Size at = std::max(step, fresh.first); packed.rows && at < std::min(step + LANES, fresh.last); at++)
       write_padded(packed.rows + at * packed.padded, {(char*)rows[at - step], item_bytes}, packed.width);
@@ -183,7 +146,8 @@ class AttentionWorker {
   void prefetch_unshared(const Run& run) const {
     const Range needed = seen_by(run.length - run.queries, run.length);
     const Size first = shared_until(run, needed.first);
-    for (Size position = first; position < std::min(first + LANES, needed.last); position++) prefetch_slot(run.key(position));
+    for (Size position = first; position < std::min(first + LANES, needed.last); position++)
+      prefetch_slot(run.key(position));
   }
 
   // Adds to `d_k` and `d_v` the gradients of the packed keys from this position on.
@@ -213,7 +177,8 @@ class AttentionWorker {
     score(weights_, scaled_queries_, keys_);
     if (const float cap = job_.soft_cap)  // cap * tanh(score / cap)
       for (Size row = 0; row < rows(); row++)
-        for (float* at = weights_ + row * SCORES_STRIDE + seen_.first; at < weights_ + row * SCORES_STRIDE + seen_.last; at += LANES)
+        for (float* at = weights_ + row * SCORES_STRIDE + seen_.first; at < weights_ + row * SCORES_STRIDE + seen_.last;
+             at += LANES)
           store(at, multiply_add(sigmoid(load(at) * (2 / cap)), splat(2 * cap), splat(-cap)));
     backward_ ? backward() : forward();
   }
@@ -222,8 +187,8 @@ class AttentionWorker {
 
   void score(float* scores, const float* left, const PackedHead& packed) const {
     for (Size at = seen_.first; at < seen_.last; at += PANEL)
-      tile_matmul(scores + at, SCORES_STRIDE, OVERWRITE, {left, packed.padded}, {packed.panels + at * packed.padded, PANEL},
-                  rows(), std::min(PANEL, seen_.last - at), packed.width);
+      tile_matmul(scores + at, SCORES_STRIDE, OVERWRITE, {left, packed.padded},
+                  {packed.panels + at * packed.padded, PANEL}, rows(), std::min(PANEL, seen_.last - at), packed.width);
   }
 
   // A key that a row does not see has a weight of 0, which changes no bit of the row's sum.
@@ -236,7 +201,9 @@ class AttentionWorker {
 
   // Replaces the scores of the keys that a query does not see, which lie only at the two ends.
   void mask(float* scores, const Query& query, float filler) const {
-    const auto hide = [&](Size at) { store(scores + at, query.visible(from_ + at) ? load(scores + at) : splat(filler)); };
+    const auto hide = [&](Size at) {
+      store(scores + at, query.visible(from_ + at) ? load(scores + at) : splat(filler));
+    };
     for (Size at = seen_.first; at < std::min(query.start - from_, seen_.last); at += LANES) hide(at);
     for (Size at = std::max(seen_.first, (query.end - from_) / LANES * LANES); at < seen_.last; at += LANES) hide(at);
   }
@@ -262,14 +229,16 @@ class AttentionWorker {
       totals_[row] = sum(total);
     }
     weighted_sum(weights_, values_);
-    for (Size row = 0; row < rows(); row++) accumulate(queries_[row], result_ + row * values_.padded, maxima_[row], totals_[row]);
+    for (Size row = 0; row < rows(); row++)
+      accumulate(queries_[row], result_ + row * values_.padded, maxima_[row], totals_[row]);
   }
 
   void accumulate(const Query& query, const float* sums, float largest, float total) const {
     if (query.end <= from_ || query.start >= from_ + CHUNK) return;
     if (job_.split_chunks) return stored_state(query, from_ / CHUNK).assign(sums, largest, total);
     const bool is_first = query.start >= from_, is_last = query.end <= from_ + CHUNK;
-    const SoftmaxState state = is_first && is_last ? SoftmaxState(own_state_, job_.value_width) : stored_state(query, 0);
+    const SoftmaxState state =
+        is_first && is_last ? SoftmaxState(own_state_, job_.value_width) : stored_state(query, 0);
     if (is_first) state.start(job_.sinks ? job_.sinks + query.head : nullptr);
     state.merge(sums, largest, total);
     if (is_last) finish(query, state);
@@ -284,7 +253,8 @@ class AttentionWorker {
     state.write(job_.out.at(query.token, query.head));
     if (job_.logsumexps) job_.logsumexps[query.token * job_.query_heads() + query.head] = state.logsumexp();
     const Size sequences = job_.decode.sequences;
-    for (Size row = padding_.distinct(sequences); !query.token && row < sequences; row++) state.write(job_.out.at(row, query.head));
+    for (Size row = padding_.distinct(sequences); !query.token && row < sequences; row++)
+      state.write(job_.out.at(row, query.head));
   }
 
   void backward() {
@@ -297,11 +267,13 @@ class AttentionWorker {
       const Query& query = queries_[row];
       const Values out = job_.out.at(query.token, query.head);
       Vector dot{};
-      for (Size k = 0; k < width; k += LANES) dot = multiply_add(load(d_out_ + row * values_.padded + k), out.load(k, width), dot);
+      for (Size k = 0; k < width; k += LANES)
+        dot = multiply_add(load(d_out_ + row * values_.padded + k), out.load(k, width), dot);
       const float mean = sum(dot), logsumexp = job_.logsumexps[query.token * job_.query_heads() + query.head];
       float *const weights = weights_ + row * SCORES_STRIDE, *const d_scores = d_scores_ + row * SCORES_STRIDE;
       for (Size at = seen_.first; at < seen_.last; at += LANES) {
-        const Vector scores = load(weights + at), tanh = scores * inverse_cap, probabilities = vector_exp(scores - logsumexp);
+        const Vector scores = load(weights + at), tanh = scores * inverse_cap,
+                     probabilities = vector_exp(scores - logsumexp);
         store(weights + at, probabilities);
         store(d_scores + at, probabilities * (load(d_scores + at) - mean) * multiply_add(-tanh, tanh, splat(1)));
       }
@@ -319,8 +291,8 @@ class AttentionWorker {
     }
     tile_matmul(d_keys_ + seen_.first * keys_.padded, keys_.padded, ADD, {d_scores_ + seen_.first, 1, SCORES_STRIDE},
                 {scaled_queries_, keys_.padded}, seen_.size(), keys_.width, rows());
-    tile_matmul(d_values_ + seen_.first * values_.padded, values_.padded, ADD, {weights_ + seen_.first, 1, SCORES_STRIDE},
-                {d_out_, values_.padded}, seen_.size(), width, rows());
+    tile_matmul(d_values_ + seen_.first * values_.padded, values_.padded, ADD,
+                {weights_ + seen_.first, 1, SCORES_STRIDE}, {d_out_, values_.padded}, seen_.size(), width, rows());
   }
 
   const AttentionJob& job_;
@@ -342,7 +314,8 @@ class AttentionWorker {
 // Runs the forward pass, or, if `d_out` is set, the backward pass, which adds to `d_k` and `d_v`.
 KERNEL attention(const AttentionJob& job, Team& team) {
   AttentionWorker worker(job, team.padding);
-  // Neighbouring sequences often share a prompt, so they form a group, as long as that leaves each thread several tasks.
+  // Neighbouring sequences often share a prompt, so they form a group, as long as that leaves each thread several
+  // tasks.
   const Size sequences = team.padding.distinct(job.decode.sequences);
   const Size size = std::clamp<Size>(sequences * job.kv_heads / (4 * team.size), 1, MAX_GROUP_SEQUENCES);
   const Size groups = job.paths.runs ? job.paths.groups : ceil_div(sequences, size);
@@ -357,22 +330,4 @@ KERNEL attention(const AttentionJob& job, Team& team) {
   team.barrier();
   team.for_each_row(sequences * job.query_heads(),
                     [&](Size row) { worker.merge_chunks(job.run(row / job.query_heads()), row % job.query_heads()); });
-}
-
-// Copies each token's heads to its slot of a cache of the same type.
-struct CacheWriteJob {
-  Heads from, cache;
-  const Size* slots;
-  Size tokens, heads, width;
-};
-
-struct KVCacheWriteJob {
-  CacheWriteJob keys, values;
-};
-
-KERNEL write_kv_cache(const KVCacheWriteJob& job, Team& team) {
-  for (const auto& [from, cache, slots, tokens, heads, width] : {job.keys, job.values})
-    for (auto [row, last] = team.share(team.padding.distinct(tokens) * heads); row < last; row++)
-      memcpy(cache.at(slots[row / heads], row % heads).data, from.at(row / heads, row % heads).data,
-             width * cache.values.item_bytes);
 }

@@ -12,14 +12,17 @@ struct Heads {
   INLINE Values at(Size token, Size head) const { return values + (token * token_stride + head * head_stride); }
 };
 
-// Consecutive queries, which are the last tokens of their path. The path is in two parts, such as prompt and completion.
+// Consecutive queries, which are the last tokens of their path. The path is in two parts, such as prompt and
+// completion.
 struct Run {
   Size first_query, queries, length;
   const Size* head;
   Size head_length;
   const Size* tail;
 
-  INLINE Size key(Size position) const { return position < head_length ? head[position] : tail[position - head_length]; }
+  INLINE Size key(Size position) const {
+    return position < head_length ? head[position] : tail[position - head_length];
+  }
 };
 
 // The runs of `AttentionPaths`.
@@ -30,7 +33,8 @@ struct PathTable {
   Size groups;
 };
 
-// The tensors of a `DecodeBlock`, whose sequences are the runs. They are read in place, so a recorded pass can be replayed.
+// The tensors of a `DecodeBlock`, whose sequences are the runs. They are read in place, so a recorded pass can be
+// replayed.
 struct DecodeTable {
   const Size *prompt_slots, *completion_slots, *distances, *cells;
   Size sequences, prompt_width, completion_width, cells_per_prompt;

@@ -1,5 +1,5 @@
-// The softmax over a vocabulary: the trainer's log-probabilities, and the sampler's draw. Both take the same sum, so they
-// agree bit for bit. A row of logits is read from memory once, and all further work on it stays in cache.
+// The softmax over a vocabulary: the trainer's log-probabilities, and the sampler's draw. Both take the same sum, so
+// they agree bit for bit. A row of logits is read from memory once, and all further work on it stays in cache.
 
 #include <cmath>
 #include <vector>
@@ -16,7 +16,8 @@ class Softmax {
     width_ = width;
     const Size blocks = ceil_div(width, BLOCK);
     logits_ = memory_.floats(2 * blocks * (BLOCK + 1));
-    weights_ = logits_ + blocks * BLOCK, block_maxima_ = weights_ + blocks * BLOCK, block_sums_ = block_maxima_ + blocks;
+    weights_ = logits_ + blocks * BLOCK, block_maxima_ = weights_ + blocks * BLOCK,
+    block_sums_ = block_maxima_ + blocks;
     max_ = -INFINITY;
     for (Size block = 0; block < blocks; block++) {
       Vector maxima = splat(-INFINITY);
@@ -129,7 +130,8 @@ class Softmax {
   void collect(float lowest) {
     candidates_.clear();
     for (Size block = 0; block < blocks(); block++)
-      for (Size k = block * BLOCK; block_maxima_[block] >= lowest && k < std::min((block + 1) * BLOCK, width_); k += LANES) {
+      for (Size k = block * BLOCK; block_maxima_[block] >= lowest && k < std::min((block + 1) * BLOCK, width_);
+           k += LANES) {
         if (horizontal_max(load(logits_ + k)) < lowest) continue;
         const Vector weights = vector_exp(load(logits_ + k) - max_);
         for (Size lane = 0; lane < std::min<Size>(LANES, width_ - k); lane++)

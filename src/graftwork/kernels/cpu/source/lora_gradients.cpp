@@ -43,7 +43,8 @@ void compute_block(const LoraGradient& job, Size group, Size column, Size column
   });
   float* const out = job.out + group * job.group_stride + column * job.column_stride;
   for (Size index = 0; index < rank; index++)
-    for (Size at = 0; at < columns; at++) out[index * job.rank_stride + at * job.column_stride] = sums[index * width + at];
+    for (Size at = 0; at < columns; at++)
+      out[index * job.rank_stride + at * job.column_stride] = sums[index * width + at];
 }
 
 }  // namespace

@@ -1,8 +1,8 @@
 // Computes sums of matmuls, such as a projection plus its LoRA updates, in one pass over the output.
 //
-// There is one algorithm for any number of rows. A piece of the weight is dequantized and packed into the L1 cache, and
-// every row is multiplied by it. An output is one chain of multiply-adds, through the terms in their order, so its bits
-// depend on nothing but its own row.
+// A piece of the weight is dequantized and packed into the L1 cache, and every row is multiplied by it. With very few
+// rows, the weight is multiplied as it is read. Either way an output is one chain of multiply-adds, through the terms
+// in their order, so its bits depend on nothing but its own row.
 
 #include "amx.h"
 #include "matmul_plan.h"
@@ -15,40 +15,13 @@ struct MatmulList {
 
 template <bool Pairs>
 __attribute__((noinline)) void multiply_on_vectors(float* sums, Accumulation accumulation, const float* left,
-                                                   const float* right, Size rows, Size columns, Size words, Lines ahead) {
+                                                   const float* right, Size rows, Size columns, Size words,
+                                                   Lines ahead) {
   for_each_tile_across(rows, columns, [&](auto height, auto vectors, Size column) __attribute__((always_inline)) {
     multiply_tile<decltype(height)::value, decltype(vectors)::value, Pairs>(
         sums + column, PIECE_COLUMNS, accumulation, {left, PIECE_WORDS}, {right + column, PIECE_COLUMNS}, words,
         std::exchange(ahead, {}));
   });
-}
-
-// A sink for the readers of packing.h, which multiplies each word by every row at once.
-template <Arithmetic A, int Rows>
-struct RowProducts {
-  Vector sums[Rows];
-  const float* left;  // [slices, rows of the block, PIECE_WORDS]
-  Size slice_stride, word = 0;
-
-  INLINE void put(int ahead, Vector columns) {
-    UNROLLED for (int row = 0; row < Rows; row++) sums[row] =
-        add_product<A == PAIRED_BFLOAT16>(sums[row], splat(left[row * PIECE_WORDS + ahead]), columns);
-  }
-
-  INLINE void advance(int words) {
-    left += words, word += words;
-    if (word == PIECE_WORDS) left += slice_stride - PIECE_WORDS, word = 0;
-  }
-};
-
-// Continues the sums of up to `Rows` rows over a whole term.
-template <Arithmetic A, int Rows>
-__attribute__((noinline)) void stream(float* sums, Size rows, const float* left, Size slice_stride, const Piece& piece,
-                                      Prefetcher& prefetcher, Size lines) {
-  RowProducts<A, Rows> products{{}, left, slice_stride};
-  UNROLLED for (int row = 0; row < Rows; row++) if (row < rows) products.sums[row] = load(sums + row * PIECE_COLUMNS);
-  read_columns<A>(products, piece, prefetcher, lines);
-  UNROLLED for (int row = 0; row < Rows; row++) if (row < rows) store(sums + row * PIECE_COLUMNS, products.sums[row]);
 }
 
 template <Arithmetic A>
@@ -83,9 +56,10 @@ class BlockRunner {
         float* const left = left_ + index * slice_stride + (first - rows.first) * PIECE_WORDS;
         for (Size slice = 0; block_.packs_left && slice < count; slice++)
           pack_tile(left + slice * slice_stride, slices[slice], {first, last}, last);
-        const Size height = last - first, lines = is_last ? goal_ - plan_.prefetcher.taken() : term.depth * term.right.bits * LANES / 512;
-        const auto multiply = height == 1 ? stream<A, 1> : height == 2 ? stream<A, 2> : height <= 4 ? stream<A, 4> : stream<A, MAX_STREAMED_ROWS>;
-        multiply(sums_of(first), height, left, slice_stride, piece, plan_.prefetcher, lines);
+        const Size own_lines = LANES * term.depth * term.right.bits / (8 * LINE_BYTES);
+        const Size lines = is_last ? goal_ - plan_.prefetcher.taken() : own_lines;
+        if constexpr (CAN_STREAM && !USES_AMX)
+          stream<A>(sums_of(first), last - first, left, slice_stride, piece, plan_.prefetcher, lines);
         for (Size row = first; is_last && row < last; row++) write(row, sums_of(row));
       });
       index += count;
@@ -102,7 +76,9 @@ class BlockRunner {
       const bool overwrites = block_.is_first && !index && !starts_filtered;
       const Size lines = std::max<Size>(0, goal_ - plan_.prefetcher.taken()) * slice.depth / depth_left;
       run_slice(slice, left_ + index * block_.rows.size() * PIECE_WORDS,
-                overwrites ? OVERWRITE : matmul_.is_transposed ? CONTINUE : ADD,
+                overwrites              ? OVERWRITE
+                : matmul_.is_transposed ? CONTINUE
+                                        : ADD,
                 block_.is_last && index + 1 == block_.slices.size(), lines);
       depth_left -= slice.depth;
     }
@@ -138,7 +114,8 @@ class BlockRunner {
         if constexpr (USES_AMX)
           multiply_on_amx(sums, accumulation != OVERWRITE, tile_left, right, height, words);
         else
-          multiply_on_vectors<A == PAIRED_BFLOAT16>(sums, accumulation, tile_left, right, height, columns.size(), words, ahead);
+          multiply_on_vectors<A == PAIRED_BFLOAT16>(sums, accumulation, tile_left, right, height, columns.size(), words,
+                                                    ahead);
         for (Size at = row; finishes && at < row + height; at++) write(at, sums_of(at));
       }
     });
@@ -172,9 +149,8 @@ class BlockRunner {
 
 }  // namespace
 
-extern "C" void set_knob(int i, int v) { KNOBS[i] = v; }
 KERNEL matmuls(const MatmulList& list, Team& team) {
-  constexpr Size MIN_LINES_AHEAD = 256, SPARE_ROWS = 16;  // an AMX tile reads that many rows, however few it needs
+  constexpr Size MIN_LINES_AHEAD = 256, SPARE_ROWS = 16;  // a kernel may read that many rows, however few it needs
   constexpr Arithmetic BFLOAT16 = HAS_BFLOAT16_PRODUCTS ? PAIRED_BFLOAT16 : WIDENED_BFLOAT16;
   static thread_local MatmulPlan reused_plan;
   static thread_local Scratch memory;
@@ -187,7 +163,7 @@ KERNEL matmuls(const MatmulList& list, Team& team) {
     plan.prefetcher.read_up_to(block.lines_end);
     for (Size count = block.barriers; count--;) team.barrier();
     const MatmulBlock& next = &block == &plan.blocks.back() ? block : (&block)[1];
-    const Size goal = std::max(next.lines_end, std::min(block.lines_end + (KNOBS[5] ? KNOBS[5] : MIN_LINES_AHEAD), plan.prefetcher.queued()));
+    const Size goal = std::max(next.lines_end, std::min(block.lines_end + MIN_LINES_AHEAD, plan.prefetcher.queued()));
     if (block.matmul->arithmetic() == FLOAT32)
       BlockRunner<FLOAT32>(plan, block, left, sums + block.sums_offset, team.padding, goal).run();
     else

@@ -1,10 +1,8 @@
 // Cuts a list of matmuls into the blocks that one thread computes. No sum is split among threads.
 #pragma once
 
-#include "packing.h"
+#include "streaming.h"
 #include "team.h"
-
-constexpr Size MAX_STREAMED_ROWS = REGISTERS == 32 ? 8 : 4;
 
 struct MatmulTerm {
   Rows left;
@@ -47,8 +45,8 @@ struct MatmulBlock {
   bool streams;      // it has LANES columns, and its weights are multiplied as they are read, without being packed
   bool packs_left;   // or else the block before it has packed the same rows and slices
   bool is_first, is_last;  // along the depth
-  Size barriers;     // to pass before it
-  Size lines_end;    // where its weights end in the prefetcher's queue
+  Size barriers;           // to pass before it
+  Size lines_end;          // where its weights end in the prefetcher's queue
 };
 
 class MatmulPlan {
@@ -119,7 +117,7 @@ class MatmulPlan {
   }
 
   static bool can_stream(const Matmul& matmul, Range rows) {
-    return matmul.is_transposed && rows.size() <= MAX_STREAMED_ROWS && !uses_amx(matmul.arithmetic()) && !KNOBS[4];
+    return CAN_STREAM && matmul.is_transposed && rows.size() <= MAX_STREAMED_ROWS && !uses_amx(matmul.arithmetic());
   }
 
   // With few rows, short slices alternate reading and arithmetic more finely. With many, long ones have less overhead.

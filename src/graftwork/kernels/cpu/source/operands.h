@@ -81,14 +81,17 @@ struct MatrixStack {
   INLINE Words gather_scales(const char* first) const {
     const auto gather = [&](auto* scale) __attribute__((always_inline)) {
       Words stored;
-      UNROLLED for (int lane = 0; lane < LANES; lane++) stored[lane] = *decltype(scale)(first + lane * scale_row_stride);
+      UNROLLED for (int lane = 0; lane < LANES; lane++) stored[lane] =
+          *decltype(scale)(first + lane * scale_row_stride);
       return stored;
     };
-    return scale_bytes == 4 ? gather((uint32_t*)first) : scale_bytes == 2 ? gather((uint16_t*)first) : gather((uint8_t*)first);
+    return scale_bytes == 4   ? gather((uint32_t*)first)
+           : scale_bytes == 2 ? gather((uint16_t*)first)
+                              : gather((uint8_t*)first);
   }
 
   INLINE uint32_t stored_scale(const char* row, Size index) const {
-    return scale_bytes == 4 ? ((const uint32_t*)row)[index]
+    return scale_bytes == 4   ? ((const uint32_t*)row)[index]
            : scale_bytes == 2 ? ((const uint16_t*)row)[index]
                               : uint8_t(row[index]);
   }

@@ -97,7 +97,8 @@ INLINE void transpose_words(Row row, Size bytes, Put put) {
   }
 }
 
-// Reads `depth` values of each of LANES rows as columns, padded with zeros to a whole block. Calls `between` after each.
+// Reads `depth` values of each of LANES rows as columns, padded with zeros to a whole block. Calls `between` after
+// each.
 template <Arithmetic A, class Sink, class Row, class Between>
 INLINE void read_transposed(Sink& sink, Row row, Size item_bytes, Size depth, Between between) {
   if (item_bytes == 2)
@@ -133,15 +134,15 @@ INLINE void read_transposed_codes(Sink& sink, StridedRows rows, const Piece& pie
   const Size index = right.scale_index(piece.first), depth = piece.depth;
   const char* scales = right.scales_of(piece.group, piece.column) + index * right.scale_bytes;
   Size k = 0, next_scale = index * right.columns_per_scale - right.first_column - piece.first;  // at this depth
-  Vector scale{}, zero{};
+  Vector scale{}, offset{};
   transpose_words(rows, ceil_div(depth, 2), [&](const Vector(&block)[LANES]) __attribute__((always_inline)) {
     for (int word = 0; word < LANES && k < depth; word++, k += 8) {
       if (k >= next_scale) {
         const Words stored = right.gather_scales(scales);
-        scale = right.decode_scales(stored), zero = right.decode_zero_points(stored);
+        scale = right.decode_scales(stored), offset = -right.decode_zero_points(stored) * scale;  // which is exact
         scales += right.scale_bytes, next_scale += right.columns_per_scale;
       }
-      const auto value = [&](int code) { return (table[(Words)block[word] >> 4 * code] - zero) * scale; };
+      const auto value = [&](int code) { return multiply_add(table[(Words)block[word] >> 4 * code], scale, offset); };
       UNROLLED for (int code = 0; code < 8; code += 2) put_values<A>(sink, code, value(code), value(code + 1));
       advance<A>(sink, 8);
     }
@@ -154,7 +155,8 @@ constexpr Size COPIED_DEPTH = 128;
 inline void copy_columns(float (&to)[LANES][COPIED_DEPTH + LANES], const Piece& piece, Size first, Size depth) {
   for (Size lane = 0; lane < LANES; lane++)
     if (lane < piece.columns)
-      write_padded(to[lane], piece.right.read(piece.group, piece.column + lane, piece.first + first, depth, to[lane]), depth);
+      write_padded(to[lane], piece.right.read(piece.group, piece.column + lane, piece.first + first, depth, to[lane]),
+                   depth);
     else
       std::fill_n(to[lane], depth, 0.f);
 }
@@ -193,6 +195,19 @@ void pack_transposed(float* packed, Piece piece, Prefetcher& prefetcher, Size li
 // The same for a right operand [depth, columns].
 template <Arithmetic A>
 void pack_rows(float* packed, const Piece& piece) {
+  if (piece.right.bits == 16 && piece.columns == PIECE_COLUMNS && piece.depth % 2 == 0) {  // the usual case, made lean
+    const char* row = piece.right.address(piece.group, piece.first, piece.column);
+    const Size stride = piece.right.row_stride;
+    for (Size k = 0; k < piece.depth; k += 2, row += 2 * stride)
+      UNROLLED for (int at = 0; at < PIECE_COLUMNS; at += LANES) {
+        PackedWriter writer{packed + at};
+        advance<A>(writer, k);
+        const Vector even = load((const uint16_t*)row + at, LANES),
+                     odd = load((const uint16_t*)(row + stride) + at, LANES);
+        put_pairs<A>(writer, 0, (Vector)((Words)even >> 16 | (Words)odd));
+      }
+    return;
+  }
   alignas(64) float buffers[2][PIECE_COLUMNS + LANES];
   const auto row = [&](Size k) {
     return piece.right.read(piece.group, piece.first + k, piece.column, piece.columns, buffers[k % 2]);

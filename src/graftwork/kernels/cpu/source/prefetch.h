@@ -7,7 +7,6 @@
 #include "simd.h"
 
 constexpr Size LINE_BYTES = 64;
-inline Size KNOBS[8];
 
 INLINE void prefetch(const void* from, Size bytes) {
   for (Size offset = 0; offset < bytes; offset += LINE_BYTES) __builtin_prefetch((const char*)from + offset);

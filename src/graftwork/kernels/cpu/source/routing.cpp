@@ -71,8 +71,11 @@ KERNEL route(const RouteJob& job, Team& team) {
     float reference = scores[ids[0]];  // a softmax is taken relative to the largest logit that it covers
     for (Size k = 0; job.replayed && k < job.top_k; k++)
       if (job.replayed[token * job.top_k + k] >= 0) ids[k] = job.replayed[token * job.top_k + k];
-    if (job.renormalize) reference = scores[*std::max_element(ids, ids + job.top_k, [&](Size a, Size b) { return scores[a] < scores[b]; })];
-    for (Size k = 0; !job.score_bias && k < experts; k += LANES) store(weights + k, vector_exp(load(scores + k) - reference));
+    if (job.renormalize)
+      reference =
+          scores[*std::max_element(ids, ids + job.top_k, [&](Size a, Size b) { return scores[a] < scores[b]; })];
+    for (Size k = 0; !job.score_bias && k < experts; k += LANES)
+      store(weights + k, vector_exp(load(scores + k) - reference));
 
     float total = 0;
     if (job.renormalize)

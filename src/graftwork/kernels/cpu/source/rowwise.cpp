@@ -47,7 +47,8 @@ KERNEL rms_norm_backward(const RmsNormJob& job, Team& team) {
   team.for_each_row(job.rows, [&](Size row) {
     const Values x = job.x + row * width, dy = job.y + row * width, dx = job.dx + row * width;
     Vector dot{};
-    for (Size k = 0; k < width; k += LANES) dot = multiply_add(dy.load(k, width) * job.scales(k), x.load(k, width), dot);
+    for (Size k = 0; k < width; k += LANES)
+      dot = multiply_add(dy.load(k, width) * job.scales(k), x.load(k, width), dot);
     const float inverse = job.inverse_rms[row], along_x = sum(dot) * inverse * inverse / width;
     for (Size k = 0; k < width; k += LANES)
       dx.store(k, width, (dy.load(k, width) * job.scales(k) - x.load(k, width) * along_x) * inverse);

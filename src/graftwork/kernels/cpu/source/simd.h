@@ -121,8 +121,10 @@ constexpr int every_other_quad(int lane) {
 INLINE void transpose(Vector (&rows)[LANES]) {
   UNROLLED for (int first = 0; first < LANES; first += 4) {
     Vector* const quad = rows + first;
-    const Vector low[] = {shuffle<interleave_lanes<0>>(quad[0], quad[1]), shuffle<interleave_lanes<0>>(quad[2], quad[3])};
-    const Vector high[] = {shuffle<interleave_lanes<2>>(quad[0], quad[1]), shuffle<interleave_lanes<2>>(quad[2], quad[3])};
+    const Vector low[] = {shuffle<interleave_lanes<0>>(quad[0], quad[1]),
+                          shuffle<interleave_lanes<0>>(quad[2], quad[3])};
+    const Vector high[] = {shuffle<interleave_lanes<2>>(quad[0], quad[1]),
+                           shuffle<interleave_lanes<2>>(quad[2], quad[3])};
     quad[0] = shuffle<interleave_pairs<0>>(low[0], low[1]), quad[1] = shuffle<interleave_pairs<2>>(low[0], low[1]);
     quad[2] = shuffle<interleave_pairs<0>>(high[0], high[1]), quad[3] = shuffle<interleave_pairs<2>>(high[0], high[1]);
   }

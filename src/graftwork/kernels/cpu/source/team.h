@@ -35,7 +35,8 @@ class Team {
   Team(Counters& counters, Size rank, Size size, Padding padding)
       : rank(rank), size(size), padding(padding), counters_(counters), ticket_(rank) {}
 
-  // The threads spin, since a decoding step has hundreds of barriers, and waking a thread takes longer than most kernels.
+  // The threads spin, since a decoding step has hundreds of barriers, and waking a thread takes longer than most
+  // kernels.
   void barrier() {
     expected_arrivals_ += size;
     counters_.arrivals.fetch_add(1, std::memory_order_acq_rel);

@@ -44,8 +44,8 @@ enum Accumulation {
 
 // Computes `Rows` rows of `Vectors` vectors. Meanwhile it prefetches `ahead`, which has no more lines than `depth`.
 template <int Rows, int Vectors, bool Pairs = false>
-INLINE void multiply_tile(float* out, Size out_stride, Accumulation accumulation, StridedMatrix left, StridedMatrix right,
-                          Size depth, Lines ahead = {}) {
+INLINE void multiply_tile(float* out, Size out_stride, Accumulation accumulation, StridedMatrix left,
+                          StridedMatrix right, Size depth, Lines ahead = {}) {
   Vector sums[Rows][Vectors] = {};
   if (accumulation == CONTINUE)
     UNROLLED for (int row = 0; row < Rows; row++) UNROLLED for (int vector = 0; vector < Vectors; vector++)
@@ -88,8 +88,9 @@ constexpr Size next_tile_rows(Size rows_left) {
 
 // out = left [rows, depth] @ right [depth, columns] in fp32, for operands that fit in cache.
 // The rows of `right` and `out` must be padded to a whole number of vectors.
-__attribute__((noinline)) inline void tile_matmul(float* out, Size out_stride, Accumulation accumulation, StridedMatrix left,
-                                                  StridedMatrix right, Size rows, Size columns, Size depth) {
+__attribute__((noinline)) inline void tile_matmul(float* out, Size out_stride, Accumulation accumulation,
+                                                  StridedMatrix left, StridedMatrix right, Size rows, Size columns,
+                                                  Size depth) {
   for (Size first = 0, height; first < rows; first += height) {
     height = next_tile_rows(rows - first);
     for_each_tile_across(height, columns, [&](auto rows, auto vectors, Size column) __attribute__((always_inline)) {
