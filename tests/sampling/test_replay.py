@@ -54,7 +54,7 @@ def test_near_ties_flip_in_bfloat16_unless_routes_are_replayed(model, tmp_path):
             for name, tensor in tensors.items()
         },
     )
-    engine = make_engine(folder, dtype="bfloat16")
+    engine = make_engine(folder, dtype="bfloat16", kernels="torch")  # the compiled kernels never flip a choice
     samples = all_samples(engine.sample(random_prompts(), seed=0, n=4, max_new_tokens=30))
 
     def flips(sample, replayed):
