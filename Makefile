@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 COMMIT ?= HEAD
 
-.PHONY: demo test test-families test-layouts test-avx2 test-second-device test-gpu-check test-quantizers test-verify fusion-check lint benchmark regression gpu-check
+.PHONY: demo test test-families test-layouts test-avx2 test-amx test-second-device test-gpu-check test-quantizers test-verify fusion-check lint benchmark regression gpu-check
 
 demo: $(VENV)/.installed
 	$(BIN)/graftwork train recipes/demo.yaml resume=true
@@ -15,12 +15,17 @@ test: $(VENV)/.installed-dev
 # Runs the kernel-dependent tests as a processor with only AVX2 would: our C++ build, PyTorch, MKL and oneDNN.
 # The first test fails unless the AVX2 build is the one that is loaded.
 AVX2_TESTS = tests/kernels/test_build.py::test_the_loaded_build_has_the_instruction_set_that_was_asked_for \
-	tests/kernels/test_cpu.py tests/kernels/test_reference.py tests/kernels/test_delta_rule.py \
+	tests/kernels/test_cpu.py tests/kernels/test_cpu_graphs.py tests/kernels/test_reference.py tests/kernels/test_delta_rule.py \
 	tests/engine/test_adapters.py::test_a_mixed_batch_gives_what_each_adapter_does_alone
 
 test-avx2: $(VENV)/.installed-dev
 	ATEN_CPU_CAPABILITY=avx2 MKL_ENABLE_INSTRUCTIONS=AVX2 ONEDNN_MAX_CPU_ISA=AVX2 \
 		$(BIN)/pytest -q -n auto --maxprocesses 4 $(AVX2_TESTS)
+
+# Tests the AMX build with its instructions emulated. The processor must have AVX-512 BF16.
+test-amx: $(VENV)/.installed-dev
+	$(BIN)/python -c 'import sys, torch; sys.exit(not torch.cpu._is_avx512_bf16_supported())'
+	CXX="c++ -include $(CURDIR)/tests/kernels/emulated_amx.h" $(BIN)/pytest -q tests/kernels/test_cpu.py
 
 # Runs every test of families on every family. `make test` runs the slower ones on the families that differ most.
 FAMILY_TESTS = tests/models tests/checkpoint tests/offload/test_equality.py tests/engine/test_memory.py \
@@ -61,7 +66,7 @@ fusion-check: $(VENV)/.installed-dev
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/clang-format --dry-run --Werror src/graftwork/kernels/cpu/source/*
+	$(BIN)/clang-format --dry-run --Werror src/graftwork/kernels/cpu/source/* tests/kernels/*.h
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 

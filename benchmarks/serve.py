@@ -83,6 +83,24 @@ def throughput(client: openai.OpenAI) -> None:
     print(f"| Their greedy answers that equal a single client's | {same} of {REPEATS * CLIENTS} |", flush=True)
 
 
+def invariance(client: openai.OpenAI) -> None:
+    def ask(number: int) -> list[tuple[list[int] | None, float]]:
+        request = {
+            "model": f"adapter{number % len(RANKS)}",
+            "messages": [{"role": "user", "content": QUESTIONS[number]}],
+        }
+        options = {"temperature": 1, "seed": number, "max_tokens": 2 * NEW_TOKENS, "logprobs": True}
+        tokens = client.chat.completions.create(**request, **options).choices[0].logprobs.content
+        return [(token.bytes, token.logprob) for token in tokens]
+
+    alone, together = (timed(ask, CLIENTS, at_once)[1] for at_once in (1, CLIENTS))
+    same = sum(found == expected for found, expected in zip(together, alone, strict=True))
+    print(
+        f"| Clients whose tokens and logprobs at temperature 1 are what each gets alone | {same} of {CLIENTS} |",
+        flush=True,
+    )
+
+
 def memory(client: openai.OpenAI, server: psutil.Process) -> None:
     sizes = []
     for _ in range(5):
@@ -115,7 +133,7 @@ def training(url: str, model: str) -> None:
 
 
 def main() -> None:
-    parts = "throughput", "memory", "training"
+    parts = "throughput", "invariance", "memory", "training"
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("settings", nargs="*", help="key=value, for the server")
     parser.add_argument("--model", default=DENSE)
@@ -133,6 +151,8 @@ def main() -> None:
             print(f"| | {arguments.model} |\n|---|---|", flush=True)
             if "throughput" in arguments.parts:
                 throughput(client)
+            if "invariance" in arguments.parts:
+                invariance(client)
             if "memory" in arguments.parts:
                 memory(client, server)
             if "training" in arguments.parts:

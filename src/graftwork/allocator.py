@@ -40,7 +40,7 @@ def release_freed_memory(above_bytes: float) -> None:
 def prefer_huge_pages(blocks: Iterable[tuple[int, int]]) -> None:
     """Advises huge pages for blocks of memory, each an address and a size. It works best before they are first written.
 
-    Decoding reads every weight for each token, and with 4 KiB pages it spends a tenth of its time translating addresses.
+    Decoding reads every weight for each token, and with 4 KiB pages a tenth of its time goes to page walks.
     Neighbouring blocks are advised as one, since many weights are smaller than a huge page.
     """
     spans: list[list[int]] = []

@@ -11,7 +11,6 @@ from harness.engines import make_engine
 from harness.rows import random_examples, write_rows
 from harness.runs import as_arguments
 
-from graftwork import UserError
 from graftwork.kernels.cpu.library import library
 
 
@@ -22,9 +21,13 @@ def test_the_loaded_build_has_the_instruction_set_that_was_asked_for():
     assert library().vector_lanes() == {"AVX512": 16, "AVX2": 8}.get(capability, 4)
 
 
-def test_compiled_kernels_in_bf16_are_refused(model):
-    with pytest.raises(UserError, match="needs dtype=float32"):
-        make_engine(model("llama"), kernels="compiled", dtype="bfloat16", device="cpu")
+def test_either_dtype_runs_compiled_and_auto_needs_bfloat16_arithmetic_to_pick_it(model):
+    runtimes = {
+        dtype: make_engine(model("llama"), dtype=dtype, device="cpu").config.runtime for dtype in ("auto", "bfloat16")
+    }
+    assert all(runtime.compiled for runtime in runtimes.values()) and runtimes["bfloat16"].dtype == torch.bfloat16
+    if not torch.cpu._is_avx512_bf16_supported() or torch.backends.cpu.get_cpu_capability() != "AVX512":
+        assert runtimes["auto"].dtype == torch.float32
 
 
 @pytest.mark.parametrize(

@@ -60,6 +60,26 @@ def test_each_name_answers_as_peft_does_in_one_batch(server, base, adapters, tok
         complete("small", [1])
 
 
+def test_32_clients_get_the_tokens_and_logprobs_that_each_gets_alone(server, adapters):
+    assert server.load("company", adapters / "small").is_success
+    names = [server.model, "mine", "company"]
+
+    def ask(client):
+        request = {
+            "model": names[client % len(names)],
+            "prompt": [7] * 20 + list(range(30, 31 + client)),
+            "seed": client,
+        }
+        options = {"temperature": 1, "max_tokens": 6 + client % 9, "logprobs": 0, "extra_body": {"ignore_eos": True}}
+        logprobs = server.openai.completions.create(**request, **options).choices[0].logprobs
+        return logprobs.tokens, logprobs.token_logprobs
+
+    with ThreadPoolExecutor(32) as pool:
+        together = list(pool.map(ask, range(32)))
+    assert together == [ask(client) for client in range(32)] and len({tuple(tokens) for tokens, _ in together}) > 16
+    assert server.unload("company").is_success
+
+
 def test_a_stream_adds_up_to_the_whole_and_a_seed_repeats(server):
     request = {"model": "mine", "messages": HELLO, "n": 3, "seed": 5, "max_tokens": 60, "logprobs": True}
     whole = server.openai.chat.completions.create(**request)

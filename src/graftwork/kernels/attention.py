@@ -52,20 +52,13 @@ def tree_paths(segments: Sequence[Segment], device: torch.device) -> AttentionPa
 
 
 def prefill_paths(cache: KVCacheMetadata) -> AttentionPaths:
-    return cache.memoize("prefills", lambda: cached_paths(cache.prefills, ()))
+    return cache.memoize("prefills", lambda: cached_paths(cache.prefills))
 
 
-def cached_paths(prefills: Sequence[Prefill], decodes: Sequence[DecodeBlock]) -> AttentionPaths:
-    """Build the paths through a KV cache. With any `decodes`, this synchronizes with the device."""
+def cached_paths(prefills: Sequence[Prefill]) -> AttentionPaths:
     query_lengths, slots = [prefill.length for prefill in prefills], [prefill.slots for prefill in prefills]
-    path_lengths, groups = [len(path) for path in slots], list(range(len(slots)))
-    for block in decodes:
-        prompts, is_real = block.prompts, block.distances >= 0
-        slots.append(block.slots[is_real])
-        groups += (prompts + len(query_lengths)).tolist()
-        query_lengths += [1] * len(prompts)
-        path_lengths += is_real.sum(1).tolist()
-    return AttentionPaths(np.array(query_lengths), np.array(path_lengths), np.array(groups), torch.cat(slots))
+    path_lengths = np.array([len(path) for path in slots])
+    return AttentionPaths(np.array(query_lengths), path_lengths, np.arange(len(slots)), torch.cat(slots))
 
 
 class ScoreModifiers(NamedTuple):

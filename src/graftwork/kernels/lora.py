@@ -86,10 +86,6 @@ class ProjectionOperands:
     terms: Sequence[LoraTerm] = ()
 
     @property
-    def base_weight(self) -> Tensor | QuantizedWeight:
-        return self.weight
-
-    @property
     def has_dropout(self) -> bool:
         return any(term.dropout for term in self.terms)
 

@@ -48,7 +48,7 @@ def _expert_rows(routes: SortedRoutes) -> Iterator[tuple[int, slice]]:
 def _expert_forward(
     stack: ProjectionOperands, expert: int, rows: slice, x: Tensor, low_ranks: list[Tensor], out: Tensor | None = None
 ) -> Tensor:
-    y = torch.mm(x, stack.base_weight[expert].T, out=out)
+    y = torch.mm(x, stack.weight[expert].T, out=out)
     for term, low_rank in zip(stack.terms, low_ranks, strict=True):
         low = torch.mm(term.apply_dropout(x, rows), term.a[expert].T, out=low_rank[rows])
         y[:, term.columns].addmm_(low, term.b[expert].T, alpha=term.scale)
@@ -65,7 +65,7 @@ def _expert_backward(
     grads: ProjectionOperands,
 ) -> Tensor:
     """Return the gradient of x, and write this expert's gradients into those tensors of `grads` that are not None."""
-    dx = dy @ stack.base_weight[expert]
+    dx = dy @ stack.weight[expert]
     if isinstance(grads.weight, Tensor):
         torch.mm(dy.T, x, out=grads.weight[expert])
     for term, low_rank, grad in zip(stack.terms, low_ranks, grads.terms, strict=True):
@@ -91,7 +91,7 @@ class StreamedExperts(torch.autograd.Function):
         ctx: Any, experts: ExpertOperands, x: Tensor, gates: Tensor, bias: Tensor | None, *parameters: Tensor | None
     ) -> Tensor:
         routes, gate_up, down, activation, output_sum, _ = experts
-        preactivation = x.new_empty(len(gates), gate_up.base_weight.shape[1])  # [N, 2I]
+        preactivation = x.new_empty(len(gates), gate_up.weight.shape[1])  # [N, 2I]
         up_low_ranks = [term.a.new_empty(len(gates), term.a.shape[1]) for term in gate_up.terms]
         down_low_ranks = [term.a.new_empty(len(gates), term.a.shape[1]) for term in down.terms]
         output = sum_or_zeros(output_sum, x)
@@ -121,7 +121,7 @@ class StreamedExperts(torch.autograd.Function):
         up_grads, down_grads = gate_up.with_tensors(zeros), down.with_tensors(zeros)
 
         dx, d_gates = sum_or_zeros(d_input_sum, x), torch.empty_like(gates)
-        d_bias = dx.new_zeros(gate_up.base_weight.shape[:2]) if ctx.needs_input_grad[3] else None
+        d_bias = dx.new_zeros(gate_up.weight.shape[:2]) if ctx.needs_input_grad[3] else None
         for expert, rows in _expert_rows(routes):
             tokens, row_gates = routes.tokens[rows], gates[rows, None]
             hidden, activation_backward = activation.vjp(preactivation[rows])

@@ -188,7 +188,7 @@ def probe_cache_write(kernels: Kernels, inputs: ProbeInputs, kv_heads: int, dim:
 @torch.no_grad()
 def probe_prefill_attention(kernels: Kernels, inputs: ProbeInputs, sizes: AttentionSizes) -> Sequence[Tensor]:
     prefills = [Prefill(length, inputs.integers(_SLOTS, path)) for length, path in ((130, 130), (1, 20), (9, 140))]
-    paths, q = cached_paths(prefills, ()), inputs.normal(140, sizes.heads, sizes.dim).detach()
+    paths, q = cached_paths(prefills), inputs.normal(140, sizes.heads, sizes.dim).detach()
     keys, values = (inputs.normal(sizes.kv_heads, _SLOTS, dim) for dim in (sizes.dim, sizes.value_dim))
     mods = random_modifiers(inputs, sizes, _positions(paths))
     return [kernels.prefill_attention(q, keys, values, paths, sizes.scale, sizes.window, mods)]

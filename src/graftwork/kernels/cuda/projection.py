@@ -46,7 +46,7 @@ def _scaled(low_rank: Tensor | None, projection: ProjectionOperands) -> Tensor |
 
 def _product(kernels: Kernels, x: Tensor, low_rank: Tensor | None, projection: ProjectionOperands) -> Tensor:
     """`low_rank` [T, R] is the scaled `x @ A.T`."""
-    weight = projection.base_weight
+    weight = projection.weight
     if low_rank is None:
         return kernels.matmul(x, weight)
     if isinstance(weight, Tensor):
@@ -76,7 +76,7 @@ def _input_gradient(
     d_low_rank: Tensor | None,
 ) -> Tensor:
     """Sum each part's `dy @ weight`, and `d_low_rank @ A`. Joining the dys would cost one more pass over them."""
-    weights = [part.base_weight for part in parts]
+    weights = [part.weight for part in parts]
     lora = [] if d_low_rank is None else [(d_low_rank, whole.terms[0].a)]
     # The first product is only written. So the LoRA product, which cannot hide a read behind its FLOP, goes first.
     products = [*zip(dys, weights, strict=True)]
@@ -125,7 +125,7 @@ class _Project(torch.autograd.Function):
     ) -> tuple[Tensor, ...]:
         ctx.kernels, ctx.parts, ctx.whole, ctx.low_rank = kernels, parts, whole, _scaled(low_rank, whole)
         y = _product(kernels, x, ctx.low_rank, whole)
-        return tuple(_split(y, [part.base_weight.shape[0] for part in parts], 1))
+        return tuple(_split(y, [part.weight.shape[0] for part in parts], 1))
 
     @staticmethod
     @once_differentiable

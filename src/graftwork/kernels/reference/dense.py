@@ -26,7 +26,7 @@ class DenseKernels(MatmulKernels):
         """Apply several linear projections, each with its LoRA terms, to one input."""
         outputs = []
         for projection in projections:
-            weight = projection.base_weight
+            weight = projection.weight
             y = F.linear(x, weight) if isinstance(weight, Tensor) else quantized_linear(x, weight)
             outputs.append(self.add_lora(y, x, projection.terms))
         return outputs

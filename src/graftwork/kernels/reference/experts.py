@@ -49,12 +49,12 @@ class MoeKernels(MatmulKernels):
         routes, gate_up, down, activation, *_ = experts
 
         def first_stages(x: Tensor, gates: Tensor) -> tuple[Tensor, PendingUpdate | None]:
-            up_term, down_term = (join_terms(part.terms, part.base_weight.shape[1]) for part in (gate_up, down))
-            projected, update = self.permute_and_project(x, gate_up.base_weight, up_term, routes)
+            up_term, down_term = (join_terms(part.terms, part.weight.shape[1]) for part in (gate_up, down))
+            projected, update = self.permute_and_project(x, gate_up.weight, up_term, routes)
             return self.activate_and_shrink(activation, projected, update, bias, gates, down_term, routes)
 
         hidden, update = maybe_checkpoint(first_stages, x, gates, recompute=recompute)
-        return self.project_and_unpermute(hidden, down.base_weight, update, routes)
+        return self.project_and_unpermute(hidden, down.weight, update, routes)
 
     def permute_and_project(
         self, x: Tensor, weight: Tensor | QuantizedWeight, term: LoraTerm | None, routes: SortedRoutes

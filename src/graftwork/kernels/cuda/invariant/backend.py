@@ -65,7 +65,7 @@ class InvariantCudaKernels(CudaMoe):
         self, x: Tensor, projections: Sequence[ProjectionOperands], joined: ProjectionOperands
     ) -> Sequence[Tensor]:
         """Only the base weights are joined. A joined B would put a term's ranks at other places of its sum."""
-        widths = [operands.base_weight.shape[0] for operands in projections]
+        widths = [operands.weight.shape[0] for operands in projections]
         terms = [
             replace(term, columns=slice(first + term.columns.start, first + term.columns.stop))
             for first, operands in zip(accumulate(widths, initial=0), projections, strict=False)
