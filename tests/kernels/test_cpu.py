@@ -12,6 +12,7 @@ from harness.rows import random_examples, random_prompts
 from hypothesis import given
 from hypothesis import strategies as st
 
+from graftwork import UserError
 from graftwork.batch.forward_batch import DecodeBlock, LoraMapping, Segment
 from graftwork.kernels.activation import ACTIVATIONS, SWIGLU, ClampedSwiglu, Situ
 from graftwork.kernels.attention import ScoreModifiers
@@ -226,6 +227,9 @@ def test_routing_and_its_sorting_match(sigmoid, renormalize):
     torch.testing.assert_close(ours[:2], theirs[:2])
     routes = [kernels.sort_routes(ours.topk_ids, 21, "loop") for kernels in (FAST, TORCH_KERNELS)]
     assert_identical(*([one.order, one.experts, one.ends, one.tokens, one.counts] for one in routes))
+    for foreign in (replayed[:, :1], replayed + 1):
+        with pytest.raises(UserError, match="routes of another model"):
+            FAST.route(logits, rule, foreign, False)
     chosen = FAST.route(torch.full((1, 20), torch.nan), rule, None, False)
     assert len(chosen.topk_ids.unique()) == 3 and chosen.gates.isnan().all()
 

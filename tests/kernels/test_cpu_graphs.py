@@ -7,6 +7,7 @@ import torch
 from harness.checks import assert_identical, random
 from harness.engines import all_samples, logprob_gap, make_engine, randomized
 from harness.rows import random_prompts
+from torch.nn.utils import parameters_to_vector, vector_to_parameters
 
 from graftwork.kernels.cpu.backend import CpuKernels
 from graftwork.kernels.cpu.graphs import BatchPadding, CpuGraphRecorder
@@ -56,3 +57,14 @@ def test_an_update_is_seen_without_recording_again(model, settings):
             engine.forward_backward([sample.example() for sample in rollouts[-1]])
             engine.optim_step(lr=0.01)
     assert counts == [1, 1] and rollouts[0][0].logprobs != rollouts[1][0].logprobs
+
+
+def test_a_kept_sampler_survives_inference_mode_and_parameters_that_move(model):
+    engine, options = randomized(make_engine(model("llama"), device="cpu")), {"seed": 0, "n": 2, "max_new_tokens": 4}
+    with torch.inference_mode():
+        engine.sample(random_prompts((9,)), **options)
+    parameters = list(engine.trainable_parameters().values())
+    old_memory = [parameter.data for parameter in parameters]
+    vector_to_parameters(2 * parameters_to_vector(parameters).detach(), parameters)
+    assert old_memory[0].data_ptr() != parameters[0].data_ptr()
+    assert logprob_gap(engine, all_samples(engine.sample(random_prompts((9,)), **options))) == 0

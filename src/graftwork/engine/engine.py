@@ -74,6 +74,8 @@ class Engine:
         sizer = given if isinstance(given, Sizer) else Sizer.for_this_machine(given)
         sizer.log_choice()
         self._world = mesh.world
+        if len(set(self._world.all_gather_object(self._config.runtime.dtype_name))) > 1:
+            raise UserError("dtype=auto gives float32 on some ranks and bfloat16 on others. Set dtype to one of them.")
         prepare_dispatcher(self._config, mesh)
         self._adapters = AdapterRegistry(self._config, mesh)
         self._model = self._adapters.model

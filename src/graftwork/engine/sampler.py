@@ -70,6 +70,7 @@ class Sampler:
         """
         try:
             self._check_weights_unchanged()
+            self._drop_graphs_if_weights_moved()
             self._schedule_new_requests()
             # Replicas take different numbers of steps, so FSDP cannot gather in each.
             with self._model.unsharded(), self._model.streaming():
@@ -111,6 +112,7 @@ class Sampler:
         self._active, self._new = {}, []
         self._any_replica_busy = False
         self._rotation = 0
+        self._exposed_addresses: list[int] = []
 
     def _check_weights_unchanged(self) -> None:
         versions: dict[NamedAdapter, Hashable] = {}
@@ -121,6 +123,14 @@ class Sampler:
                 raise UserError(
                     "The weights changed while they were being sampled from. Finish first, or sample from a snapshot."
                 )
+
+    def _drop_graphs_if_weights_moved(self) -> None:
+        """A caller who holds the parameters may assign to their `data`, and a graph would read the old memory."""
+        exposed = (adapter.parameters.local.values() for adapter in self._adapters if adapter.is_exposed)
+        addresses = [shard.tensor.data_ptr() for shards in exposed for shard in shards]
+        if addresses != self._exposed_addresses and (decode_graphs := self.scheduler.runner.graphs):
+            decode_graphs.graphs.clear()
+        self._exposed_addresses = addresses
 
     def _schedule_new_requests(self) -> None:
         """Gives each replica a contiguous run of the new samples, so that few prompts are prefilled twice."""

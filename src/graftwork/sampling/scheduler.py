@@ -72,6 +72,7 @@ class Scheduler:
         while self.prefix_cache.evict():
             pass
 
+    @torch.inference_mode(False)  # the cache and the graphs may outlive a caller's inference mode
     @torch.no_grad()
     def step(self) -> list[TokenOutput]:
         """Runs one forward pass, and samples a token for every sequence whose prompt is fully prefilled.

@@ -7,6 +7,7 @@ import shlex
 import subprocess
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
@@ -43,8 +44,15 @@ def build_error() -> str | None:
 
 @cache
 def library() -> ctypes.CDLL:
-    command = [*shlex.split(os.environ.get("CXX") or "c++"), *_FLAGS]
-    command += _instruction_flags()
+    capability = torch.backends.cpu.get_cpu_capability()
+    command = [*shlex.split(os.environ.get("CXX") or "c++"), *_FLAGS, *_INSTRUCTIONS.get(capability, ())]
+    if capability == "AVX512" and (flags := _bfloat16_flags()):
+        with suppress(BuildError):  # an older compiler does not know these instructions
+            return _build_and_load(command + flags)
+    return _build_and_load(command)
+
+
+def _build_and_load(command: list[str]) -> ctypes.CDLL:
     digest = hashlib.sha256(repr([command, os.uname().machine]).encode())
     for path in sorted(SOURCE.iterdir()):
         digest.update(path.read_bytes())
@@ -56,14 +64,11 @@ def library() -> ctypes.CDLL:
             return _load(Path(scratch, name), command)
 
 
-def _instruction_flags() -> list[str]:
-    capability = torch.backends.cpu.get_cpu_capability()
-    flags = list(_INSTRUCTIONS.get(capability, ()))
-    if capability == "AVX512" and torch.cpu._is_avx512_bf16_supported():
-        flags.append("-mavx512bf16")
-        if torch.cpu._is_amx_tile_supported() and torch.cpu._init_amx():  # Linux must allow a process to use AMX
-            flags += ["-mamx-tile", "-mamx-bf16"]
-    return flags
+def _bfloat16_flags() -> list[str]:
+    if not torch.cpu._is_avx512_bf16_supported():
+        return []
+    has_amx = torch.cpu._is_amx_tile_supported() and torch.cpu._init_amx()  # Linux must allow a process to use AMX
+    return ["-mavx512bf16", *(["-mamx-tile", "-mamx-bf16"] if has_amx else [])]
 
 
 def _load(path: Path, command: list[str]) -> ctypes.CDLL:

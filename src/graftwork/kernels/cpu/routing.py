@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from graftwork.errors import UserError
 from graftwork.kernels.cpu.program import call, values
 from graftwork.kernels.grouped_gemm import GroupedKernel, SortedRoutes
 from graftwork.kernels.routing import RoutingRule, SigmoidRoutingSpec
@@ -15,7 +16,13 @@ def route(logits: Tensor, rule: RoutingRule, replayed: Tensor | None) -> tuple[T
     assert logits.shape[1] == rule.experts and (rule.sigmoid is None) == (rule.score_bias is None)
     shape, sigmoid = (logits.shape[0], rule.top_k), rule.sigmoid or _UNGROUPED
     topk_ids, gates = logits.new_empty(shape, dtype=torch.int64), logits.new_empty(shape, dtype=torch.float32)
-    replayed = None if replayed is None else replayed.long().contiguous()
+    if replayed is not None:
+        replayed = replayed.long().contiguous()
+        if replayed.shape != shape or (replayed >= rule.experts).any():
+            raise UserError(
+                f"An example replays the routes of another model: this one takes {rule.top_k} of {rule.experts} "
+                "experts. Make the Example from its tokens and weights alone."
+            )
     scoring = rule.renormalize, rule.score_bias, float(sigmoid.gate_scale), sigmoid.groups, sigmoid.top_groups
     call("route", *values(logits.contiguous()), *logits.shape, rule.top_k, *scoring, replayed, topk_ids, gates)
     return topk_ids, gates
