@@ -42,7 +42,9 @@ def test_each_node_downloads_its_own_shards_once_and_at_one_revision(model, tmp_
     expected = randomized(make_engine(folder))
     expected.export(tmp_path / "adapter")
     # Two nodes of two ranks. Each has all layers, and half of the experts.
-    settings = load_settings(model="owner/model", adapter="owner/adapter", parallel={"dp": 2, "tp": 2, "ep": 2})
+    settings = load_settings(
+        model="owner/model", adapter="owner/adapter", dtype="float32", parallel={"dp": 2, "tp": 2, "ep": 2}
+    )
     repos = {"owner/model": _with_a_shard_per_expert(folder), "owner/adapter": files_of(tmp_path / "adapter")}
     with serving(repos) as server:
         on_ranks = partial(loopback_hub.score_online_and_offline, url=server.url, home=tmp_path, batch=batch)

@@ -58,7 +58,7 @@ def test_traffic_is_within_a_percent_of_what_the_ranks_send(model, layout, more)
 
 def test_the_kv_cache_is_what_a_rollout_takes(model):
     settings = {"algorithm": "grpo", "train.batch_size": 3, "sampling": {"n": 4, "max_new_tokens": 33}}
-    engine = make_engine(model("llama", eos_token_id=None), **settings)
+    engine = make_engine(model("llama", eos_token_id=None), kernels="torch", **settings)  # a replay calls no hook
     caches = []
     decoder_of(engine).register_forward_pre_hook(lambda _, arguments: caches.append(arguments[1].context))
     engine.sample(random_prompts([48] * 3), keep_cache=True)

@@ -29,7 +29,7 @@ def near_ties(model, tmp_path_factory):
         return tensors | {name: weight[0] + 0.004 * weight for name, weight in routers.items()}
 
     edit_tensors(folder / "model.safetensors", edit)
-    return {"model": folder, "dtype": "bfloat16"}
+    return {"model": folder, "dtype": "bfloat16", "kernels": "torch"}  # the compiled kernels never change a choice
 
 
 @pytest.fixture(scope="module")

@@ -27,7 +27,7 @@ SHARD_BYTES = 2**31  # the size limit of an output file, and so the extra memory
 class BaseWeightsWriter:
     def __init__(self, mapping: WeightMapping, decoder: AnyModel, weights: ShardedStateDict) -> None:
         self._mapping, self._weights, self._shapes = mapping, weights, weights.shapes
-        self._compute_dtype, self._storage_kinds = decoder.runtime.dtype, decoder.base_storage_kinds()
+        self._export_dtype, self._storage_kinds = decoder.runtime.export_dtype, decoder.base_storage_kinds()
         self._nbytes = {
             name: math.prod(mapping.stored[name].shape) * self._dtype(name).itemsize for name in mapping.by_tensor
         }
@@ -95,11 +95,11 @@ class BaseWeightsWriter:
         return piece.box(self._shapes[piece.parameter])
 
     def _dtype(self, name: str) -> torch.dtype:
-        """A tensor is written in the compute dtype, unless both the source and the decoder keep it in fp32."""
+        """A tensor is written in the export dtype, unless both the source and the decoder keep it in fp32."""
         if self._mapping.stored[name].dtype_name not in FLOAT_DTYPES:  # a table of indices
             return DTYPES[self._mapping.stored[name].dtype_name]
         is_kept_fp32 = self._storage_kinds[self._mapping.by_tensor[name][0].parameter] != "compute"
-        return torch.float32 if is_kept_fp32 and self._mapping.stored[name].dtype_name == "F32" else self._compute_dtype
+        return torch.float32 if is_kept_fp32 and self._mapping.stored[name].dtype_name == "F32" else self._export_dtype
 
     def _assemble(self, name: str, blocks: list[Tensor]) -> Tensor:
         """Builds a checkpoint tensor from the values of its slices, with zero padding where the source had it."""

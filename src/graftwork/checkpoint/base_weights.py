@@ -83,7 +83,8 @@ class BaseWeights:
         """Writes `weights` as a checkpoint, together with the source's skipped tensors, config and tokenizer."""
         BaseWeightsWriter(self._mapping, self._decoder, weights).write(folder)
         if weights.world.rank == 0:
-            self._checkpoint.write_config(folder, {"dtype": self._decoder.runtime.dtype_name}, is_dequantized=True)
+            dtype = str(self._decoder.runtime.export_dtype).removeprefix("torch.")
+            self._checkpoint.write_config(folder, {"dtype": dtype}, is_dequantized=True)
             self._checkpoint.copy_auxiliary_files(folder)
 
     def _tensors_to_read(self, weights: ShardedStateDict) -> Iterator[str]:

@@ -34,6 +34,7 @@ class Runtime:
     dispatcher: DispatcherName = "all_to_all"
     compiled: bool = False  # whether the C++ or Triton kernels are used
     batch_invariant: bool = False  # whether every sum must be taken in an order that no batch can change
+    exports_float32: bool = False  # whether trained weights are exported in fp32, whatever `dtype` is
 
     @property
     def compiled_on_cpu(self) -> bool:
@@ -42,6 +43,10 @@ class Runtime:
     @property
     def dtype_name(self) -> str:
         return str(self.dtype).removeprefix("torch.")
+
+    @property
+    def export_dtype(self) -> torch.dtype:
+        return torch.float32 if self.exports_float32 else self.dtype
 
 
 def choose_runtime(settings: Settings, assume_gpu: bool = False) -> Runtime:
@@ -67,6 +72,7 @@ def choose_runtime(settings: Settings, assume_gpu: bool = False) -> Runtime:
         dispatcher="hybridep" if hybridep.is_chosen(settings, on_cuda, bfloat16, assume_gpu) else "all_to_all",
         compiled=not is_old_gpu and _use_compiled(settings, on_cuda, bfloat16, assume_gpu),
         batch_invariant=settings.batch_invariant,
+        exports_float32=settings.dtype == "auto" and not on_cuda,  # so that the processor does not decide what is kept
     )
 
 

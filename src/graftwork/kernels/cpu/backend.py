@@ -20,7 +20,7 @@ from graftwork.kernels.draw import ScoredTokens, TokenFilter
 from graftwork.kernels.grouped_gemm import GroupedKernel, SortedRoutes
 from graftwork.kernels.lora import ProjectionOperands
 from graftwork.kernels.quantization import QuantizedWeight
-from graftwork.kernels.routing import Routing, RoutingRule, weigh_experts
+from graftwork.kernels.routing import Routing, RoutingRule, choose_experts, weigh_experts
 from graftwork.kernels.rowwise import NormOperands, RotaryFunction
 from graftwork.kernels.streamed_experts import ExpertOperands
 
@@ -55,10 +55,11 @@ class CpuKernels(CpuDeltaRule):
         return linear.activate_and_project(form, gate, up, down)
 
     def route(self, logits: Tensor, rule: RoutingRule, replayed: Tensor | None, with_probabilities: bool) -> Routing:
-        # In a plan, only PyTorch's top-k gives the choices the values that some callers read on the host.
-        if logits.is_meta or rule.global_scale is not None:
+        if rule.global_scale is not None:
             return super().route(logits, rule, replayed, with_probabilities)
         topk_ids, gates = routing.route(logits, rule, replayed)
+        if logits.is_meta:  # in a plan, only PyTorch's top-k gives the choices the values that some callers read
+            topk_ids = choose_experts(logits, rule, replayed)
         if not with_probabilities and not rowwise.needs_gradient(logits):
             return Routing(topk_ids, gates, None)
         reference = weigh_experts(logits, topk_ids, rule, with_probabilities)

@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.function import once_differentiable
+from torch.autograd.graph import saved_tensors_hooks
 
 from graftwork.kernels import delta_mixer, delta_rule
 from graftwork.kernels.base import Kernels
@@ -76,7 +77,7 @@ class _CpuSpan(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, *d_outputs: Tensor) -> tuple[Tensor, ...]:
         leaves = [tensor.detach().requires_grad_() for tensor in ctx.saved_tensors]
-        with torch.enable_grad():
+        with torch.enable_grad(), saved_tensors_hooks(Tensor.detach, Tensor.detach):  # in place of any caller's
             outputs = delta_rule.chunked_span(*leaves)
         return torch.autograd.grad(outputs, leaves, d_outputs)
 

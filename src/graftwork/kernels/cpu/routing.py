@@ -16,7 +16,7 @@ def route(logits: Tensor, rule: RoutingRule, replayed: Tensor | None) -> tuple[T
     assert logits.shape[1] == rule.experts and (rule.sigmoid is None) == (rule.score_bias is None)
     shape, sigmoid = (logits.shape[0], rule.top_k), rule.sigmoid or _UNGROUPED
     topk_ids, gates = logits.new_empty(shape, dtype=torch.int64), logits.new_empty(shape, dtype=torch.float32)
-    if replayed is not None:
+    if replayed is not None and not logits.is_meta:
         replayed = replayed.long().contiguous()
         if replayed.shape != shape or (replayed >= rule.experts).any():
             raise UserError(
