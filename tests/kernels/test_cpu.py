@@ -290,6 +290,8 @@ def test_the_rowwise_kernels_match(shape, agree):
     agree(lambda kernels, x: kernels.apply_rotary(x, angles.cos().to(x.dtype), 2 * angles.sin().to(x.dtype)), x)
     agree(lambda kernels, x, update: kernels.add(x, update.to(x.dtype), 0.22), x, x.cos())
     agree(lambda kernels, x: kernels.sigmoid(x), x)
+    waves = (kernels.cos_and_sin(1e5 * angles, 1.2, torch.float32) for kernels in (FAST, TORCH_KERNELS))
+    torch.testing.assert_close(*waves, atol=1e-6, rtol=0)
 
 
 @pytest.mark.parametrize("vocab_size", [1, 17, 5000])

@@ -50,8 +50,7 @@ class RotaryEmbedding(ShardedModule):
         if self.rope.short_context:
             lengths = positions + 1 if batch.sequence_lengths is None else batch.sequence_lengths[:, None, None]
             angles = angles.where(lengths <= self.rope.short_context, positions * self.long_frequencies)
-        magnitude = self.rope.magnitude
-        return [(wave if magnitude == 1 else wave * magnitude).to(dtype) for wave in (angles.cos(), angles.sin())]
+        return self.kernels.cos_and_sin(angles, self.rope.magnitude, dtype)
 
 
 class RopeParameters(BaseModel):

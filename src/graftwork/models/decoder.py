@@ -185,7 +185,7 @@ class Decoder(ShardedModel):
             x = model.norm(model.output_residual([*residuals, x]) if model.output_residual else x)
         return x if targets is None or outputs is None else self._target_logprobs(x, targets, lora)
 
-    def compute_logits(self, hidden: Tensor, temperatures: Tensor, lora: LoraContext) -> Tensor:
+    def compute_logits(self, hidden: Tensor, temperatures: Tensor | None, lora: LoraContext) -> Tensor:
         hidden, cap = self._head_input(hidden, temperatures)
         logits = self.mesh.tp.all_gather_columns(self.lm_head(hidden, lora), self.spec.vocab_size)
         logits = logits[:, : self.spec.vocab_size - self.spec.head_padding].float()
@@ -232,8 +232,12 @@ class Decoder(ShardedModel):
             return recomputed_logprobs(logits, hidden, *arguments, head.kernels)
         return frozen_head_logprobs(hidden, head.read_weight(hidden.dtype), *arguments, head.kernels, cap)
 
-    def _head_input(self, hidden: Tensor, temperatures: Tensor) -> tuple[Tensor, LogitCap | None]:
+    def _head_input(self, hidden: Tensor, temperatures: Tensor | None) -> tuple[Tensor, LogitCap | None]:
         """Without a cap the head is linear, so scaling its input does the same as scaling its much larger logits."""
+        if temperatures is None:
+            if self.spec.logit_scale == 1 and not self.spec.logit_soft_cap:
+                return hidden, None
+            temperatures = torch.ones(len(hidden), device=hidden.device)
         if self.spec.logit_soft_cap:
             return hidden * self.spec.logit_scale, LogitCap(self.spec.logit_soft_cap, temperatures)
         return (hidden * (self.spec.logit_scale / temperatures)[:, None]).to(hidden.dtype), None

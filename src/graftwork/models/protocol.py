@@ -98,8 +98,8 @@ class CausalLM(Protocol):
         targets' logprobs. With `route_all`, every token goes through the last layer's router.
         """
 
-    def compute_logits(self, hidden: Tensor, temperatures: Tensor, lora: LoraContext) -> Tensor:
-        """Apply the head for sampling: hidden states [N, H] and temperatures [N] -> fp32 logits [N, V]."""
+    def compute_logits(self, hidden: Tensor, temperatures: Tensor | None, lora: LoraContext) -> Tensor:
+        """Apply the head for sampling: hidden states [N, H] and temperatures [N], or None for 1 -> fp32 logits [N, V]."""
 
     def projections(self) -> Mapping[str, Projection]:
         """This rank's modules that can take an adapter, by their Hugging Face names."""

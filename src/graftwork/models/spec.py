@@ -86,7 +86,7 @@ class DecoderSpec:
     def moe(self) -> MoeSpec | None:
         return next((layer.feed_forward for layer in self.layers if isinstance(layer.feed_forward, MoeSpec)), None)
 
-    @property
+    @cached_property
     def moe_layers(self) -> list[int]:
         return [index for index, layer in enumerate(self.layers) if isinstance(layer.feed_forward, MoeSpec)]
 

@@ -107,8 +107,10 @@ class ModelRunner:
         if chunks or not self.graphs or not self.uses_graphs:
             return self._forward_eagerly(chunks, decoding, self._lora_context(runs, adapters))
         hidden, *topk_ids = self.graphs.decode(decoding, self._drawn, adapters)
-        slots, lengths = np.array([seq.slot for seq in decoding]), [len(hidden)] * len(self._model.spec.moe_layers)
-        experts = ChosenExperts(topk_ids[0], lengths, slots, list(range(len(slots)))) if topk_ids else None
+        experts = None
+        if topk_ids:
+            slots, lengths = np.array([seq.slot for seq in decoding]), [len(hidden)] * len(self._model.spec.moe_layers)
+            experts = ChosenExperts(topk_ids[0], lengths, slots, list(range(len(slots))))
         return hidden[: len(decoding)], [], experts
 
     def _forward_eagerly(
@@ -166,7 +168,8 @@ class ModelRunner:
     def _sample(self, sequences: list[Sequence], hidden: Tensor) -> list[Draw]:
         """The next token of each sequence, from its row of `hidden`."""
         groups = [sequence.group for sequence in sequences]
-        temperatures = self._tensor([group.request.sampling.temperature or 1.0 for group in groups], np.float32)
+        asked = [group.request.sampling.temperature or 1.0 for group in groups]
+        temperatures = None if set(asked) == {1} else self._tensor(asked, np.float32)
         adapters = [group.lora_id for group in groups]
         lora = self._lora_context([(adapter, 1) for adapter in adapters], list(dict.fromkeys(adapters)))
         logits = self._model.compute_logits(hidden, temperatures, lora)
@@ -198,8 +201,7 @@ class ModelRunner:
         """Scores the token after each of `positions`, whose hidden states are the first rows of `hidden`."""
         for start in range(0, len(positions), _MAX_SCORED_ROWS):
             span = positions[start : start + _MAX_SCORED_ROWS]
-            temperatures, rows = torch.ones(len(span), device=hidden.device), hidden[start : start + len(span)]
-            logits = self._model.compute_logits(rows, temperatures, LoraContext(group.lora_id))
+            logits = self._model.compute_logits(hidden[start : start + len(span)], None, LoraContext(group.lora_id))
             tokens = self._tensor(group.prompt[span.start + 1 : span.stop + 1])
             yield Draw(self._model.kernels.score_tokens(logits, tokens, group.request.top_logprobs))
 

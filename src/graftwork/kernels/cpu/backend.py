@@ -111,6 +111,9 @@ class CpuKernels(CpuDeltaRule):
     def residual_mix(self, entries: Sequence[Tensor], query: Tensor, eps: float) -> Tensor:
         return CpuResidualMix.apply(query, eps, *entries)
 
+    def cos_and_sin(self, angles: Tensor, magnitude: float, dtype: torch.dtype) -> list[Tensor]:
+        return rowwise.cos_and_sin(angles, magnitude, dtype)
+
     def apply_rotary(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         if rowwise.needs_gradient(x):
             return RotaryFunction.apply(rowwise.rotate, x, cos.contiguous(), sin.contiguous())

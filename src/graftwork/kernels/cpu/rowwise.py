@@ -83,6 +83,13 @@ class _CpuRmsNorm(torch.autograd.Function):
         return dx, d_weight, None
 
 
+def cos_and_sin(angles: Tensor, magnitude: float, dtype: torch.dtype) -> list[Tensor]:
+    assert angles.dtype == torch.float32
+    cos, sin = (angles.new_empty(angles.shape, dtype=dtype) for _ in range(2))
+    call("cos_and_sin", angles.contiguous(), float(magnitude), *values(cos), *values(sin), angles.numel())
+    return [cos, sin]
+
+
 def rotate(x: Tensor, cos: Tensor, sin: Tensor, direction: int) -> Tensor:
     x = x.contiguous()
     tokens, heads, head_dim = x.shape

@@ -84,6 +84,10 @@ class DenseKernels(MatmulKernels):
         x = x if update is None else self.add(x, update, scale)
         return x, self.normalize(x, norm)
 
+    def cos_and_sin(self, angles: Tensor, magnitude: float, dtype: torch.dtype) -> list[Tensor]:
+        """Return the cosine and the sine of fp32 angles, times `magnitude`."""
+        return [(wave if magnitude == 1 else wave * magnitude).to(dtype) for wave in (angles.cos(), angles.sin())]
+
     def rotate_heads(self, x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool, norm: NormOperands | None) -> Tensor:
         """Normalize each head of x [T, heads, D], and rotate as many of its first pairs as cos [T, 1, pairs] has."""
         x, width = self.normalize(x, norm) if norm else x, 2 * cos.shape[2]

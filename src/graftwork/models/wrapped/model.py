@@ -146,7 +146,8 @@ class WrappedModel(ShardedModel):
         with during(ModelCall(lora, self.kernels, hidden=hidden[None])), _as_expected(self._outside_layers):
             return self.model(input_ids=tokens, use_cache=False)[0].squeeze(0)
 
-    def compute_logits(self, hidden: Tensor, temperatures: Tensor, lora: LoraContext) -> Tensor:
+    def compute_logits(self, hidden: Tensor, temperatures: Tensor | None, lora: LoraContext) -> Tensor:
+        temperatures = torch.ones(len(hidden), device=hidden.device) if temperatures is None else temperatures
         if head := self._linear_head:
             return head(self._scale(hidden, temperatures), lora).float()
         return self.run_head(hidden, lora).float() / temperatures[:, None]

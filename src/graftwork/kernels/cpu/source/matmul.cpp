@@ -150,7 +150,8 @@ class BlockRunner {
 }  // namespace
 
 KERNEL matmuls(const MatmulList& list, Team& team) {
-  constexpr Size MIN_LINES_AHEAD = 256, SPARE_ROWS = 16;  // a kernel may read that many rows, however few it needs
+  constexpr Size MIN_LINES_AHEAD = 256, MAX_LINES_AHEAD = 4096;
+  constexpr Size SPARE_ROWS = 16;  // a kernel may read that many rows, however few it needs
   constexpr Arithmetic BFLOAT16 = HAS_BFLOAT16_PRODUCTS ? PAIRED_BFLOAT16 : WIDENED_BFLOAT16;
   static thread_local MatmulPlan reused_plan;
   static thread_local Scratch memory;
@@ -161,7 +162,10 @@ KERNEL matmuls(const MatmulList& list, Team& team) {
   [[maybe_unused]] const AmxScope amx;
   for (const MatmulBlock& block : plan.blocks) {
     plan.prefetcher.read_up_to(block.lines_end);
-    for (Size count = block.barriers; count--;) team.barrier();
+    for (Size count = block.barriers; count--;)  // a thread with less of the work before it can fetch ahead
+      team.barrier([&] {
+        plan.prefetcher.issue(std::min<Size>(8, block.lines_end + MAX_LINES_AHEAD - plan.prefetcher.taken()));
+      });
     const MatmulBlock& next = &block == &plan.blocks.back() ? block : (&block)[1];
     const Size goal = std::max(next.lines_end, std::min(block.lines_end + MIN_LINES_AHEAD, plan.prefetcher.queued()));
     if (block.matmul->arithmetic() == FLOAT32)

@@ -55,6 +55,23 @@ KERNEL rms_norm_backward(const RmsNormJob& job, Team& team) {
   });
 }
 
+struct CosAndSinJob {
+  const float* angles;
+  double magnitude;
+  Values cos, sin;
+  Size count;
+};
+
+KERNEL cos_and_sin(const CosAndSinJob& job, Team& team) {
+  team.for_each_row(ceil_div(job.count, LANES), [&](Size vector) {
+    const Size at = vector * LANES;
+    Vector cos = load(job.angles + at, job.count - at), sin = cos;
+    for (int lane = 0; lane < LANES; lane++) cos[lane] = std::cos(cos[lane]), sin[lane] = std::sin(sin[lane]);
+    job.cos.store(at, job.count, cos * float(job.magnitude));
+    job.sin.store(at, job.count, sin * float(job.magnitude));
+  });
+}
+
 // x is [tokens, heads, 2 * half], and cos and sin are [tokens, half]. A `direction` of -1 gives the inverse rotation.
 struct RotaryJob {
   Values x, cos, sin, y;

@@ -37,15 +37,21 @@ class Team {
 
   // The threads spin, since a decoding step has hundreds of barriers, and waking a thread takes longer than most
   // kernels.
-  void barrier() {
+  template <class Idle>
+  INLINE void barrier(Idle while_waiting) {
     expected_arrivals_ += size;
     counters_.arrivals.fetch_add(1, std::memory_order_acq_rel);
     for (Size spins = 0; counters_.arrivals.load(std::memory_order_acquire) < expected_arrivals_; spins++) {
+      while_waiting();
       if (spins > 4000) sched_yield();  // the thread that is awaited may need this core
 #if defined(__x86_64__)
       _mm_pause();
 #endif
     }
+  }
+
+  void barrier() {
+    barrier([] {});
   }
 
   // This thread's part of `total` equal tasks. Another `turn` gives the larger parts to other threads.
