@@ -10,6 +10,7 @@ import subprocess
 import sys
 import time
 from collections import defaultdict
+from itertools import product
 from pathlib import Path
 from unittest.mock import patch
 
@@ -67,6 +68,10 @@ def main() -> None:
     keep_freed_memory()
     engines = {variant: load_engine(arguments.model, variant) for variant in arguments.variants}
     rates: defaultdict[str, defaultdict[int, list[float]]] = defaultdict(lambda: defaultdict(list))
+    for engine in engines.values():  # llama.cpp too allocates its KV cache and warms up before it times anything
+        our_rate(engine, "base", max(arguments.samples))
+        for count, policy in product(arguments.samples, ("base", "live")):
+            engine.sample([PROMPT], seed=0, n=count, policy=policy, max_new_tokens=2)
     for _ in range(arguments.repeats):  # in turns, so that a slow spell of the machine falls on every side
         for gguf in arguments.gguf:
             for count, rate in llama_rates(arguments.llama, gguf, arguments.samples).items():

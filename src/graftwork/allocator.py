@@ -9,6 +9,7 @@ import os
 import platform
 from collections.abc import Iterable
 from functools import cache
+from itertools import product
 
 import psutil
 
@@ -17,6 +18,7 @@ _OPTIONS = (("MALLOC_TRIM_THRESHOLD_", -1, -1), ("MALLOC_TOP_PAD_", -2, 2**28), 
 # FSDP allocates and frees a layer's weights between long-lived tensors, which would fragment the heap.
 _MMAP_LARGE_BLOCKS = (("MALLOC_MMAP_MAX_", -4, 2**16), ("MALLOC_MMAP_THRESHOLD_", -3, 2**23))
 _MAX_GAP_BYTES = 2**20
+_MADV_COLLAPSE = 25  # since Linux 6.1
 
 
 def keep_freed_memory(mmap_large_blocks: bool = False) -> None:
@@ -50,8 +52,9 @@ def prefer_huge_pages(blocks: Iterable[tuple[int, int]]) -> None:
         else:
             spans.append([start - start % mmap.PAGESIZE, start + size])
     if libc := _glibc():
-        for start, end in spans:  # where the kernel has no huge pages, this fails and changes nothing
-            libc.madvise(ctypes.c_void_p(start), ctypes.c_size_t(end - start), mmap.MADV_HUGEPAGE)
+        # The second advice is for ranges that malloc has already touched. A kernel that lacks either ignores it.
+        for (start, end), advice in product(spans, (mmap.MADV_HUGEPAGE, _MADV_COLLAPSE)):
+            libc.madvise(ctypes.c_void_p(start), ctypes.c_size_t(end - start), advice)
 
 
 @cache

@@ -99,7 +99,7 @@ class CausalLM(Protocol):
         """
 
     def compute_logits(self, hidden: Tensor, temperatures: Tensor | None, lora: LoraContext) -> Tensor:
-        """Apply the head for sampling: hidden states [N, H] and temperatures [N], or None for 1 -> fp32 logits [N, V]."""
+        """Apply the head for sampling: hidden [N, H] and temperatures [N], or None for 1 -> fp32 logits [N, V]."""
 
     def projections(self) -> Mapping[str, Projection]:
         """This rank's modules that can take an adapter, by their Hugging Face names."""
