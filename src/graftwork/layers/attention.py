@@ -90,7 +90,9 @@ class AttentionSpec:
         heads = 2 * toy_dims.tp * (2 if self.heads > self.kv_heads else 1)
         rope = self.rope and self.rope.scaled_down(3 if 2 * len(self.rope.frequencies) == self.head_dim else 2)
         toy = replace(self, heads=heads, kv_heads=kv_heads, head_dim=6, rope=rope, window=self.window and 8)
-        return replace(toy, query_growth=self.query_growth and self.query_growth._replace(period=16))
+        # With random weights, a sharper softmax than the usual one would magnify rounding from layer to layer.
+        scale = min(self.scale, toy.head_dim**-0.5)
+        return replace(toy, scale=scale, query_growth=self.query_growth and self.query_growth._replace(period=16))
 
 
 def attend(
