@@ -19,9 +19,23 @@ def maybe_checkpoint(function: Callable[..., Result], *arguments: Any, recompute
     return function(*arguments)
 
 
-def with_gradient_of(value: Tensor, reference: Tensor) -> Tensor:
-    """Return `value`, bit for bit, with the gradient of `reference`, which differs from it only by rounding."""
-    return value + (reference - reference.detach())
+def needs_gradient(*tensors: Tensor) -> bool:
+    return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
+
+
+def with_gradient_of(reference: Tensor, compute: Callable[[], Tensor]) -> Tensor:
+    """Return the value of `compute()` with the gradient of `reference`, which differs from it only by rounding."""
+    return _ReplaceValue.apply(reference, compute)
+
+
+class _ReplaceValue(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, replaced: Tensor, compute: Callable[[], Tensor]) -> Tensor:
+        return compute()
+
+    @staticmethod
+    def backward(ctx: Any, d_output: Tensor) -> tuple[Tensor, None]:
+        return d_output, None
 
 
 class FrozenMatmul(torch.autograd.Function):

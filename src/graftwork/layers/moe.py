@@ -118,6 +118,7 @@ class Router(GateLinear):
         global_scale = self.global_scale if spec.num_stacked_shared else None
         rule = RoutingRule(spec.experts, spec.top_k, spec.renormalize, spec.sigmoid, score_bias, global_scale)
         # The other expert kernels read the choices on the host, and in a plan only PyTorch's top-k gives them values.
+        # The CPU's kernels see to that themselves.
         kernels = self.kernels if self.is_fused or x.is_cpu else TORCH_KERNELS
         is_trained = self.weight.requires_grad and torch.is_grad_enabled()
         return kernels.route(self(x.float() if spec.sigmoid else x, lora), rule, replayed, is_trained)

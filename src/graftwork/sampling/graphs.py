@@ -127,9 +127,8 @@ class DecodeGraphs:
             self._recorder = CpuGraphRecorder(self._padding) if self._on_cpu else CudaGraphRecorder()
         tokens, table = inputs.tokens.clone(), inputs.table.clone()
         try:
-            if (
-                self._on_cpu and self._has_checked
-            ):  # the check takes two more passes, and later graphs differ only in size
+            # The check takes two more passes, which are costly on a CPU, so there only the first graph gets it.
+            if self._on_cpu and self._has_checked:
                 return self._recorder.capture(run)
             # These passes may write the same K and V again, but must not advance a recurrent state.
             inputs.table.view(-1, len(tokens))[_WRITE_STATE].fill_(SPARE_ROW)

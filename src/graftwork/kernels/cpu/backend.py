@@ -9,7 +9,7 @@ from torch import Tensor
 from graftwork.batch.forward_batch import DecodeBlock, KVCacheMetadata, Segment
 from graftwork.kernels.activation import Activation
 from graftwork.kernels.attention import AttentionPaths, ScoreModifiers, tree_paths
-from graftwork.kernels.autograd import with_gradient_of
+from graftwork.kernels.autograd import needs_gradient, with_gradient_of
 from graftwork.kernels.cpu import attention, linear, routing, rowwise
 from graftwork.kernels.cpu.activation import CpuActivation, CpuSigmoid, gated_form
 from graftwork.kernels.cpu.attention import AttentionOptions
@@ -60,10 +60,10 @@ class CpuKernels(CpuDeltaRule):
         topk_ids, gates = routing.route(logits, rule, replayed)
         if logits.is_meta:  # in a plan, only PyTorch's top-k gives the choices the values that some callers read
             topk_ids = choose_experts(logits, rule, replayed)
-        if not with_probabilities and not rowwise.needs_gradient(logits):
+        if not with_probabilities and not needs_gradient(logits):
             return Routing(topk_ids, gates, None)
         reference = weigh_experts(logits, topk_ids, rule, with_probabilities)
-        return reference._replace(gates=with_gradient_of(gates, reference.gates))
+        return reference._replace(gates=with_gradient_of(reference.gates, lambda: gates))
 
     def sort_routes(self, topk_ids: Tensor, experts: int, kernel: GroupedKernel) -> SortedRoutes:
         if topk_ids.is_meta:
@@ -80,7 +80,7 @@ class CpuKernels(CpuDeltaRule):
 
     def mix_biases(self, gates: Tensor, biases: Tensor) -> Tensor:
         mixed = linear.base_matmul_backward(gates, biases)
-        return with_gradient_of(mixed, gates @ biases) if rowwise.needs_gradient(gates, biases) else mixed
+        return with_gradient_of(gates @ biases, lambda: mixed) if needs_gradient(gates, biases) else mixed
 
     def matmul(self, x: Tensor, weight: Tensor | QuantizedWeight) -> Tensor:
         return linear.base_matmul(x, weight)
@@ -115,7 +115,7 @@ class CpuKernels(CpuDeltaRule):
         return rowwise.cos_and_sin(angles, magnitude, dtype)
 
     def apply_rotary(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-        if rowwise.needs_gradient(x):
+        if needs_gradient(x):
             return RotaryFunction.apply(rowwise.rotate, x, cos.contiguous(), sin.contiguous())
         return rowwise.rotate(x, cos.contiguous(), sin.contiguous(), 1)
 

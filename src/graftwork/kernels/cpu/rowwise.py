@@ -6,12 +6,9 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from graftwork.kernels.autograd import needs_gradient
 from graftwork.kernels.cpu.program import call, values
 from graftwork.kernels.rowwise import NormOperands
-
-
-def needs_gradient(*tensors: Tensor) -> bool:
-    return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
 
 
 def _write_sum(out: Tensor, x: Tensor | None = None, update: Tensor | None = None, scale: float = 1.0) -> Tensor:

@@ -17,7 +17,7 @@ from graftwork.batch.forward_batch import KVCacheMetadata, LoraMapping, Segment
 from graftwork.errors import UserError
 from graftwork.kernels.activation import Activation
 from graftwork.kernels.attention import ScoreModifiers
-from graftwork.kernels.autograd import FrozenMatmul
+from graftwork.kernels.autograd import FrozenMatmul, needs_gradient, with_gradient_of
 from graftwork.kernels.cuda import logprobs, triton_matmul
 from graftwork.kernels.cuda.attention import AttentionSizes
 from graftwork.kernels.cuda.backend import CudaKernels
@@ -190,19 +190,9 @@ class InvariantCudaKernels(CudaMoe):
 def _with_gradient(invariant: Callable[..., Tensor], usual: Callable[..., Tensor], *arguments: Any) -> Tensor:
     """Return the value of `invariant`. If it needs a gradient, `usual` runs as well, to record its backward pass."""
     leaves = (leaf for value in arguments for leaf in (value if isinstance(value, ScoreModifiers) else [value]))
-    if not (torch.is_grad_enabled() and any(isinstance(leaf, Tensor) and leaf.requires_grad for leaf in leaves)):
+    if not needs_gradient(*(leaf for leaf in leaves if isinstance(leaf, Tensor))):
         return invariant(*arguments)
-    return _ReplaceValue.apply(usual(*arguments), partial(invariant, *arguments))
-
-
-class _ReplaceValue(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, replaced: Tensor, compute: Callable[[], Tensor]) -> Tensor:
-        return compute()
-
-    @staticmethod
-    def backward(ctx: Any, d_output: Tensor) -> tuple[Tensor, None]:
-        return d_output, None
+    return with_gradient_of(usual(*arguments), partial(invariant, *arguments))
 
 
 class _TrainedMatmul(torch.autograd.Function):
