@@ -121,7 +121,7 @@ def test_memory_grows_by_an_index_alone(tmp_path):
 def test_a_full_disk_names_tmpdir_and_leaves_nothing(count, tmp_path):
     script = """
 import pathlib, resource, sys
-from graftwork.config.settings import DataSettings
+from graftwork.config.sections.data import DataSettings
 from graftwork.data.dataset import ExampleDataset, RowEncoder
 from graftwork.data.processor import TextProcessor
 from graftwork import RunError

@@ -166,7 +166,7 @@ def test_token_rows_import_neither_transformers_nor_torch(tmp_path):
     (tmp_path / "rows.jsonl").write_text('{"input_ids": [1, 2]}')
     script = """
 import pathlib, sys
-from graftwork.config.settings import DataSettings
+from graftwork.config.sections.data import DataSettings
 from graftwork.data.dataset import ExampleDataset, RowEncoder
 from graftwork.data.processor import TextProcessor
 processor = TextProcessor(pathlib.Path(sys.argv[2]), DataSettings())

@@ -9,7 +9,7 @@ from harness.oracles import load_oracle, oracle_logprobs, save_peft_adapter
 from harness.rows import random_examples, random_prompts
 
 from graftwork import Example, Loss, UserError
-from graftwork.config.settings import SamplingSettings
+from graftwork.config.sections.sampling import SamplingSettings
 from graftwork.engine import AdapterConfig, MixedExample, Request
 
 ROWS = random_prompts((3, 40, 17), prefix=20)

@@ -10,7 +10,7 @@ from pathlib import Path
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
-from graftwork.config.settings import DataSettings
+from graftwork.config.sections.data import DataSettings
 from graftwork.data.dataset import PromptDataset
 from graftwork.data.encoder import RowEncoder
 from graftwork.data.processor import TextProcessor

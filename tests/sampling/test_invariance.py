@@ -15,7 +15,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from graftwork import UserError, launch, load_settings
-from graftwork.config.settings import SamplingSettings
+from graftwork.config.sections.sampling import SamplingSettings
 from graftwork.engine import ModelConfig
 from graftwork.engine.engine import MixedExample
 from graftwork.engine.losses import CROSS_ENTROPY

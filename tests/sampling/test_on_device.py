@@ -16,7 +16,8 @@ from harness.internals import kept_schedulers
 from harness.rows import random_examples, random_prompts
 from harness.sizes import MANY_STOPS
 
-from graftwork.config.settings import SamplingSettings, Settings
+from graftwork.config.sections.sampling import SamplingSettings
+from graftwork.config.settings import Settings
 from graftwork.distributed.mesh import Mesh, ParallelDims
 from graftwork.errors import NotFiniteError
 from graftwork.kernels.base import TORCH_KERNELS

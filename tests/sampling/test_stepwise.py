@@ -5,7 +5,7 @@ from harness.engines import make_engine, randomized
 from harness.rows import random_examples, random_prompts
 
 from graftwork import UserError
-from graftwork.config.settings import SamplingSettings
+from graftwork.config.sections.sampling import SamplingSettings
 from graftwork.sampling.request import Request
 
 PROMPTS = random_prompts((40, 5, 21), prefix=18)

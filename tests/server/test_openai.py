@@ -14,7 +14,7 @@ from harness.servers import WAIT, assert_near, datum, step
 from transformers import AutoTokenizer
 
 from graftwork import Example
-from graftwork.config.settings import SamplingSettings
+from graftwork.config.sections.sampling import SamplingSettings
 from graftwork.data.tokenizer import Tokenizer
 from graftwork.engine import Detokenizer, Replay, Request, Sample, SampledToken, TokenOutput
 from graftwork.server.openai.choices import TextChoiceBuilder

@@ -4,7 +4,7 @@ import pytest
 from harness.engines import make_engine
 from harness.rows import random_examples, random_prompts
 
-from graftwork.config.settings import SamplingSettings
+from graftwork.config.sections.sampling import SamplingSettings
 from graftwork.engine import Request
 from graftwork.server.engine_loop import EngineExecutor, QueuedRequest, SamplingQueue
 from graftwork.server.http import ServerMetrics

@@ -36,12 +36,13 @@ from graftwork.report.callbacks import callbacks_for
 from graftwork.rng import derive_key
 from graftwork.trainers import evaluation
 from graftwork.trainers.callbacks import Metrics
+from graftwork.trainers.preferences import DpoTrainer, preference_margin
 from graftwork.trainers.rl import RlTrainer
 from graftwork.trainers.rollouts import RolloutCollector
 from graftwork.trainers.run import Interrupted, TrainingRun
 from graftwork.trainers.run_folder import claim_run_folder
 from graftwork.trainers.splits import DataSplit, Subset, evaluation_rows
-from graftwork.trainers.trainer import DpoTrainer, SftTrainer
+from graftwork.trainers.trainer import SftTrainer
 
 log = logging.getLogger(__name__)
 
@@ -207,7 +208,7 @@ def _choose_evaluation(settings: Settings, inputs: CommandInputs) -> tuple[Subse
     if settings.is_rl:
         raise UserError(f"algorithm={settings.algorithm} is evaluated by its reward. Give rl.reward.")
     if settings.algorithm == "dpo":
-        return evaluation_rows(settings, inputs.examples), partial(evaluation.preference_margin, reference="base")
+        return evaluation_rows(settings, inputs.examples), partial(preference_margin, reference="base")
     source = settings.data.eval or settings.data.train
     if source and is_multiple_choice(next(read_rows(source, inputs.encoder.columns)).fields):
         choices = partial(inputs.examples, encode=RowEncoder.encode_choices)

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from graftwork.batch.example import Example
-from graftwork.config.settings import DataSettings
+from graftwork.config.sections.data import DataSettings
 from graftwork.data import row_formats
 from graftwork.data.chat.jinja_renderer import JinjaRenderer
 from graftwork.data.messages import THINK_CLOSE, Conversation, Message

@@ -10,7 +10,7 @@ from itertools import compress
 from pathlib import Path
 from typing import Any, Self
 
-from graftwork.config.settings import DataSettings
+from graftwork.config.sections.data import DataSettings
 from graftwork.data.chat.jinja_renderer import JinjaRenderer
 from graftwork.data.chat.k3_renderer import K3Renderer, has_k3_format
 from graftwork.data.chat.template import freeze_clock, read_template_file, select_templates, variables_read

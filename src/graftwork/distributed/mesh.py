@@ -18,7 +18,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from graftwork.config.settings import ParallelSettings
+from graftwork.config.sections.parallel import ParallelSettings
 from graftwork.distributed.collectives import SINGLE_RANK, RankGroup
 
 Key = TypeVar("Key")

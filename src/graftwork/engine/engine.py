@@ -17,7 +17,8 @@ from torch import Tensor
 from graftwork.batch.example import Example, LossUnit, examples_of
 from graftwork.checkpoint.state import SavedState
 from graftwork.config.parse import with_overrides
-from graftwork.config.settings import LoraSettings, Settings
+from graftwork.config.sections.lora import LoraSettings
+from graftwork.config.settings import Settings
 from graftwork.data.processor import TextProcessor
 from graftwork.data.readers import Row
 from graftwork.engine.adapter_config import AdapterConfig

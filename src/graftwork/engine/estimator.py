@@ -13,7 +13,8 @@ from typing import NamedTuple
 
 from torch import nn
 
-from graftwork.config.settings import Recompute, Settings
+from graftwork.config.sections.training import Recompute
+from graftwork.config.settings import Settings
 from graftwork.config.training import undoes_failed_steps
 from graftwork.distributed.mesh import ParallelDims
 from graftwork.distributed.sharding import ShardSpec

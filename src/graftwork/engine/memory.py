@@ -19,7 +19,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatc
 
 from graftwork.batch.example import Example
 from graftwork.batch.packing import Packer
-from graftwork.config.settings import Recompute
+from graftwork.config.sections.training import Recompute
 from graftwork.distributed.collectives import RankGroup
 from graftwork.distributed.mesh import Mesh, ParallelDims
 from graftwork.distributed.token_dispatch import DispatchOutput, TokenDispatcher

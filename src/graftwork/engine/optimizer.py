@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from graftwork.config.settings import OptimSettings
+from graftwork.config.sections.training import OptimSettings
 from graftwork.distributed.sharding import Region, ShardedStateDict, ShardedTensor, ShardSpec
 from graftwork.engine.gradients import gradient_norm
 from graftwork.errors import NotFiniteError

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from graftwork.batch.example import LossUnit
 from graftwork.batch.packing import MicroBatch, Packer
-from graftwork.config.settings import Recompute
+from graftwork.config.sections.training import Recompute
 from graftwork.engine.batch_loss import micro_batch_loss
 from graftwork.engine.layerwise import run_layerwise
 from graftwork.engine.losses import CustomLoss

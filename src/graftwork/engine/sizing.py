@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from functools import cached_property
 from typing import NamedTuple, Self, get_args
 
-from graftwork.config.settings import Recompute
+from graftwork.config.sections.training import Recompute
 from graftwork.distributed import parallel_state
 from graftwork.engine.estimator import ALLOCATOR_SLACK, Estimator, StagePlan, Workload, workload
 from graftwork.engine.free_memory import GIB, MemoryBudget

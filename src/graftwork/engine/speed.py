@@ -4,7 +4,7 @@ import math
 from functools import cached_property
 from typing import NamedTuple
 
-from graftwork.config.settings import Recompute
+from graftwork.config.sections.training import Recompute
 from graftwork.engine.estimator import Estimator, Workload
 from graftwork.engine.offload_sizing import OffloadSummary
 

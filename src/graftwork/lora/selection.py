@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable, Sequence
 from fnmatch import fnmatchcase
 
-from graftwork.config.settings import LoraSettings
+from graftwork.config.sections.lora import LoraSettings
 from graftwork.errors import UserError, suggest
 from graftwork.lora.megatron import leaf_names, megatron_names
 from graftwork.lora.projections import AdaptableModel

@@ -8,7 +8,7 @@ from typing import NamedTuple, TypeVar
 
 import torch
 
-from graftwork.config.settings import LoraSettings
+from graftwork.config.sections.lora import LoraSettings
 from graftwork.errors import UserError
 from graftwork.lora.projections import AdaptableModel, ProjectionInfo, split_layer_index
 from graftwork.lora.selection import TargetSelector

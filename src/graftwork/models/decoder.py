@@ -11,7 +11,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from graftwork.batch.forward_batch import ForwardBatch, LoraContext, PaddedVocabMask, Targets
-from graftwork.config.settings import Quantize, Recompute
+from graftwork.config.sections.training import Recompute
+from graftwork.config.settings import Quantize
 from graftwork.distributed.collectives import SINGLE_RANK
 from graftwork.distributed.mesh import Mesh
 from graftwork.distributed.sharding import Region, ShardSpec

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from torch import Tensor, nn
 
 from graftwork.batch.forward_batch import ForwardBatch, LoraContext
-from graftwork.config.settings import Recompute
+from graftwork.config.sections.training import Recompute
 from graftwork.distributed.mesh import Mesh
 from graftwork.distributed.sharding import Region, ShardSpec
 from graftwork.kernels.autograd import maybe_checkpoint

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from graftwork.batch.forward_batch import ForwardBatch, LoraContext, Targets
-from graftwork.config.settings import Recompute
+from graftwork.config.sections.training import Recompute
 from graftwork.distributed.mesh import Mesh
 from graftwork.kernels.base import Kernels
 from graftwork.kernels.runtime import Runtime

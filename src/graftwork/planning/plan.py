@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from typing import NamedTuple, Self
 
 from graftwork.config.parse import with_overrides
-from graftwork.config.settings import Recompute, Settings
+from graftwork.config.sections.training import Recompute
+from graftwork.config.settings import Settings
 from graftwork.distributed.mesh import ParallelDims
 from graftwork.engine.estimator import StagePlan, Workload, sequences_per_row
 from graftwork.engine.free_memory import GIB, MemoryBudget

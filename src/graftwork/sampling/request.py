@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from graftwork.batch.example import Example, Replay
-from graftwork.config.settings import SamplingSettings
+from graftwork.config.sections.sampling import SamplingSettings
 from graftwork.errors import UserError
 from graftwork.sampling.token_sampler import SampledToken
 

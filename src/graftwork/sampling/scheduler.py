@@ -14,7 +14,7 @@ from collections.abc import Hashable, Iterable
 import numpy as np
 import torch
 
-from graftwork.config.settings import SamplingSettings
+from graftwork.config.sections.sampling import SamplingSettings
 from graftwork.models.protocol import CausalLM
 from graftwork.rng import derive_key
 from graftwork.sampling.graphs import MAX_CPU_SPARE_BYTES

@@ -12,7 +12,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from graftwork.config.settings import SamplingSettings
+from graftwork.config.sections.sampling import SamplingSettings
 from graftwork.errors import NotFiniteError
 from graftwork.kernels.base import Kernels
 from graftwork.kernels.draw import UNIFORM_STEPS, ScoredTokens, TokenFilter

@@ -18,7 +18,8 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 
 from graftwork.config.parse import with_overrides
-from graftwork.config.settings import ServeSettings, Settings
+from graftwork.config.sections.sampling import ServeSettings
+from graftwork.config.settings import Settings
 from graftwork.data.processor import TextProcessor
 from graftwork.distributed import parallel_state
 from graftwork.engine import AdapterConfig, Engine, ModelConfig, summarize, tinker_flags

@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import asynccontextmanager, contextmanager
 from dataclasses import replace
 
-from graftwork.config.settings import SamplingSettings
+from graftwork.config.sections.sampling import SamplingSettings
 from graftwork.data.processor import TextProcessor
 from graftwork.engine import BASE_ADAPTER, Detokenizer, ModelConfig, Request, TokenOutput
 from graftwork.errors import UserError

@@ -11,11 +11,9 @@ from graftwork.data.encoder import EncodedPrompt
 from graftwork.engine import (
     DEFAULT_ADAPTER,
     DEFAULT_MICRO_BATCH_TOKENS,
-    START_ADAPTER,
     Engine,
     Example,
     Sample,
-    preference_loss,
 )
 from graftwork.errors import UserError
 from graftwork.rng import derive_key
@@ -30,7 +28,7 @@ PromptRows = Subset[EncodedPrompt]
 _BATCHES_PER_WINDOW = 8
 
 
-def _summed_logprobs(engine: Engine, rows: Sequence[Sequence[Example]], adapter: str) -> list[Tensor]:
+def summed_logprobs(engine: Engine, rows: Sequence[Sequence[Example]], adapter: str) -> list[Tensor]:
     """For each row, the weighted sum of log-probabilities of each of its examples."""
     scores = iter(engine.score([example for row in rows for example in row], adapter=adapter, weighted_only=True))
     weights = ([torch.from_numpy(example.weights[example.weights != 0]) for example in row] for row in rows)
@@ -39,8 +37,8 @@ def _summed_logprobs(engine: Engine, rows: Sequence[Sequence[Example]], adapter:
 
 def mean_loss(engine: Engine, rows: ExampleRows, adapter: str = DEFAULT_ADAPTER) -> Metrics:
     total, tokens = 0.0, 0
-    for window in _windows(engine, rows):
-        total -= float(torch.cat(_summed_logprobs(engine, list(window.values()), adapter)).sum())
+    for window in example_windows(engine, rows):
+        total -= float(torch.cat(summed_logprobs(engine, list(window.values()), adapter)).sum())
         tokens += sum(example.trained_tokens for row in window.values() for example in row)
     return {"loss": total / tokens, "perplexity": math.exp(min(total / tokens, 700))}
 
@@ -48,29 +46,12 @@ def mean_loss(engine: Engine, rows: ExampleRows, adapter: str = DEFAULT_ADAPTER)
 def choice_accuracy(engine: Engine, rows: ExampleRows, adapter: str = DEFAULT_ADAPTER) -> Metrics:
     """The share of rows whose right choice (the first) has strictly the highest logprob, in total and per token."""
     right = right_per_token = 0
-    for window in _windows(engine, rows):
-        for row, sums in zip(window.values(), _summed_logprobs(engine, list(window.values()), adapter), strict=True):
+    for window in example_windows(engine, rows):
+        for row, sums in zip(window.values(), summed_logprobs(engine, list(window.values()), adapter), strict=True):
             means = sums / torch.tensor([example.trained_tokens for example in row])
             right += bool(sums[0] > sums[1:].max())
             right_per_token += bool(means[0] > means[1:].max())
     return {"accuracy": right / len(rows), "accuracy_per_token": right_per_token / len(rows)}
-
-
-def preference_metrics(margins: Tensor) -> Metrics:
-    """`margins` are beta * (the chosen answer's log-ratio to the reference - the rejected one's)."""
-    measures = {"loss": preference_loss(margins), "margin": margins, "accuracy": (margins > 0).double()}
-    return {name: float(values.mean()) for name, values in measures.items()}
-
-
-def preference_margin(
-    engine: Engine, rows: ExampleRows, adapter: str = DEFAULT_ADAPTER, reference: str = START_ADAPTER
-) -> Metrics:
-    margins = []
-    for window in _windows(engine, rows):
-        pairs = list(window.values())
-        live, start = (torch.stack(_summed_logprobs(engine, pairs, name)) for name in (adapter, reference))
-        margins.append((live - start) @ torch.tensor([1.0, -1.0]).double())
-    return preference_metrics(engine.settings.dpo.beta * torch.cat(margins))
 
 
 def mean_reward(
@@ -93,7 +74,7 @@ def mean_reward(
 
 def score_lines(engine: Engine, rows: ExampleRows) -> Iterator[dict[str, Any]]:
     """A line for each branch of each row, in order."""
-    for window in _windows(engine, rows):
+    for window in example_windows(engine, rows):
         numbered = [(row, example) for row, examples in window.items() for example in examples]
         scores = engine.score([example for _, example in numbered])
         for (row, example), logprobs in zip(numbered, scores, strict=True):
@@ -113,7 +94,7 @@ def sample_fields(sample: Sample) -> dict[str, Any]:
     return {field: getattr(sample, field) for field in ("prompt_ids", "completion_ids", "logprobs", "text", "finish")}
 
 
-def _windows(engine: Engine, rows: ExampleRows) -> Iterator[dict[int, list[Example]]]:
+def example_windows(engine: Engine, rows: ExampleRows) -> Iterator[dict[int, list[Example]]]:
     chosen = max(engine.config.micro_batch_tokens, DEFAULT_MICRO_BATCH_TOKENS)
     tokens = _BATCHES_PER_WINDOW * (engine.settings.train.micro_batch_tokens or chosen)
     return rows.windows(tokens, lambda row: sum(len(example.tokens) for example in row))

@@ -10,7 +10,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from graftwork.config.settings import Settings, TrainSettings
+from graftwork.config.sections.training import TrainSettings
+from graftwork.config.settings import Settings
 from graftwork.errors import UserError
 from graftwork.rng import derive_key, random_bits
 

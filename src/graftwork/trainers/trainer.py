@@ -1,4 +1,4 @@
-"""The training loop that every algorithm shares, and the steps of SFT and DPO. RL's step is in rl.py."""
+"""The training loop that every algorithm shares, and the step of SFT. The others are in preferences.py and rl.py."""
 
 import math
 import time
@@ -6,14 +6,10 @@ from abc import ABC, abstractmethod
 from itertools import islice
 from typing import Generic, TypeVar
 
-import numpy as np
-import torch
-from torch import Tensor
-
 from graftwork.config.settings import Settings
-from graftwork.engine import START_ADAPTER, BatchResult, Engine, Example, Loss
+from graftwork.engine import BatchResult, Engine, Example
 from graftwork.trainers.callbacks import Metrics
-from graftwork.trainers.evaluation import ExampleRows, mean_loss, preference_margin, preference_metrics
+from graftwork.trainers.evaluation import ExampleRows, mean_loss
 from graftwork.trainers.run import StepResult, TrainingRun
 from graftwork.trainers.splits import DataSplit, Subset
 
@@ -104,25 +100,3 @@ class SftTrainer(Trainer[list[Example]]):
 
     def evaluate(self, engine: Engine, rows: ExampleRows) -> Metrics:
         return {"loss": mean_loss(engine, rows)["loss"]}
-
-
-class DpoTrainer(SftTrainer):
-    """Direct preference optimization. The reference is the policy that the run started from."""
-
-    def forward_backward(self, engine: Engine, rows: list[list[Example]]) -> tuple[BatchResult, Metrics]:
-        answers = [example for row in rows for example in row]
-        scores = iter(engine.score(answers, adapter=START_ADAPTER, weighted_only=True))
-        # A pair stays in one micro-batch, where its prompt is computed once.
-        pairs = [(_signed(chosen, 1, next(scores)), _signed(rejected, -1, next(scores))) for chosen, rejected in rows]
-        result = engine.forward_backward(pairs, Loss("dpo", beta=self.settings.dpo.beta), normalizer=len(pairs))
-        return result, preference_metrics(torch.stack(list(result.notes.values())))
-
-    def evaluate(self, engine: Engine, rows: ExampleRows) -> Metrics:
-        return preference_margin(engine, rows)
-
-
-def _signed(answer: Example, sign: int, reference_logprobs: Tensor) -> Example:
-    """The "dpo" loss tells the rejected answer from the chosen one by its negative weights."""
-    reference = np.zeros_like(answer.weights)
-    reference[answer.weights != 0] = reference_logprobs.numpy()
-    return Example(answer.tokens, sign * answer.weights, loss_inputs={"reference_logprobs": reference})

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from itertools import chain
 from typing import Any
 
-from graftwork.config.settings import DataSettings
+from graftwork.config.sections.data import DataSettings
 from graftwork.data.messages import Conversation, as_list, as_text, describe, parse_messages
 from graftwork.data.row_formats import columns
 from graftwork.data.row_formats.chats import (

@@ -17,7 +17,8 @@ import torch
 from torch import Tensor, nn
 
 from graftwork.batch.forward_batch import ForwardBatch, KVCacheMetadata, LoraContext, Segment, Targets
-from graftwork.config.settings import Quantize, Recompute
+from graftwork.config.sections.training import Recompute
+from graftwork.config.settings import Quantize
 from graftwork.distributed.mesh import Mesh
 from graftwork.distributed.sharding import Region, ShardSpec
 from graftwork.kernels.autograd import maybe_checkpoint

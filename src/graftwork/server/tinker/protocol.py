@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from pydantic import Field, StrictInt
 from tinker.proto import tinker_public_pb2 as pb
 
-from graftwork.config.settings import Amount, Count, Fraction, PositiveAmount, PositiveCount
+from graftwork.config.fields import Amount, Count, Fraction, PositiveAmount, PositiveCount
 from graftwork.engine import Example, ExampleResult, Loss, MixedExample, Replay, SampledToken, TokenOutput
 from graftwork.errors import UserError
 from graftwork.server.http import LenientBody, StrictBody

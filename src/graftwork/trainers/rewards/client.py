@@ -17,7 +17,8 @@ from dataclasses import dataclass, field
 from multiprocessing import Pipe
 from typing import Any
 
-from graftwork.config.settings import RlSettings, Settings
+from graftwork.config.sections.objectives import RlSettings
+from graftwork.config.settings import Settings
 from graftwork.data.dataset import PromptDataset
 from graftwork.data.encoder import EncodedPrompt
 from graftwork.distributed import parallel_state

@@ -1,0 +1,66 @@
+"""What a setting is declared with: the types of values, the commands that read it, and its section."""
+
+from typing import Annotated, Any, ClassVar, Literal
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+
+
+def _names(value: Any) -> Any:
+    """Splits a comma-separated string, or a list of them, into names without repeats."""
+    entries = [value] if isinstance(value, str) else value
+    if not isinstance(entries, list | tuple) or not all(isinstance(entry, str) for entry in entries):
+        return value
+    names = [name.strip() for entry in entries for name in entry.split(",")]
+    if "" in names:
+        raise ValueError("has an empty entry")
+    return tuple(dict.fromkeys(names))
+
+
+def _not_boolean(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("should be a number")
+    return value
+
+
+_Number = BeforeValidator(_not_boolean)
+Names = Annotated[tuple[str, ...], BeforeValidator(_names)]
+Text = Annotated[str, Field(min_length=1)]
+Count = Annotated[int, Field(ge=0, lt=2**63), _Number]
+PositiveCount = Annotated[int, Field(gt=0, lt=2**63), _Number]
+Amount = Annotated[float, Field(ge=0), _Number]
+PositiveAmount = Annotated[float, Field(gt=0), _Number]
+Fraction = Annotated[float, Field(ge=0, lt=1), _Number]
+Rank = Annotated[int, Field(gt=0, le=4096), _Number]
+Degree = Annotated[int, Field(gt=0, le=2**14), _Number]
+Texts = Annotated[tuple[Text, ...], BeforeValidator(lambda value: (value,) if isinstance(value, str) else value)]
+
+OnResume = Literal[
+    "free",  # may change
+    "logged",  # may change, and is logged because it changes the results from there on
+    "fixed",  # may not change: the saved state would mean something else
+    "adapter_shape",  # fixed, except in a warm start, where the loaded adapter gives the shape
+    "same_content",  # names files, which may move but whose content must stay the same
+    "same_tokens",  # may change as long as the data gives the same tokens
+]
+
+# `read_by` lists commands. "sft", "dpo" and "rl" stand for `train` with only that kind of algorithm.
+STEP_COMMANDS = "train plan verify"  # these run a training step, or examine one
+MODEL_COMMANDS = f"{STEP_COMMANDS} score generate eval serve"
+TEXT_COMMANDS = f"{MODEL_COMMANDS} data convert merge"
+ALL_COMMANDS = f"{MODEL_COMMANDS} data targets inspect convert merge"
+REWARD_COMMANDS = "rl plan verify eval"
+SAMPLING_COMMANDS = f"{REWARD_COMMANDS} generate data"
+
+
+def setting(default: Any, description: str, **declaration: Any) -> Any:
+    """The keywords are `read_by` and `on_resume`. Each defaults to the one in the section's class statement."""
+    return Field(default=default, description=description, json_schema_extra=declaration)
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+    declaration: ClassVar[dict[str, Any]]
+
+    def __init_subclass__(cls, **declaration: Any) -> None:
+        super().__init_subclass__()
+        cls.declaration = declaration

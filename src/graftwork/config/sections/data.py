@@ -1,0 +1,45 @@
+"""Which rows are read, and how they become tokens."""
+
+from typing import Annotated, Any, Self
+
+from pydantic import Field, model_validator
+
+from graftwork.config.fields import STEP_COMMANDS, TEXT_COMMANDS, Amount, Section, Text, setting
+
+
+class DataSettings(Section, read_by=f"{STEP_COMMANDS} score generate eval data", on_resume="same_tokens"):
+    train: Text | None = setting(
+        None,
+        "A file, a folder, a glob or a hub data set (owner/name[:config][@split])",
+        read_by="train generate eval data",
+        on_resume="same_content",
+    )
+    eval: Text | None = setting(
+        None, "Rows to validate on, score or evaluate, in the same forms", read_by="train score generate eval data"
+    )
+    holdout: Amount = setting(
+        0,
+        "Rows of data.train to validate on instead: a count, or a share below 1",
+        read_by="train generate eval",
+        on_resume="fixed",
+    )
+    max_length: Annotated[int, Field(ge=2)] | None = setting(
+        None, "Longer rows are truncated and counted. Unset: 4096, or the model's context if shorter"
+    )
+    shuffle: bool = setting(True, "Shuffle the rows anew in each epoch", read_by="train", on_resume="fixed")
+    prompt: Text | None = setting(None, "The column that holds the prompt")
+    completion: Text | None = setting(
+        None, "The column that holds the completion", read_by="sft rl plan verify score eval data"
+    )
+    template: Text = setting(
+        "auto", "auto (the adapter's chat template, or the model's), model, none or a Jinja file", read_by=TEXT_COMMANDS
+    )
+    template_args: dict[str, Any] = setting(
+        {}, "Chat template variables, such as enable_thinking", read_by=TEXT_COMMANDS
+    )
+
+    @model_validator(mode="after")
+    def _check_holdout(self) -> Self:
+        if self.holdout >= 1 and self.holdout != int(self.holdout):
+            raise ValueError(f"data.holdout={self.holdout} is neither a whole number of rows nor a share below 1")
+        return self

@@ -1,0 +1,38 @@
+"""How the work is spread over ranks and experts."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, model_validator
+
+from graftwork.config.fields import MODEL_COMMANDS, STEP_COMMANDS, Amount, Degree, PositiveAmount, Section, setting
+
+
+class MoeSettings(Section, read_by=MODEL_COMMANDS, on_resume="free"):
+    experts: Literal["auto", "torch_mm", "loop", "streamed"] = setting("auto", "The kernel that runs routed experts")
+    dispatcher: Literal["auto", "all_to_all", "hybridep"] = setting(
+        "auto", "How tokens reach other ranks' experts; auto is hybridep where it can run"
+    )
+    aux_loss_coef: Amount = setting(
+        0.0,
+        "Weight of the router's load-balancing loss, for tuning=full",
+        read_by=f"{STEP_COMMANDS} serve",
+        on_resume="logged",
+    )
+
+
+class ParallelSettings(Section, read_by=MODEL_COMMANDS, on_resume="free"):
+    dp: Degree = setting(1, "Data replicas. A job has dp x tp x pp ranks")
+    tp: Degree = setting(1, "Ranks that split each layer, the embedding and the head")
+    pp: Degree = setting(1, "Pipeline stages")
+    ep: Degree = setting(1, "Ranks that split the routed experts. It reuses ranks, and divides dp x tp")
+    fsdp: bool = setting(False, "Shard the base's weights over the data replicas")
+    reshard_after_forward: bool = setting(True, "Under fsdp, free a layer's weights between forward and backward")
+    timeout: Annotated[PositiveAmount, Field(le=10**6)] = setting(600.0, "Seconds that a rank waits for the others")
+
+    @model_validator(mode="after")
+    def _check_fsdp(self) -> Self:
+        if self.fsdp and self.dp == 1:
+            raise ValueError("parallel.fsdp shards over data replicas; raise parallel.dp, or set parallel.fsdp=false")
+        if not self.fsdp and not self.reshard_after_forward:
+            raise ValueError("parallel.reshard_after_forward needs parallel.fsdp=true")
+        return self

@@ -1,0 +1,68 @@
+"""A run's length, its optimizer and its reports."""
+
+from typing import Literal, Self
+
+from pydantic import model_validator
+
+from graftwork.config.fields import (
+    MODEL_COMMANDS,
+    STEP_COMMANDS,
+    Amount,
+    Count,
+    Fraction,
+    PositiveAmount,
+    PositiveCount,
+    Section,
+    Text,
+    setting,
+)
+
+Recompute = Literal["none", "attention", "selective", "full"]
+
+
+class TrainSettings(Section, read_by=STEP_COMMANDS, on_resume="free"):
+    steps: PositiveCount | None = setting(None, "Batches to train on, instead of train.epochs", on_resume="logged")
+    epochs: PositiveAmount | None = setting(None, "Passes over the data. Unset: 1", on_resume="logged")
+    batch_size: PositiveCount = setting(8, "Rows (prompts in RL) in one step, over all ranks", on_resume="fixed")
+    micro_batch_tokens: PositiveCount | None = setting(
+        None,
+        "Tokens in one forward pass. Changes memory and speed, never results. Unset: chosen to fit memory_gib",
+        read_by=MODEL_COMMANDS,
+    )
+    recompute: Literal["auto", Recompute] = setting(
+        "auto",
+        "Activation checkpointing; auto recomputes only as much as memory_gib requires",
+        read_by=f"{STEP_COMMANDS} serve",
+    )
+    save_every: Count = setting(100, "Steps between checkpoints; 0 saves only the last step")
+    eval_every: Count = setting(100, "Steps between validations; 0 validates only at the start and the end")
+    keep_checkpoints: PositiveCount = setting(2, "Newest checkpoints to keep")
+
+    @model_validator(mode="after")
+    def _check_length(self) -> Self:
+        if self.steps is not None and self.epochs is not None:
+            raise ValueError("give train.steps or train.epochs, not both")
+        return self
+
+
+class OptimSettings(Section, read_by=STEP_COMMANDS, on_resume="logged"):
+    name: Literal["adamw", "sgd"] = setting("adamw", "The optimizer; sgd has no momentum", on_resume="fixed")
+    lr: Amount | None = setting(None, "Peak learning rate. Unset: 2e-4 for LoRA, 1e-5 for full tuning")
+    schedule: Literal["constant", "cosine", "linear"] = setting("cosine", "How the rate falls after warm-up")
+    warmup_steps: Count | None = setting(None, "Steps of linear warm-up. Unset: 5% of the run, at most 100")
+    clip: Amount = setting(1.0, "Largest gradient norm; 0 is off")
+    weight_decay: Amount = setting(0.0, "Weight decay of matrices; norms and biases have none")
+    betas: tuple[Fraction, Fraction] = setting((0.9, 0.999), "AdamW's moment decays")
+    eps: PositiveAmount = setting(1e-8, "AdamW's epsilon")
+
+    @model_validator(mode="after")
+    def _check_adamw_keys(self) -> Self:
+        for key in ("betas", "eps"):
+            if self.name == "sgd" and getattr(self, key) != OptimSettings.model_fields[key].default:
+                raise ValueError(f"optim.{key} belongs to adamw; remove it for optim.name=sgd")
+        return self
+
+
+class ReportSettings(Section, read_by="train", on_resume="free"):
+    tensorboard: bool = setting(False, "Write TensorBoard events to the run's tensorboard/ folder")
+    wandb: Text | None = setting(None, "The Weights & Biases project to log to")
