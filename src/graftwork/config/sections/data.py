@@ -32,7 +32,9 @@ class DataSettings(Section, read_by=f"{STEP_COMMANDS} score generate eval data",
         None, "The column that holds the completion", read_by="sft rl plan verify score eval data"
     )
     template: Text = setting(
-        "auto", "auto (the adapter's chat template, or the model's), model, none or a Jinja file", read_by=TEXT_COMMANDS
+        "auto",
+        "auto (the adapter's chat template, or the model's), model, none, chatml, llama3, plain or a Jinja file",
+        read_by=TEXT_COMMANDS,
     )
     template_args: dict[str, Any] = setting(
         {}, "Chat template variables, such as enable_thinking", read_by=TEXT_COMMANDS

@@ -8,12 +8,15 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from datetime import datetime
 from functools import lru_cache
+from pathlib import Path
 from typing import Any
 
 from graftwork.data.messages import REASONING_KEYS, THINK_CLOSE, THINK_OPEN, Message, ToolCall, Tools, to_json_types
 from graftwork.data.tokenizer import Tokenizer
 from graftwork.errors import UserError, suggest
 from graftwork.files import user_path
+
+NAMED_TEMPLATES = {path.stem: path for path in sorted(Path(__file__).with_name("templates").glob("*.jinja"))}
 
 # A template is an opaque program. To learn how it behaves, we render these small messages and look for the sentinel.
 SENTINEL = "Zq7probe7qZ"
@@ -171,11 +174,16 @@ def freeze_clock(source: str, now: datetime) -> str:
 
 
 def read_template_file(name: str) -> str:
+    """Read the Jinja file at this path or, if there is none, the one of `NAMED_TEMPLATES`."""
     try:
-        source = user_path(name).read_text(encoding="utf-8-sig")
+        path = user_path(name)
+        if name in NAMED_TEMPLATES and not path.is_file():
+            path = NAMED_TEMPLATES[name]
+        source = path.read_text(encoding="utf-8-sig")
     except (OSError, ValueError) as error:
         raise UserError(
-            f"data.template={name} cannot be read ({error}). Give auto, model, none or a Jinja file."
+            f"data.template={name} cannot be read ({error}). Give auto, model, none, {', '.join(NAMED_TEMPLATES)} "
+            f"or a Jinja file.{suggest(name, NAMED_TEMPLATES)}"
         ) from error
     if "messages" not in source:
         raise UserError(f"data.template={name} is not a chat template: it never reads messages. Give a Jinja file.")
