@@ -14,7 +14,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from graftwork.errors import UserError
 from graftwork.files import user_path
@@ -26,6 +26,8 @@ SMALL_FILES = ("*.json", "*.jinja", "merges.txt", "vocab.txt", "*.model")
 
 _BAR_DELAY_SECONDS = 1  # files that are already cached are found well within this time
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+_CACHED_SNAPSHOT = re.compile(r".*/models--([\w.-]+)/snapshots/([0-9a-f]{40})")
+_ORIGIN_KEY = re.compile(r"_?name_or_path|\w+_file")  # where transformers notes the files that it has read
 _MORE_ROOM = "Free some space, or set HF_HUB_CACHE to a folder on a larger disk. Finished files are kept."
 
 _revisions: ContextVar[dict[str, str]] = ContextVar("revisions")
@@ -154,6 +156,35 @@ def canonical_model_name(model: str) -> str:
     """Returns a hub id unchanged and a folder as an absolute path, so the name works from any directory."""
     path = user_path(model)
     return str(path.resolve()) if path.is_dir() else model
+
+
+class PublicName(NamedTuple):
+    """What a model or an adapter is called in files that may be published. It is never a path."""
+
+    name: str  # a hub id, or else the folder's own name
+    is_on_hub: bool
+    revision: str | None = None  # of a snapshot in the hub's cache that was given by its path
+
+
+def public_name(source: str) -> PublicName:
+    if is_hub_id(source):
+        return PublicName(source, True)
+    path = user_path(source).resolve()
+    if cached := _CACHED_SNAPSHOT.fullmatch(path.as_posix()):
+        return PublicName(cached[1].replace("--", "/"), True, cached[2])
+    return PublicName(path.name, False)
+
+
+def without_local_paths(config: Mapping[str, Any]) -> dict[str, Any]:
+    """A model's or a tokenizer's config, less the paths from which older versions of transformers had loaded it."""
+
+    def is_path(key: str, value: Any) -> bool:
+        if not (isinstance(value, str) and _ORIGIN_KEY.fullmatch(key)):
+            return False
+        return "/" in value.replace("\\", "/") and (key.endswith("_file") or not is_hub_id(value))
+
+    kept = {key: value for key, value in config.items() if not is_path(key, value)}
+    return {key: without_local_paths(value) if isinstance(value, dict) else value for key, value in kept.items()}
 
 
 def _delayed_bar() -> type:

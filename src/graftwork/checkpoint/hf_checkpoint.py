@@ -114,7 +114,7 @@ class HfCheckpoint:
                 section["torch_dtype"] = changes["dtype"]
             return section
 
-        config = changed(self._schema.config)
+        config = changed(hub.without_local_paths(self._schema.config))
         if self._schema.is_multimodal:
             config["text_config"] = changed(config["text_config"])
         (folder / "config.json").write_text(json.dumps(config, indent=2))

@@ -29,6 +29,7 @@ from graftwork.checkpoint.peft_files import (
 )
 from graftwork.checkpoint.peft_layouts import checkpoint_module_name, is_interleaved_in_hf
 from graftwork.errors import UserError
+from graftwork.hub import public_name
 from graftwork.lora.projections import ProjectionInfo
 from graftwork.lora.weights import WHOLE, AdapterWeights, LoraWeights
 from graftwork.models.schema import ModelSchema
@@ -84,8 +85,9 @@ def write_adapter(folder: Path, schema: ModelSchema, adapter: AdapterWeights, op
             rank, scale = common_rank_and_scale([module.lora for module in modules])
             modules = [module._replace(lora=pad_and_rescale(module.lora, rank, scale)) for module in modules]
         tensors, config = _peft_tensors(schema, modules, options.layout), _peft_config(schema, modules, options)
-    base = options.base_model
-    common = {"peft_type": "LORA", "task_type": "CAUSAL_LM", "base_model_name_or_path": base, "bias": "none"}
+    base = public_name(options.base_model)
+    common = {"peft_type": "LORA", "task_type": "CAUSAL_LM", "base_model_name_or_path": base.name, "bias": "none"}
+    common |= {"revision": base.revision} if base.revision else {}
     metadata = {QUANTIZE_METADATA: options.quantize} if options.quantize else {}
     if options.dropout != config["lora_dropout"]:
         metadata[DROPOUT_METADATA] = str(options.dropout)

@@ -17,6 +17,7 @@ from graftwork.data.tokenizer import configured_eos_ids, token_ids
 from graftwork.data.tokenizer_files import SPECIAL_TOKENS_MAP, TOKENIZER_CONFIG, TOKENIZER_FILES, TokenizerFiles
 from graftwork.errors import UserError
 from graftwork.files import read_json
+from graftwork.hub import without_local_paths
 
 FORMAT_VERSION = 1
 _RECORD, _GENERATION_CONFIG = "graftwork_text.json", "generation_config.json"
@@ -88,7 +89,7 @@ class TextFiles:
         record = _TextRecord(
             template="none" if chat.is_off else "auto", template_args=chat.args, text_eos_id=tokenizer_files.text_eos_id
         )
-        config = self._write_templates(folder, chat.templates)
+        config = without_local_paths(self._write_templates(folder, chat.templates))
         if not (folder / "config.json").exists():
             config |= tokenizer_files.class_entry()
         if turn_end is not None:
