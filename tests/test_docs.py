@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from graftwork.cli.main import settings_table
+from graftwork.config.fields import TRAINING_READERS
 from graftwork.config.settings import SETTINGS
 
 ROOT = Path(__file__).parent.parent
@@ -20,7 +21,7 @@ def settings_page():
     for key, default, meaning in settings_table():
         spec = SETTINGS[key]
         readers = "all" if spec.read_by == SETTINGS["model"].read_by else " ".join(spec.read_by)
-        on_resume = spec.on_resume.replace("_", " ") if {"train", "sft", "dpo", "rl"} & {*spec.read_by} else ""
+        on_resume = spec.on_resume.replace("_", " ") if TRAINING_READERS & {*spec.read_by} else ""
         lines.append(f"| `{key}` | {default and f'`{default}`'} | {meaning} | {readers} | {on_resume} |")
     return "\n".join(lines) + "\n"
 

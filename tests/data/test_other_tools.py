@@ -50,16 +50,18 @@ def unpaired(row, column):
     return [
         Case(row | {column: True}, ANSWERED),
         Case(row | {column: False}, "<user>Q<end><assistant>A<end>", warning=f"{column} is false.*not trained"),
-        Case(row | {column: True}, ANSWERED, "dpo", refusal="KTO.*algorithm=sft", way_on={"use": "sft"}),
+        Case(row | {column: True}, ANSWERED, "dpo", refusal="set algorithm=kto", way_on={"use": "kto"}),
+        Case(row | {column: False}, f"-{ANSWERED}", "kto"),
     ]
 
 
 def preference(row, chosen, seen=None):
-    """DPO trains on the row. SFT refuses it, and each of its two ways on works."""
+    """DPO and KTO train on the row. SFT refuses it, and each of its two ways on works."""
     seen = seen or PAIR
     refusal = f"algorithm=dpo.*data.completion={chosen}\\."
     return [
         Case(row, seen, refusal=refusal, way_on={"use": "dpo"}),
+        Case(row, seen.replace(" | ", " | -"), "kto"),
         Case(row, seen.partition(" | ")[0], refusal=refusal, way_on={"settings": {"completion": chosen}}),
     ]
 

@@ -22,15 +22,21 @@ def short_model():
 
 
 def marked(row, use="sft", folder=None, **settings):
-    """Return a row's text with its trained tokens between ⟦ and ⟧. `use` is sft, dpo or rl. A bar parts two sides."""
+    """Return a row's text with its trained tokens between ⟦ and ⟧. `use` is sft, dpo, kto or rl. A bar parts two sides.
+
+    An undesirable answer starts with a minus.
+    """
     folder = folder or short_model()
     rows, decode = encoder(folder, **settings), oracle(folder).decode
     row = row if isinstance(row, Row) else Row(row, ORIGIN)
     if use == "rl":
         return decode(rows.encode_prompt(row).ids)
     texts = []
-    for example in {"sft": rows.encode, "dpo": rows.encode_preference}[use](row).examples:
+    for example in {"sft": rows.encode, "dpo": rows.encode_preference, "kto": rows.encode_feedback}[use](row).examples:
         runs = groupby(zip(example.tokens.tolist(), [0, *example.weights], strict=True), lambda pair: bool(pair[1]))
         spans = ((decode([token for token, _ in run]), trained) for trained, run in runs)
-        texts.append("".join(f"⟦{text}⟧" if trained else text for text, trained in spans))
+        texts.append(
+            "-" * bool((example.weights < 0).any())
+            + "".join(f"⟦{text}⟧" if trained else text for text, trained in spans)
+        )
     return " | ".join(texts)

@@ -33,8 +33,11 @@ def train_with_each_loss(folder):
         batch = [with_inputs(example, names) for example in examples]
         if spec.takes_pairs:
             batch = [(batch[index], with_inputs(examples[index + 1], names, -1)) for index in (0, 2)]
+        elif spec.takes_labels:
+            batch[1] = with_inputs(examples[1], names, -1)
+        options = {"kl_coef": 0.1} if has_kl else {"kl_baseline": 2, "sft_coef": 0.5} if spec.takes_labels else {}
         with log.at_most(1, name):
-            found = on_card.forward_backward(batch, loss := Loss(name, **{"kl_coef": 0.1} if has_kl else {}))
+            found = on_card.forward_backward(batch, loss := Loss(name, **options))
         expected = on_cpu.forward_backward(batch, loss)
         assert found.loss == pytest.approx(expected.loss, rel=1e-3), name
         torch.testing.assert_close(found.notes, expected.notes, atol=1e-3, rtol=1e-3)

@@ -19,7 +19,7 @@ from graftwork.allocator import keep_freed_memory
 from graftwork.cli.terminal import console, show_logs, status_line
 from graftwork.cli.verify import verify
 from graftwork.config.settings import Settings
-from graftwork.config.training import for_training
+from graftwork.config.training import check_preference_options, for_training
 from graftwork.data import preview
 from graftwork.data.dataset import ExampleDataset, PromptDataset
 from graftwork.data.encoder import EncodedRow, RowEncoder
@@ -36,7 +36,7 @@ from graftwork.report.callbacks import callbacks_for
 from graftwork.rng import derive_key
 from graftwork.trainers import evaluation
 from graftwork.trainers.callbacks import Metrics
-from graftwork.trainers.preferences import DpoTrainer, preference_margin
+from graftwork.trainers.preferences import PreferenceTrainer, preference_metrics
 from graftwork.trainers.rl import RlTrainer
 from graftwork.trainers.rollouts import RolloutCollector
 from graftwork.trainers.run import Interrupted, TrainingRun
@@ -58,7 +58,9 @@ class CommandInputs(ExitStack):
         self.row_lengths: list[RowLengths] = []  # of each data set, in the order of opening
 
     def examples(self, source: str, encode: Callable[[RowEncoder, Row], EncodedRow] | None = None) -> ExampleDataset:
-        default = RowEncoder.encode_preference if self._settings.algorithm == "dpo" else RowEncoder.encode
+        default = RowEncoder.encode
+        if preference := self._settings.preference:
+            default = RowEncoder.encode_preference if preference.takes_pairs else RowEncoder.encode_feedback
         with status_line(f"Reading {source}") as on_progress:
             examples = self.enter_context(ExampleDataset.build(source, self.encoder, on_progress, encode or default))
         if len(examples.trainable):
@@ -98,7 +100,7 @@ def train(settings: Settings) -> None:
                 run.fit_to_memory(inputs.row_lengths[0]._replace(longest=longest))
                 RlTrainer(settings, run, prompts, inputs.collector()).train()
             else:
-                trainer = DpoTrainer if settings.algorithm == "dpo" else SftTrainer
+                trainer = PreferenceTrainer if settings.preference else SftTrainer
                 examples = DataSplit.open(settings, inputs.examples)
                 run.fit_to_memory(inputs.row_lengths[0])
                 trainer(settings, run, examples).train()
@@ -184,7 +186,7 @@ def _resume_processor(config: ModelConfig, checkpoint: Path) -> None:
     """
     processor = config.processor = config.processor_for(checkpoint)
     processor.log_differences()
-    # In SFT and DPO, the data's fingerprint covers every token. In RL it covers only the prompts.
+    # Outside RL, the data's fingerprint covers every token. In RL it covers only the prompts.
     if config.settings.is_rl and processor.files.has_record and processor.chat != processor.files.chat:
         raise UserError(
             "data.template or data.template_args is not what this run was started with. To go on as it began, set "
@@ -207,8 +209,9 @@ def _choose_evaluation(settings: Settings, inputs: CommandInputs) -> tuple[Subse
         return prompts, partial(evaluation.mean_reward, collector=inputs.collector(), n=settings.sampling.n or 1)
     if settings.is_rl:
         raise UserError(f"algorithm={settings.algorithm} is evaluated by its reward. Give rl.reward.")
-    if settings.algorithm == "dpo":
-        return evaluation_rows(settings, inputs.examples), partial(preference_margin, reference="base")
+    if settings.preference:
+        check_preference_options(settings)
+        return evaluation_rows(settings, inputs.examples), partial(preference_metrics, reference="base")
     source = settings.data.eval or settings.data.train
     if source and is_multiple_choice(next(read_rows(source, inputs.encoder.columns)).fields):
         choices = partial(inputs.examples, encode=RowEncoder.encode_choices)

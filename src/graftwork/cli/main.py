@@ -8,6 +8,7 @@ import typer
 
 from graftwork.allocator import keep_freed_memory
 from graftwork.cli.terminal import show_logs
+from graftwork.config.fields import TRAINING_READERS
 from graftwork.config.parse import parse_arguments
 from graftwork.config.settings import SETTINGS
 from graftwork.errors import RunError, UserError
@@ -146,7 +147,7 @@ def merge(arguments: Arguments = None) -> None:
 def _warn_of_unread_keys(command: str, arguments: list[str]) -> None:
     """Checks only the command line, since one recipe serves every command."""
     keys = [argument.partition("=")[0] for argument in arguments if "=" in argument]
-    readers = {"train", "sft", "dpo", "rl"} if command == "train" else {command}
+    readers = TRAINING_READERS if command == "train" else {command}
     unread = [name for name, spec in SETTINGS.items() if readers.isdisjoint(spec.read_by)]
     if command == "generate" and "prompt" in keys:
         unread.append("data.eval")

@@ -1,6 +1,6 @@
 """What a setting is declared with: the types of values, the commands that read it, and its section."""
 
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal, get_args
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
@@ -43,7 +43,10 @@ OnResume = Literal[
     "same_tokens",  # may change as long as the data gives the same tokens
 ]
 
-# `read_by` lists commands. "sft", "dpo" and "rl" stand for `train` with only that kind of algorithm.
+PreferenceAlgorithmName = Literal["dpo", "ipo", "simpo", "orpo", "kto"]  # each has a section and a loss of its name
+
+# `read_by` lists commands. The others of these stand for `train` with only that algorithm, or that kind of algorithm.
+TRAINING_READERS = frozenset(("train", "sft", "rl", *get_args(PreferenceAlgorithmName)))
 STEP_COMMANDS = "train plan verify"  # these run a training step, or examine one
 MODEL_COMMANDS = f"{STEP_COMMANDS} score generate eval serve"
 TEXT_COMMANDS = f"{MODEL_COMMANDS} data convert merge"

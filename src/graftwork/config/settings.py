@@ -13,16 +13,27 @@ from graftwork.config.fields import (
     ALL_COMMANDS,
     MODEL_COMMANDS,
     STEP_COMMANDS,
+    TRAINING_READERS,
     Count,
     OnResume,
     PositiveAmount,
+    PreferenceAlgorithmName,
     Section,
     Text,
     setting,
 )
 from graftwork.config.sections.data import DataSettings
 from graftwork.config.sections.lora import LoraSettings
-from graftwork.config.sections.objectives import DpoSettings, RlSettings
+from graftwork.config.sections.objectives import (
+    LEARNING_RATES,
+    DpoSettings,
+    IpoSettings,
+    KtoSettings,
+    OrpoSettings,
+    PreferenceSettings,
+    RlSettings,
+    SimpoSettings,
+)
 from graftwork.config.sections.parallel import MoeSettings, ParallelSettings
 from graftwork.config.sections.sampling import SamplingSettings, ServeSettings
 from graftwork.config.sections.training import OptimSettings, ReportSettings, TrainSettings
@@ -50,7 +61,7 @@ class Settings(Section):
     trust_remote_code: bool = setting(
         False, "Let transformers run Python code from the model's folder", read_by=ALL_COMMANDS, on_resume="free"
     )
-    algorithm: Literal["sft", RlAlgorithmName, "dpo"] = setting(
+    algorithm: Literal["sft", RlAlgorithmName, PreferenceAlgorithmName] = setting(
         "sft", "The training objective", read_by=f"{STEP_COMMANDS} score eval data", on_resume="fixed"
     )
     tuning: Literal["lora", "full"] = setting(
@@ -119,6 +130,10 @@ class Settings(Section):
     sampling: SamplingSettings = SamplingSettings()
     rl: RlSettings = RlSettings()
     dpo: DpoSettings = DpoSettings()
+    ipo: IpoSettings = IpoSettings()
+    simpo: SimpoSettings = SimpoSettings()
+    orpo: OrpoSettings = OrpoSettings()
+    kto: KtoSettings = KtoSettings()
     report: ReportSettings = ReportSettings()
     serve: ServeSettings = ServeSettings()
 
@@ -175,6 +190,20 @@ class Settings(Section):
         return self.algorithm in get_args(RlAlgorithmName)
 
     @property
+    def preference(self) -> PreferenceSettings | None:
+        """The algorithm's own section, if it trains on preferences."""
+        return getattr(self, self.algorithm) if self.algorithm in get_args(PreferenceAlgorithmName) else None
+
+    @property
+    def scoring_passes(self) -> int:
+        """The forward passes that a step makes in order to compare the policy with its reference."""
+        return self.preference.scoring_passes if self.preference else int(bool(self.rl.kl_coef))
+
+    @property
+    def uses_reference(self) -> bool:
+        return self.scoring_passes > 0
+
+    @property
     def token_limit(self) -> int:
         """The most tokens that the model writes in one completion, over all its turns."""
         return self.sampling.max_new_tokens * (self.rl.max_turns if self.rl.environment else 1)
@@ -183,7 +212,8 @@ class Settings(Section):
     def learning_rate(self) -> float:
         if self.optim.lr is not None:
             return self.optim.lr
-        return 2e-4 if self.tuning == "lora" else 1e-5
+        rates = self.preference.learning_rates if self.preference else LEARNING_RATES
+        return rates.lora if self.tuning == "lora" else rates.full
 
 
 class SettingSpec(NamedTuple):
@@ -204,7 +234,7 @@ def _specs(section: type[Section], prefix: str = "") -> Iterator[tuple[str, Sett
         declared = section.declaration | cast(dict[str, Any], field.json_schema_extra or {})
         assert declared.keys() == {"read_by", "on_resume"}, f"{prefix}{name} must declare read_by and on_resume"
         read_by, on_resume = declared["read_by"].split(), declared["on_resume"]
-        assert {*read_by} <= {*ALL_COMMANDS.split(), "sft", "dpo", "rl"}, f"{prefix}{name} names an unknown reader"
+        assert {*read_by} <= {*ALL_COMMANDS.split(), *TRAINING_READERS}, f"{prefix}{name} names an unknown reader"
         assert on_resume in get_args(OnResume), f"{prefix}{name} has an unknown on_resume"
         default = None if field.is_required() else field.default
         yield prefix + name, SettingSpec(field.annotation, default, field.description, read_by, on_resume)

@@ -4,8 +4,9 @@ These checks are not part of `Settings`, since other commands read the same reci
 """
 
 import logging
-from typing import Any
+from typing import Any, get_args
 
+from graftwork.config.fields import PreferenceAlgorithmName
 from graftwork.config.parse import flatten, with_overrides
 from graftwork.config.settings import SETTINGS, Settings
 from graftwork.errors import UserError
@@ -35,12 +36,29 @@ def undoes_failed_steps(settings: Settings) -> bool:
     return settings.is_rl and settings.rl.minibatches * settings.rl.epochs > 1 and settings.tuning == "lora"
 
 
+def check_preference_options(settings: Settings) -> None:
+    """Refuses an option under another algorithm's name, even at that one's default, unless the algorithm agrees."""
+    if not settings.preference:
+        return
+    name, own = settings.algorithm, settings.preference.model_dump()
+    for other in get_args(PreferenceAlgorithmName):
+        for option, value in getattr(settings, other).model_dump(exclude_unset=True).items():
+            if option in own and value != own[option]:
+                raise UserError(f"{other}.{option} has no effect with algorithm={name}. Set {name}.{option} instead.")
+
+
 def for_training(settings: Settings) -> Settings:
+    check_preference_options(settings)
     algorithm, rl, is_dapo = f"algorithm={settings.algorithm}", settings.rl, settings.algorithm == "dapo"
     given, defaults = flatten(settings), flatten(Settings(model=settings.model))
     for key, value in given.items():
         if value != defaults[key] and not training_reads(settings, key):
             raise UserError(f"{key} has no effect in training with {algorithm}. Remove it, or change that.")
+    if settings.algorithm == "kto" and settings.train.batch_size == 1:
+        raise UserError(
+            f"train.batch_size=1: {algorithm} estimates its baseline from the other rows of a batch. Set 4 or more; "
+            "train.micro_batch_tokens bounds the memory."
+        )
     if not settings.is_rl:
         return settings
 

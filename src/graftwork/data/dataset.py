@@ -23,7 +23,7 @@ from graftwork.data.readers import Row, read_rows
 from graftwork.errors import RunError, UserError
 
 _PROGRESS_INTERVAL = 100  # rows
-_STORED_TOKEN = np.dtype([("id", "<u4"), ("trained", "?")])
+_STORED_TOKEN = np.dtype([("id", "<u4"), ("trained", "i1")])  # -1 in an answer that KTO trains against
 
 
 class _RecordFile:

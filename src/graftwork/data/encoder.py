@@ -3,7 +3,7 @@
 import json
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from typing import Any
 
@@ -78,13 +78,23 @@ class RowEncoder:
             return encoded
 
     def encode_preference(self, row: Row) -> EncodedRow:
-        """Encode a row for DPO as two examples: the chosen answer, then the rejected one."""
+        """Encode a preference pair as two examples: the chosen answer, then the rejected one."""
         with self._reading(row, self._content_columns) as columns:
             pair = self._encode_alternatives(row_formats.parse_preference_row(columns, self.settings.prompt), columns)
         chosen, rejected = pair.examples[0], pair.examples[-1]
         if np.array_equal(chosen.tokens, rejected.tokens):  # equal, or truncated before they differ: no gradient
             return EncodedRow([_untrained(chosen)], pair.truncated, self.max_length + 1 if pair.truncated else None)
         return pair
+
+    def encode_feedback(self, row: Row) -> EncodedRow:
+        """Encode a row for KTO: a labelled answer, or both sides of a pair. An undesirable one has negative weights."""
+        if row_formats.is_paired(Columns(row.fields, is_all_text=row.is_all_text), self.settings):
+            pair = self.encode_preference(row)
+            return replace(pair, examples=[pair.examples[0], *map(_undesirable, pair.examples[1:])])
+        with self._reading(row, self._content_columns) as columns:
+            parsed, is_desirable = row_formats.parse_feedback_row(columns, self.settings)
+            encoded = self._encode_answer(parsed, columns)
+        return encoded if is_desirable else replace(encoded, examples=[_undesirable(encoded.examples[0])])
 
     def encode_choices(self, row: Row) -> EncodedRow:
         """Encode a multiple-choice row as one example for each choice. The correct one comes first."""
@@ -216,15 +226,19 @@ class RowEncoder:
             min_trainable_length=min(min_lengths, default=None),
         )
 
+    def _encode_answer(self, answer: ParsedRow, columns: Columns) -> EncodedRow:
+        """Encode an answer that is judged as a whole, and so must be one example."""
+        if len((encoded := self._encode_parsed(answer, columns)).examples) > 1:
+            raise UserError(
+                "an answer has several turns that the chat template splits. Move all but the last to the prompt."
+            )
+        return encoded
+
     def _encode_alternatives(self, answers: list[ParsedRow], columns: Columns) -> EncodedRow:
         """Encode answers that are compared with one another. If one has nothing to train, the whole row has none."""
         if len(answers) < 2:
             raise UserError("there is only one answer, and nothing to compare it with.")
-        rows = [self._encode_parsed(answer, columns) for answer in answers]
-        if any(len(row.examples) > 1 for row in rows):
-            raise UserError(
-                "an answer has several turns that the chat template splits. Move all but the last to the prompt."
-            )
+        rows = [self._encode_answer(answer, columns) for answer in answers]
         examples = [row.examples[0] for row in rows]
         if not all(example.trained_tokens for example in examples):
             examples = [_untrained(examples[0])]
@@ -289,6 +303,10 @@ def _trains_think_tags(conversation: Conversation) -> bool:
 
 def _prepend_system(system: str, prompt: str) -> str:
     return f"{system}\n\n{prompt}" if system.strip() else prompt
+
+
+def _undesirable(example: Example) -> Example:
+    return Example(example.tokens, 0 - example.weights)  # a plain minus would turn 0 into -0
 
 
 def _untrained(example: Example) -> Example:

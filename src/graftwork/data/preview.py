@@ -25,6 +25,7 @@ def print_examples(dataset: ExampleDataset, encoder: RowEncoder, rows: int, cons
         examples = dataset[row]
         for number, example in enumerate(examples, 1):
             branch = f", branch {number} of {len(examples)}" if len(examples) > 1 else ""
+            branch += ", undesirable" if (example.weights < 0).any() else ""
             heading = f"Row {row + 1}{branch}: {example.tokens.size:,} tokens, {example.trained_tokens:,} trained"
             _print(console, (heading, "bold"))
             loss_mask = [False, *(example.weights != 0).tolist()]

@@ -1,12 +1,12 @@
 """`Engine`, which alone touches the model. The trainers and the server import these names, and nothing beneath them."""
 
-from graftwork.batch.example import Example, Replay
+from graftwork.batch.example import Example, LossUnit, Replay, examples_of
 from graftwork.checkpoint.adapter_folder import ADAPTER_FILES, resolve_adapter_folder
 from graftwork.checkpoint.state import NewerFormatError, SavedState
 from graftwork.engine.adapter_config import AdapterConfig
 from graftwork.engine.adapters import BASE_ADAPTER, DEFAULT_ADAPTER, START_ADAPTER
 from graftwork.engine.engine import Engine, ExampleResult, MixedExample
-from graftwork.engine.losses import LOSSES, Loss, preference_loss
+from graftwork.engine.losses import LOSSES, Loss
 from graftwork.engine.model_config import DEFAULT_MICRO_BATCH_TOKENS, ModelConfig
 from graftwork.engine.passes import BatchResult, add_expert_loads
 from graftwork.engine.sizing import RowLengths, Sizer, Sizes

@@ -140,7 +140,7 @@ class Estimator:
     ) -> tuple[StageMemory, int]:
         settings, on_cpu = self.settings, self.model.runtime.device.type == "cpu"
         weights = sum(module.weights for module in parameters)
-        if self.model.config.tunes_base and (settings.algorithm == "dpo" or settings.rl.kl_coef):
+        if self.model.config.tunes_base and settings.uses_reference:
             weights += sum(module.reference for module in parameters)
         gradients = sum(module.trained for module in parameters)
         optimizer = 2 * gradients if settings.optim.name == "adamw" else 0
@@ -259,8 +259,8 @@ def workload(settings: Settings, dims: ParallelDims, token_budget: int, row_toke
         tokens = ceil(sequences / n) * row_tokens + sequences * settings.token_limit
     else:
         length = row_tokens
-        indivisible = 2 * length if settings.algorithm == "dpo" else length
-        tokens = ceil(rows / dims.dp) * indivisible
+        indivisible = 2 * length if settings.preference and settings.preference.takes_pairs else length
+        tokens = ceil(rows / dims.dp) * (2 * length if settings.preference else length)  # KTO's rows may be pairs too
     micro_batch_tokens = max(indivisible, min(token_budget, ceil(tokens / dims.pp)))
     micro_batches = max(dims.pp, ceil(tokens / micro_batch_tokens))
     updates = rl.epochs * rl.minibatches if settings.is_rl else 1

@@ -7,7 +7,8 @@ A leading axis holds several examples, padded with zeros in every input, so a lo
 
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from copy import copy
+from dataclasses import dataclass, field, replace
 from functools import partial
 from numbers import Real
 from typing import Literal
@@ -19,6 +20,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from graftwork.batch.example import LossUnit, examples_of
+from graftwork.config.sections import objectives
 from graftwork.errors import UserError
 
 # What a loss returns: its value, or its value and a tensor of statistics that ends up in `BatchResult.notes`.
@@ -27,6 +29,7 @@ LossOutput = Tensor | tuple[Tensor, Tensor]
 CustomLoss = Callable[[Tensor, Tensor, int], LossOutput]
 Inputs = Mapping[str, Tensor]  # "weights", and the example's `loss_inputs`
 Options = Mapping[str, float]
+LossFunction = Callable[[Tensor, Inputs, Options], LossOutput]
 
 CLIP_LOW, CLIP_HIGH = "clip_low_threshold", "clip_high_threshold"
 REFERENCE, RATIO_MASK = "reference_logprobs", "sequence_ratio_mask"
@@ -84,16 +87,61 @@ def clipped_policy_gradient(
 
 
 def dpo(logprobs: Tensor, inputs: Inputs, options: Options) -> tuple[Tensor, Tensor]:
-    """The statistic is the margin."""
-    signs = _weighted(torch.ones_like(logprobs), inputs).double()
+    """The statistic of this and the other preference losses is the margin, which is above 0 where the policy agrees."""
+    margin = options["beta"] * _signed_log_ratio(logprobs, inputs)
+    return -F.logsigmoid(margin), margin
+
+
+def ipo(logprobs: Tensor, inputs: Inputs, options: Options) -> tuple[Tensor, Tensor]:
+    """Regresses the gap between the answers' log-ratios on 1 / (2 beta). As in TRL, a log-ratio is taken per token."""
+    chosen, rejected = _answer_means(logprobs.double() - inputs[REFERENCE], inputs)
+    return (chosen - rejected - 1 / (2 * options["beta"])).square(), options["beta"] * (chosen - rejected)
+
+
+def simpo(logprobs: Tensor, inputs: Inputs, options: Options) -> tuple[Tensor, Tensor]:
+    chosen, rejected = _answer_means(logprobs, inputs)
+    margin = options["beta"] * (chosen - rejected)
+    return -F.logsigmoid(margin - options["gamma"]), margin
+
+
+def orpo(logprobs: Tensor, inputs: Inputs, options: Options) -> tuple[Tensor, Tensor]:
+    """The term of the odds ratio. ORPO's other term is the SFT loss that any preference loss can add."""
+    # An answer that is certain in fp32 would have infinite odds.
+    chosen, rejected = (mean.clamp(max=-1e-12) for mean in _answer_means(logprobs, inputs))
+    log_odds_ratio = chosen - rejected - (chosen.expm1() / rejected.expm1()).log()
+    return -options["beta"] * F.logsigmoid(log_odds_ratio), log_odds_ratio
+
+
+def kto(logprobs: Tensor, inputs: Inputs, options: Options) -> tuple[Tensor, Tensor]:
+    """For one answer, whose weights are negative if it is undesirable."""
+    sign = inputs["weights"].sum(-1).sign().double()
+    margin = options["beta"] * (_signed_log_ratio(logprobs, inputs) - sign * options["kl_baseline"])
+    weight = sign.clamp(min=0) * options["desirable_weight"] - sign.clamp(max=0) * options["undesirable_weight"]
+    return weight * torch.sigmoid(-margin), margin
+
+
+def _signed_weights(inputs: Inputs) -> Tensor:
+    return _weighted(torch.ones_like(inputs["weights"]), inputs).double()
+
+
+def _signed_log_ratio(logprobs: Tensor, inputs: Inputs) -> Tensor:
+    """The better answer's log-ratio to the reference, minus the worse one's. A unit may lack either."""
+    signs = _signed_weights(inputs)
     live, reference = (torch.linalg.vecdot(scores.double(), signs) for scores in (logprobs, inputs[REFERENCE]))
-    margin = options["beta"] * (live - reference)
-    return preference_loss(margin), margin
+    return live - reference
 
 
-def preference_loss(margin: Tensor) -> Tensor:
-    """DPO's loss, where `margin` is beta * (the chosen answer's log-ratio to the reference - the rejected one's)."""
-    return -F.logsigmoid(margin)
+def _answer_means(values: Tensor, inputs: Inputs) -> list[Tensor]:
+    """The mean over the chosen answer's tokens, and the mean over the rejected one's."""
+    signs = _signed_weights(inputs)
+    sides = signs.clamp(min=0), -signs.clamp(max=0)
+    return [torch.linalg.vecdot(values.double(), side) / side.sum(-1).clamp(min=1e-12) for side in sides]
+
+
+def _chosen_cross_entropy(logprobs: Tensor, inputs: Inputs, mean_tokens: float | None) -> Tensor:
+    """Divided by the batch's `mean_tokens` for each unit, so that the mean over units is the mean over all tokens."""
+    weights = _signed_weights(inputs).clamp(min=0)
+    return -torch.linalg.vecdot(logprobs.double(), weights) / (mean_tokens or weights.sum(-1).clamp(min=1e-12))
 
 
 def _weighted(terms: Tensor, inputs: Inputs) -> Tensor:
@@ -111,11 +159,13 @@ def _largest_gap(logprobs: Tensor, inputs: Inputs) -> Tensor:
 
 @dataclass(frozen=True)
 class LossSpec:
-    function: Callable[[Tensor, Inputs, Options], LossOutput]
+    function: LossFunction
     required_inputs: tuple[str, ...] = ()
     optional_inputs: tuple[str, ...] = ()  # besides "mask", which every loss takes
     options: Options = field(default_factory=dict)  # with their defaults
     takes_pairs: bool = False  # of a chosen example, and a rejected one whose weights are negative
+    takes_labels: bool = False  # as the sign of an example's weights
+    divides_by: str | None = None  # an option that therefore cannot be 0
 
 
 _SAMPLED = ("logprobs", "advantages")
@@ -127,6 +177,12 @@ def _clipped(low: float, high: float, *extra_inputs: str, **variant: object) -> 
     return LossSpec(function, _SAMPLED, (CLIP_LOW, CLIP_HIGH, *extra_inputs), options)
 
 
+def _preference(function: LossFunction, section: objectives.PreferenceSettings, **more_options: float) -> LossSpec:
+    """The options and their defaults are those of the algorithm's settings."""
+    inputs, options = (REFERENCE,) if section.scoring_passes else (), section.model_dump() | more_options
+    return LossSpec(function, inputs, (), options, section.takes_pairs, takes_labels=not section.takes_pairs)
+
+
 LOSSES: dict[str, LossSpec] = {
     "cross_entropy": LossSpec(cross_entropy),
     "importance_sampling": LossSpec(importance_sampling, _SAMPLED),
@@ -136,7 +192,11 @@ LOSSES: dict[str, LossSpec] = {
     "gspo_token": _clipped(0.8, 1.2, RATIO_MASK, ratio_level="gspo_token"),
     "cispo": _clipped(0.0, 4.0, clips="weight"),
     "dro": LossSpec(dro, _SAMPLED, options={"beta": 0.05}),
-    "dpo": LossSpec(dpo, (REFERENCE,), options={"beta": 0.1}, takes_pairs=True),
+    "dpo": _preference(dpo, objectives.DpoSettings()),
+    "ipo": replace(_preference(ipo, objectives.IpoSettings()), divides_by="beta"),
+    "simpo": _preference(simpo, objectives.SimpoSettings()),
+    "orpo": _preference(orpo, objectives.OrpoSettings()),
+    "kto": _preference(kto, objectives.KtoSettings(), kl_baseline=0.0),
 }
 
 
@@ -152,7 +212,10 @@ class Loss:
                 raise UserError(f"{name} has no option {key!r:.80}. It takes {', '.join(defaults) or 'none'}.")
             if not isinstance(value, Real) or not 0 <= value < math.inf:
                 raise UserError(f"The loss option {key} should be a finite number that is not negative.")
+            if key == LOSSES[name].divides_by and not value:
+                raise UserError(f"{name} divides by its option {key}, which should be above 0.")
         self.name, self.options = name, {**defaults, **options}
+        self._mean_chosen_tokens: float | None = None
         if self.options.get(CLIP_LOW, 0) > self.options.get(CLIP_HIGH, 0):
             raise UserError(f"{CLIP_LOW} is above {CLIP_HIGH}. They bound the ratio itself, as 0.8 and 1.2 do.")
 
@@ -168,6 +231,15 @@ class Loss:
         if unknown := [name for name in names if name not in known]:
             raise UserError(f"{self.name} does not read {unknown[0]!r:.80}. It takes {', '.join(sorted(known))}.")
 
+    def for_batch(self, units: Sequence[LossUnit]) -> "Loss":
+        """An SFT term is a mean over the chosen tokens of the whole batch, so they are counted before it is split."""
+        if not self.options.get("sft_coef"):
+            return self
+        weights = (one.weights * one.loss_inputs.get("mask", 1) for unit in units for one in examples_of(unit))
+        bound = copy(self)
+        bound._mean_chosen_tokens = sum(float(values.clip(min=0).sum()) for values in weights) / len(units)
+        return bound
+
     def __call__(self, logprobs: Tensor, weights: Tensor, unit: LossUnit) -> LossOutput:
         inputs = {name: torch.from_numpy(values).to(logprobs.device) for name, values in scored_inputs(unit).items()}
         return self.evaluate(logprobs, {"weights": weights, **inputs})
@@ -176,6 +248,9 @@ class Loss:
         output = LOSSES[self.name].function(logprobs, inputs, self.options)
         if isinstance(output, Tensor) and "logprobs" in inputs:  # RL's statistics, for a loss with no clip and no KL
             return output, F.pad(_largest_gap(logprobs, inputs)[..., None], (0, 2))
+        if sft_coef := self.options.get("sft_coef"):
+            value, margin = output
+            return value + sft_coef * _chosen_cross_entropy(logprobs, inputs, self._mean_chosen_tokens), margin
         return output
 
 
@@ -210,7 +285,9 @@ def bind_loss(loss: Loss | CustomLoss, units: Sequence[LossUnit]) -> CustomLoss:
         is_pair = len(others) == 1 and (first.weights >= 0).all() and (others[0].weights <= 0).all()
         if LOSSES[loss.name].takes_pairs and not is_pair:
             raise UserError(f"{loss.name} takes tuples (chosen, rejected), with negative weights on the rejected one.")
-    return TableLosses([loss] * len(units), units)
+        if LOSSES[loss.name].takes_labels and (others or first.weights.min(initial=0) < 0 < first.weights.max()):
+            raise UserError(f"{loss.name} takes single examples, with all weights negative on an undesirable one.")
+    return TableLosses([loss.for_batch(units)] * len(units), units)
 
 
 def value_and_note(output: LossOutput) -> tuple[Tensor, Tensor | None]:

@@ -77,7 +77,7 @@ class TrainingRun:
         """
         settings = self.settings = self._resolved_settings(total_steps)
         # A resume may omit `adapter=`, unless that adapter is the reference policy.
-        if not self._saved or settings.adapter or settings.algorithm == "dpo" or settings.rl.kl_coef:
+        if not self._saved or settings.adapter or settings.uses_reference:
             data = {**data, "adapter": self.config.adapter.warm_start_fingerprint()}
         self._data = {**self._notes.get("data", {}), **data}
         is_finished = not self._saved and self._origin and self._origin.is_result_of(settings, data, total_steps)

@@ -29,7 +29,10 @@ class DataSettings(Section, read_by=f"{STEP_COMMANDS} score generate eval data",
     shuffle: bool = setting(True, "Shuffle the rows anew in each epoch", read_by="train", on_resume="fixed")
     prompt: Text | None = setting(None, "The column that holds the prompt")
     completion: Text | None = setting(
-        None, "The column that holds the completion", read_by="sft rl plan verify score eval data"
+        None, "The column that holds the completion", read_by="sft kto rl plan verify score eval data"
+    )
+    label: Text | None = setting(
+        None, "The column that holds KTO's true or false. Unset: kto_tag or label", read_by="kto score eval data"
     )
     template: Text = setting(
         "auto",

@@ -1,6 +1,6 @@
 """The options of RL and of training on preferences."""
 
-from typing import Annotated, Self
+from typing import Annotated, ClassVar, NamedTuple, Self
 
 from pydantic import Field, model_validator
 
@@ -15,6 +15,16 @@ from graftwork.config.fields import (
     Text,
     setting,
 )
+
+
+class LearningRates(NamedTuple):
+    """The default of optim.lr under each tuning."""
+
+    lora: float
+    full: float
+
+
+LEARNING_RATES = LearningRates(lora=2e-4, full=1e-5)  # unless the algorithm has its own
 
 
 class RlSettings(Section, read_by="rl plan verify", on_resume="logged"):
@@ -57,5 +67,57 @@ class RlSettings(Section, read_by="rl plan verify", on_resume="logged"):
         return self
 
 
-class DpoSettings(Section, read_by="dpo plan verify eval", on_resume="logged"):
-    beta: PositiveAmount = setting(0.1, "Scale of the log-ratios; a larger one stays nearer the starting policy")
+_BETA = "Scale of the log-ratios; a larger one stays nearer the starting policy"
+_SFT_COEF = "Weight of an added SFT loss on the better answers"
+
+
+class PreferenceSettings(Section):
+    """An algorithm that trains on preferences. Its section has its name, and holds the options of its loss."""
+
+    learning_rates: ClassVar[LearningRates]
+    scoring_passes: ClassVar[int]  # forward passes in a step besides training's own; 0 if there is no reference policy
+    takes_pairs: ClassVar[bool] = True  # or else single answers, each with a label
+
+
+class DpoSettings(PreferenceSettings, read_by="dpo plan verify eval", on_resume="logged"):
+    learning_rates = LEARNING_RATES
+    scoring_passes = 1
+
+    beta: PositiveAmount = setting(0.1, _BETA)
+    sft_coef: Amount = setting(0.0, _SFT_COEF)
+
+
+class IpoSettings(PreferenceSettings, read_by="ipo plan verify eval", on_resume="logged"):
+    learning_rates = LearningRates(lora=2e-5, full=1e-6)
+    scoring_passes = 1
+
+    beta: PositiveAmount = setting(0.1, "The answers' log-ratios per token are pulled 1 / (2 beta) apart")
+    sft_coef: Amount = setting(0.0, _SFT_COEF)
+
+
+class SimpoSettings(PreferenceSettings, read_by="simpo plan verify eval", on_resume="logged"):
+    learning_rates = LearningRates(lora=2e-5, full=1e-6)
+    scoring_passes = 0
+
+    beta: PositiveAmount = setting(2.0, "Scale of the answers' log-probabilities per token")
+    gamma: Amount = setting(1.0, "The margin that the chosen answer should win by")
+    sft_coef: Amount = setting(0.0, _SFT_COEF)
+
+
+class OrpoSettings(PreferenceSettings, read_by="orpo plan verify eval", on_resume="logged"):
+    learning_rates = LearningRates(lora=1e-4, full=8e-6)
+    scoring_passes = 0
+
+    beta: PositiveAmount = setting(0.1, "Weight of the odds ratio's loss, the paper's lambda")
+    sft_coef: Amount = setting(1.0, "Weight of the SFT loss on the chosen answers")
+
+
+class KtoSettings(PreferenceSettings, read_by="kto plan verify eval", on_resume="logged"):
+    learning_rates = LearningRates(lora=2e-5, full=1e-6)
+    scoring_passes = 3  # the reference, and both policies for the KL estimate
+    takes_pairs = False
+
+    beta: PositiveAmount = setting(0.1, _BETA)
+    desirable_weight: PositiveAmount = setting(1.0, "Weight of the loss of an answer that is labelled true")
+    undesirable_weight: PositiveAmount = setting(1.0, "Weight of the loss of an answer that is labelled false")
+    sft_coef: Amount = setting(0.0, _SFT_COEF)

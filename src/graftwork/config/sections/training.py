@@ -47,7 +47,9 @@ class TrainSettings(Section, read_by=STEP_COMMANDS, on_resume="free"):
 
 class OptimSettings(Section, read_by=STEP_COMMANDS, on_resume="logged"):
     name: Literal["adamw", "sgd"] = setting("adamw", "The optimizer; sgd has no momentum", on_resume="fixed")
-    lr: Amount | None = setting(None, "Peak learning rate. Unset: 2e-4 for LoRA, 1e-5 for full tuning")
+    lr: Amount | None = setting(
+        None, "Peak learning rate. Unset: 2e-4 for LoRA, 1e-5 for full tuning; less for ipo, simpo, orpo and kto"
+    )
     schedule: Literal["constant", "cosine", "linear"] = setting("cosine", "How the rate falls after warm-up")
     warmup_steps: Count | None = setting(None, "Steps of linear warm-up. Unset: 5% of the run, at most 100")
     clip: Amount = setting(1.0, "Largest gradient norm; 0 is off")

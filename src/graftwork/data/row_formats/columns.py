@@ -30,6 +30,7 @@ PREFERENCE_COLUMNS = (
     ("preferred_output", "non_preferred_output"),
     ("preferred_completion", "non_preferred_completion"),
 )
+LABEL_COLUMNS = ("kto_tag", "label")
 _MAY_HOLD_MESSAGES = {"prompt", "completion", *CHAT_COLUMNS}.union(*PREFERENCE_COLUMNS)
 
 

@@ -15,6 +15,7 @@ from graftwork.data.row_formats.chats import (
 from graftwork.data.row_formats.columns import (
     CHAT_COLUMNS,
     COMPLETION_COLUMNS,
+    LABEL_COLUMNS,
     PREFERENCE_COLUMNS,
     PROMPT_COLUMNS,
     Columns,
@@ -32,7 +33,7 @@ _MIN_REPEATED_PROMPT = 20  # characters; two answers may well start with a short
 
 
 def parse_preference_row(row: Columns, prompt_setting: str | None) -> list[ParsedRow]:
-    """Parse a row for DPO into the prompt with the chosen answer, and the prompt with the rejected one."""
+    """Parse a row into the prompt with the chosen answer, and the prompt with the rejected one."""
     chosen, rejected = _find_sides(row)
     if chosen in CHAT_COLUMNS:
         return _train_after_shared_messages(_parse_added_side(row, chosen, rejected))
@@ -81,16 +82,26 @@ def _ends_in_answer(chat: TextOrMessages, answer: TextOrMessages) -> bool:
     return turn.role == "assistant" and as_context(chat[-1:]) == as_context([turn])
 
 
+def has_two_sides(row: Columns) -> bool:
+    """A row with one side left blank counts too, unless it has a label: a table may mix the two kinds of row."""
+    pairs = _side_columns(row)
+    return any(all(map(row.has_value, pair)) for pair in pairs) if row.first_with_value(LABEL_COLUMNS) else bool(pairs)
+
+
+def _side_columns(row: Columns) -> list[tuple[str, str]]:
+    return [pair for pair in (*PREFERENCE_COLUMNS, *_ADDED_SIDE_COLUMNS) if all(name in row for name in pair)]
+
+
 def _find_sides(row: Columns) -> tuple[str, str]:
-    pairs = [pair for pair in (*PREFERENCE_COLUMNS, *_ADDED_SIDE_COLUMNS) if all(name in row for name in pair)]
+    pairs = _side_columns(row)
     for pair in pairs:
         if all(map(row.has_value, pair)):
             return pair
     if pairs:
         raise UserError(f"{' or '.join(pairs[0])} is empty. Fill it, or remove the row.")
-    problem = f"algorithm=dpo needs the columns chosen and rejected, and the row has {row.names()}."
-    if row.first_with_value(("label", "kto_tag")):
-        raise UserError(f"{problem} KTO is not supported, but algorithm=sft trains on the rows that are labelled true.")
+    problem = f"a preference pair needs the columns chosen and rejected, and the row has {row.names()}."
+    if row.first_with_value(LABEL_COLUMNS):
+        raise UserError(f"{problem} For answers that are labelled true or false, set algorithm=kto.")
     raise UserError(f"{problem} Put the better answer in chosen, and the worse one in rejected.")
 
 

@@ -103,7 +103,7 @@ _OPTIONAL_COLUMNS = (
 
 def known_columns(settings: DataSettings) -> frozenset[str]:
     """Return every column that some row format reads, in lower case."""
-    configured = (name.lower() for name in (settings.prompt, settings.completion) if name)
+    configured = (name.lower() for name in (settings.prompt, settings.completion, settings.label) if name)
     return frozenset(chain(configured, _OPTIONAL_COLUMNS, *(row_format.columns for row_format in FORMATS)))
 
 
@@ -128,12 +128,12 @@ def is_undesirable(row: Columns, parsed: ParsedRow) -> bool:
     if not isinstance(parsed, Conversation | PromptCompletion):
         return False  # beside a plain text, a label is its class
     unread = {name: value for name, value in row.items() if name.lower() not in row.read}
-    column = next((name for name in ("kto_tag", "label") if as_flag(unread.get(name)) is not None), None)
+    column = next((name for name in columns.LABEL_COLUMNS if as_flag(unread.get(name)) is not None), None)
     if column is None or (column == "label" and _is_class(row, parsed, unread)) or as_flag(row[column]):
         return False
     row.warnings.append(
-        f"{column} is false or 0, which marks an answer as undesirable. KTO is not supported, so such rows are not "
-        f"trained. To train on them too, remove the {column} column."
+        f"{column} is false or 0, which marks an answer as undesirable. Such rows are not trained. To train "
+        f"against them, set algorithm=kto. To imitate them too, remove the {column} column."
     )
     return True
 
