@@ -10,13 +10,14 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
 
 from graftwork.checkpoint import inkling
 from graftwork.checkpoint import lora_transforms as transforms
+from graftwork.checkpoint.gguf_export import write_gguf
 from graftwork.checkpoint.lora_transforms import LoraParts, common_rank_and_scale, pad_and_rescale, zero_lora
 from graftwork.checkpoint.peft_files import (
     CONFIG_FILE,
@@ -28,8 +29,9 @@ from graftwork.checkpoint.peft_files import (
     write_adapter_tensors,
 )
 from graftwork.checkpoint.peft_layouts import checkpoint_module_name, is_interleaved_in_hf
+from graftwork.config.sections.lora import LoraSettings
 from graftwork.errors import UserError
-from graftwork.hub import public_name
+from graftwork.hub import canonical_model_name, public_name
 from graftwork.lora.projections import ProjectionInfo
 from graftwork.lora.weights import WHOLE, AdapterWeights, LoraWeights
 from graftwork.models.schema import ModelSchema
@@ -48,6 +50,14 @@ class ExportOptions:
     base_model: str
     dropout: float
     quantize: str | None = None  # the `quantize` setting, if it changed the base's values in training
+    with_gguf: bool = False  # whether adapter.gguf is written beside PEFT's files
+
+    @classmethod
+    def from_settings(
+        cls, lora: LoraSettings, schema: ModelSchema, model: str, dropout: float, quantize: str | None
+    ) -> Self:
+        layout = schema.names.default_layout if lora.export == "auto" or lora.export == "gguf" else lora.export
+        return cls(layout, lora.uniform_rank, canonical_model_name(model), dropout, quantize, lora.export == "gguf")
 
     def check(self, schema: ModelSchema) -> None:
         if self.layout == "inkling" and not schema.names.has_inkling_layout:
@@ -76,6 +86,8 @@ class _PatternEntry(NamedTuple):
 @torch.no_grad()
 def write_adapter(folder: Path, schema: ModelSchema, adapter: AdapterWeights, options: ExportOptions) -> None:
     options.check(schema)
+    if options.with_gguf:
+        write_gguf(folder, schema, adapter, options.base_model)
     by_weight = transforms.group_by_weight(adapter)
     if options.layout == "inkling":
         tensors, config = _inkling_files(schema, by_weight)

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from graftwork.checkpoint.compatibility import Compatibility, check_compatibility
+from graftwork.checkpoint.gguf_export import GGUF_FILE
 from graftwork.checkpoint.hf_checkpoint import HfCheckpoint
 from graftwork.checkpoint.lora_transforms import update_norm
 from graftwork.checkpoint.merge import merge_adapter
@@ -17,11 +18,12 @@ from graftwork.checkpoint.peft_import import LoadedAdapter, check_base_fingerpri
 from graftwork.checkpoint.tensor_files import atomic_folder
 from graftwork.cli.terminal import status_line
 from graftwork.config.settings import Settings
+from graftwork.data.modelfile import write_modelfile
 from graftwork.data.processor import TextProcessor
 from graftwork.engine import ModelConfig
 from graftwork.errors import UserError
 from graftwork.files import user_path
-from graftwork.hub import canonical_model_name, pinned_revisions
+from graftwork.hub import pinned_revisions
 from graftwork.lora.projections import split_layer_index
 from graftwork.lora.selection import selection_names
 from graftwork.lora.spec import describe_lora_specs, lora_specs_of
@@ -37,12 +39,12 @@ def convert(settings: Settings) -> None:
     output = _output(settings)
     schema, loaded = _open(settings)
     lora = settings.lora.model_copy(update=loaded.export_defaults | settings.lora.model_dump(exclude_unset=True))
-    layout = schema.names.default_layout if lora.export == "auto" else lora.export
-    base = canonical_model_name(settings.model)
-    export = ExportOptions(layout, lora.uniform_rank, base, loaded.dropout, loaded.quantize)
+    export = ExportOptions.from_settings(lora, schema, settings.model, loaded.dropout, loaded.quantize)
     processor = _processor(settings, loaded)
     with atomic_folder(output) as scratch:
         write_adapter(scratch, schema, loaded.adapter, export)
+        if export.with_gguf:
+            write_modelfile(scratch, processor, GGUF_FILE)
         processor.save(scratch)
     print(output)
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
 
+from graftwork.checkpoint.gguf_export import check_gguf
 from graftwork.checkpoint.inkling import check_inkling_targets
 from graftwork.checkpoint.peft_export import ExportOptions
 from graftwork.checkpoint.peft_import import LoadedAdapter, check_base_fingerprint, read_adapter
@@ -15,7 +16,6 @@ from graftwork.checkpoint.state import SavedState
 from graftwork.config.parse import with_overrides
 from graftwork.config.settings import Settings
 from graftwork.errors import UserError
-from graftwork.hub import canonical_model_name
 from graftwork.lora.spec import (
     LoraSpec,
     check_warm_start,
@@ -108,9 +108,8 @@ class AdapterConfig:
     @property
     def export_options(self) -> ExportOptions:
         settings, lora = self.settings, self.settings.lora
-        layout = self.schema.names.default_layout if lora.export == "auto" else lora.export
         quantize = settings.quantize if settings.quantize in ("nf4", "mxfp4") else None
-        return ExportOptions(layout, lora.uniform_rank, canonical_model_name(settings.model), lora.dropout, quantize)
+        return ExportOptions.from_settings(lora, self.schema, settings.model, lora.dropout, quantize)
 
     @property
     def recorded_settings(self) -> dict[str, Any]:
@@ -146,6 +145,8 @@ class AdapterConfig:
         """Refuses before training an adapter that could not be exported after it."""
         schema, options = self.schema, self.export_options
         options.check(schema)
+        if options.with_gguf:
+            check_gguf(schema, self.specs)
         experts = [spec for target, spec in self.specs.items() if schema.projections[target.projection].is_stacked]
         if options.layout in ("shared_outer", "inkling") and not all(spec.is_shared for spec in experts):
             raise UserError(

@@ -10,9 +10,11 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
+from graftwork.checkpoint.gguf_export import GGUF_FILE
 from graftwork.checkpoint.peft_export import write_adapter
 from graftwork.checkpoint.state import SavedState, write_state
 from graftwork.checkpoint.tensor_files import atomic_folder
+from graftwork.data.modelfile import write_modelfile
 from graftwork.data.processor import TextProcessor
 from graftwork.distributed.mesh import Mesh
 from graftwork.distributed.sharding import ShardedStateDict, ShardedTensor
@@ -143,6 +145,8 @@ class NamedAdapter:
         def write() -> None:
             with explain_write_errors(folder):
                 write_adapter(folder, self.config.schema, weights, self.config.export_options)
+                if self.config.export_options.with_gguf:
+                    write_modelfile(folder, self.processor, GGUF_FILE)
 
         self.parameters.world.run_on_rank0(write)
 

@@ -24,9 +24,9 @@ class LoraSettings(Section, read_by=f"{STEP_COMMANDS} serve", on_resume="adapter
     rslora: bool = setting(False, "Scale by alpha / sqrt(rank)")
     rank_pattern: dict[str, Rank] = setting({}, "Other ranks by group, name or glob; the first match wins")
     alpha_pattern: dict[str, PositiveAmount] = setting({}, "Other alphas, in the same way")
-    export: Literal["auto", "per_expert", "fused", "shared_outer", "inkling"] = setting(
+    export: Literal["auto", "per_expert", "fused", "shared_outer", "inkling", "gguf"] = setting(
         "auto",
-        "Layout of exported expert tensors; auto is the one that PEFT loads exactly",
+        "Layout of exported expert tensors; auto is the one that PEFT loads exactly; gguf is auto and adapter.gguf",
         read_by=f"{STEP_COMMANDS} serve convert",
         on_resume="free",
     )

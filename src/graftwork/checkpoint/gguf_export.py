@@ -1,0 +1,155 @@
+"""Writes a LoRA adapter in GGUF, for llama.cpp's `--lora`.
+
+Each pair must follow its weight as llama.cpp's converter stores that in the base's GGUF: under its name there, and with
+its rows and columns in that order. `make test-llama-cpp` checks every family of this file against a real llama.cpp.
+"""
+
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from graftwork.checkpoint.lora_transforms import expand_shared, group_by_weight, split_parts
+from graftwork.errors import UserError
+from graftwork.hub import public_name
+from graftwork.lora.projections import ProjectionInfo, split_layer_index
+from graftwork.lora.weights import WHOLE, AdapterWeights, LoraTarget, LoraWeights
+from graftwork.models.schema import ModelSchema
+
+GGUF_FILE = "adapter.gguf"
+
+# The text model's `model_type` -> llama.cpp's architecture.
+ARCHITECTURES = {
+    **dict.fromkeys(("llama", "mistral", "mixtral"), "llama"),
+    "ministral3": "mistral3",
+    "smollm3": "smollm3",
+    "granite": "granite",
+    "granitemoe": "granitemoe",
+    "qwen2": "qwen2",
+    "qwen2_moe": "qwen2moe",
+    "qwen3": "qwen3",
+    "qwen3_moe": "qwen3moe",
+    "qwen3_5_text": "qwen35",
+    "qwen3_5_moe_text": "qwen35moe",
+    "phi3": "phi3",
+    "gemma2": "gemma2",
+    "gemma3_text": "gemma3",
+    **dict.fromkeys(("olmo2", "olmo3"), "olmo2"),
+    "olmoe": "olmoe",
+    "gpt_oss": "gpt-oss",
+    "glm4_moe": "glm4moe",
+    "minimax_m2": "minimax-m2",
+}
+# In these, RoPE turns neighbouring channels together. In transformers it pairs the two halves of a head.
+_INTERLEAVED_ROPE = ("llama", "mistral3", "smollm3", "granite", "granitemoe")
+_MERGE = "Merge the adapter with `graftwork adapter merge`, and convert that model to GGUF"
+
+
+def gguf_problems(schema: ModelSchema, targets: Iterable[LoraTarget]) -> Iterator[str]:
+    """Yields what llama.cpp would load wrongly, or not at all. Merging is the way around each."""
+    if not (architecture := _architecture(schema)):
+        yield f"graftwork does not know how llama.cpp stores the weights of {schema.model_type}"
+        return
+    names = _TensorNames(schema, architecture)
+    for target in targets:
+        if target.projection == schema.head_name and schema.is_tied:
+            yield "llama.cpp fails to load an adapter on a tied head, since the base's GGUF has no output.weight"
+        elif not all(names.of(part) for part in _stored_parts(schema.projections[target.projection])):
+            yield f"llama.cpp has no tensor for {target.name}"
+
+
+def check_gguf(schema: ModelSchema, targets: Iterable[LoraTarget]) -> None:
+    if problem := next(gguf_problems(schema, targets), None):
+        raise UserError(f"lora.export=gguf cannot hold this adapter: {problem}. {_MERGE}.")
+
+
+@torch.no_grad()
+def write_gguf(folder: Path, schema: ModelSchema, adapter: AdapterWeights, base_model: str) -> None:
+    import gguf
+
+    check_gguf(schema, adapter)
+    architecture, base = _architecture(schema), public_name(base_model)
+    assert architecture
+    writer, names = gguf.GGUFWriter(folder / GGUF_FILE, architecture), _TensorNames(schema, architecture)
+    writer.add_type(gguf.GGUFType.ADAPTER)
+    writer.add_string(gguf.Keys.Adapter.TYPE, "lora")
+    # The file has one alpha for all ranks. At 0, llama.cpp scales nothing, so each pair's scale goes into its B.
+    writer.add_float32(gguf.Keys.Adapter.LORA_ALPHA, 0.0)
+    writer.add_base_model_count(1)
+    writer.add_base_model_name(0, base.name)
+    for target, lora in _stored_pairs(schema, adapter):
+        a, b = _reordered(_text_config(schema), architecture, target.name, lora.a, lora.b * lora.scale)
+        writer.add_tensor(f"{names.of(target)}.weight.lora_a", a.float().contiguous().numpy())
+        writer.add_tensor(f"{names.of(target)}.weight.lora_b", b.float().contiguous().numpy())
+    try:
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.write_tensors_to_file()
+    finally:
+        writer.close()
+
+
+class _TensorNames:
+    """The `gguf` library's own map, from the names in transformers to those in llama.cpp."""
+
+    def __init__(self, schema: ModelSchema, architecture: str) -> None:
+        import gguf
+
+        (member,) = (member for member, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture)
+        self._map = gguf.get_tensor_name_map(member, _text_config(schema)["num_hidden_layers"])
+        self._schema = schema
+
+    def of(self, target: LoraTarget) -> str | None:
+        if target.projection == self._schema.head_name:
+            return self._map.get_name("lm_head")
+        if not target.name.startswith(self._schema.layer_prefix):
+            return None
+        layer, rest = split_layer_index(target.name)
+        # The map knows Granite's stacks only by the checkpoint's names, which pack gate and up.
+        return self._map.get_name(f"model.layers.{layer}.{rest.replace('block_sparse_moe.', 'mlp.')}")
+
+
+def _text_config(schema: ModelSchema) -> Mapping[str, Any]:
+    return schema.config["text_config"] if schema.is_multimodal else schema.config
+
+
+def _architecture(schema: ModelSchema) -> str | None:
+    """Another kind of multimodal model may have a known text model, and yet its own conversion."""
+    if schema.model_type == "mistral3":
+        return "mistral3" if _text_config(schema).get("model_type") == "ministral3" else None
+    return ARCHITECTURES.get(f"{schema.model_type}_text" if schema.is_multimodal else schema.model_type)
+
+
+def _stored_parts(weight: ProjectionInfo) -> list[LoraTarget]:
+    """llama.cpp keeps the experts' gate and up apart, and a dense packed weight, such as Phi's, whole."""
+    return weight.part_targets if weight.is_stacked else [LoraTarget(weight.name)]
+
+
+def _stored_pairs(schema: ModelSchema, adapter: AdapterWeights) -> Iterator[tuple[LoraTarget, LoraWeights]]:
+    for name, parts in group_by_weight(adapter).items():
+        weight = schema.projections[name]
+        for part, lora in (split_parts(weight, parts) if weight.is_stacked else {WHOLE: parts[WHOLE]}).items():
+            yield LoraTarget(name, part), expand_shared(weight, lora)
+
+
+def _reordered(config: Mapping[str, Any], architecture: str, name: str, a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
+    """Moves the columns of A [r, in] and the rows of B [out, r] as the converter moves those of the weight."""
+    block, leaf = name.split(".")[-2:] if "." in name else ("", name)
+    if architecture in _INTERLEAVED_ROPE and leaf in ("q_proj", "k_proj"):
+        heads = (leaf == "k_proj" and config.get("num_key_value_heads")) or config["num_attention_heads"]
+        return a, b.unflatten(0, (heads, 2, -1)).transpose(1, 2).flatten(0, 2)
+    if block != "linear_attn":
+        return a, b
+
+    key_heads, value_heads = config["linear_num_key_heads"], config["linear_num_value_heads"]
+
+    def tiled(rows: Tensor) -> Tensor:
+        """In transformers the value heads of one key head are neighbours. In llama.cpp the key heads take turns."""
+        return rows.unflatten(0, (key_heads, value_heads // key_heads, -1)).transpose(0, 1).flatten(0, 2)
+
+    if leaf == "out_proj":
+        return tiled(a.T).T, b
+    first_value = 2 * key_heads * config["linear_key_head_dim"] if leaf == "in_proj_qkv" else 0
+    return a, torch.cat([b[:first_value], tiled(b[first_value:])])
