@@ -42,8 +42,8 @@ def test_rows_keep_their_order_and_are_counted_after_truncation(tmp_path):
         assert dataset[dataset.trainable[-1]][0].tokens.tolist() == [70_000, 0]
         assert [dataset.length_percentile(percent) for percent in (0, 50, 90, 99, 100)] == [1, 3, 5, 5, 5]
         assert dataset.summary() == (
-            "5 rows, 16 tokens (5 trained), median length 3, longest 5; "
-            "2 cut at data.max_length=5, 2 with nothing to train"
+            "5 rows, 16 tokens (5 trained), median length 3, longest 6 before the cut; "
+            "2 cut at data.max_length=5 (11% of tokens lost), 2 with nothing to train"
         )
         dataset.require_trainable()
 

@@ -84,12 +84,12 @@ def test_one_entry_in_the_table_adds_a_file_format(monkeypatch):
         for number, line in enumerate(path.read_text().splitlines(), 1):
             yield Row({"text": line}, f"{path}, line {number}")
 
-    write("d/a.jsonl", "d/c.txt.gz")
-    Path("d/b.txt").write_text("one\ntwo\n")
-    assert refusal("d/b.txt").endswith(".jsonl, .ndjson, .json, .csv, .tsv (each also as .gz) or .parquet.")
-    monkeypatch.setitem(READERS, ".txt", FileReader(read_lines, accepts_gzip=False))
+    write("d/a.jsonl", "d/c.log.gz")
+    Path("d/b.log").write_text("one\ntwo\n")
+    assert refusal("d/b.log").endswith(".jsonl, .ndjson, .json, .csv, .tsv, .txt, .md (each also as .gz) or .parquet.")
+    monkeypatch.setitem(READERS, ".log", FileReader(read_lines, accepts_gzip=False))
     assert texts("d") == texts("d/*") == ["d/a.jsonl", "one", "two"]
-    assert refusal("d/c.txt.gz").endswith("or .parquet, .txt.")
+    assert refusal("d/c.log.gz").endswith("or .parquet, .log.")
 
 
 def test_a_broken_link_in_a_folder_is_refused():

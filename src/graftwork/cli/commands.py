@@ -9,6 +9,7 @@ from contextlib import ExitStack, redirect_stdout
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,7 @@ from graftwork.allocator import keep_freed_memory
 from graftwork.cli.terminal import console, show_logs, status_line
 from graftwork.cli.verify import verify
 from graftwork.config.settings import Settings
+from graftwork.config.sources import DataSource
 from graftwork.config.training import check_preference_options, for_training
 from graftwork.data import preview
 from graftwork.data.dataset import ExampleDataset, PromptDataset
@@ -35,13 +37,15 @@ from graftwork.files import user_path
 from graftwork.report.callbacks import callbacks_for
 from graftwork.rng import derive_key
 from graftwork.trainers import evaluation
+from graftwork.trainers.by_source import lines_by_source, measure_by_source
 from graftwork.trainers.callbacks import Metrics
+from graftwork.trainers.mixing import shares_of
 from graftwork.trainers.preferences import PreferenceTrainer, preference_metrics
 from graftwork.trainers.rl import RlTrainer
 from graftwork.trainers.rollouts import RolloutCollector
 from graftwork.trainers.run import Interrupted, TrainingRun
 from graftwork.trainers.run_folder import claim_run_folder
-from graftwork.trainers.splits import DataSplit, Subset, evaluation_rows
+from graftwork.trainers.splits import DataSplit, Mixture, Subset, evaluation_rows
 from graftwork.trainers.trainer import SftTrainer
 
 log = logging.getLogger(__name__)
@@ -57,28 +61,34 @@ class CommandInputs(ExitStack):
         self._prompts: list[PromptDataset] = []
         self.row_lengths: list[RowLengths] = []  # of each data set, in the order of opening
 
-    def examples(self, source: str, encode: Callable[[RowEncoder, Row], EncodedRow] | None = None) -> ExampleDataset:
+    def examples(self, source: DataSource, encode: Callable[[RowEncoder, Row], EncodedRow] | None = None) -> ExampleDataset:
         default = RowEncoder.encode
         if preference := self._settings.preference:
             default = RowEncoder.encode_preference if preference.takes_pairs else RowEncoder.encode_feedback
-        with status_line(f"Reading {source}") as on_progress:
+        with status_line(f"Reading {source.path}") as on_progress:
             examples = self.enter_context(ExampleDataset.build(source, self.encoder, on_progress, encode or default))
         if len(examples.trainable):
             self.row_lengths.append(RowLengths(examples.length_percentile(50), examples.length_percentile(100)))
         return examples
 
-    def prompts(self, source: str) -> PromptDataset:
+    def prompts(self, source: DataSource) -> PromptDataset:
         def check(tokens: int, origin: str) -> int:
             return self._config.completion_limit(tokens, self._settings.sampling.max_new_tokens, origin)
 
         asked = self._settings.data.max_length
         max_length = asked if asked and asked < self._config.context_length else None
-        with status_line(f"Reading {source}") as on_progress:
+        with status_line(f"Reading {source.path}") as on_progress:
             prompts = PromptDataset.build(source, self.encoder, on_progress, max_length=max_length, check=check)
         self._prompts.append(prompts)
         if len(lengths := prompts.lengths[prompts.trainable]):
             self.row_lengths.append(RowLengths(int(np.median(lengths)), int(lengths.max())))
         return self.enter_context(prompts)
+
+    def training_lengths(self, rows: Mixture[Any]) -> RowLengths:
+        """Of the sources that were opened first, which `rows` mixes."""
+        lengths = self.row_lengths[: len(rows.parts)]
+        taken = [len(part) * repeats for part, repeats in zip(rows.parts, rows.repeats, strict=True)]
+        return RowLengths(round(fmean((own.typical for own in lengths), taken)), max(own.longest for own in lengths))
 
     def collector(self) -> RolloutCollector:
         """Call this after `prompts`: the reward functions are checked against the prompts' columns."""
@@ -97,12 +107,12 @@ def train(settings: Settings) -> None:
             if settings.is_rl:
                 prompts = DataSplit.open(settings, inputs.prompts)
                 longest = max(lengths.longest for lengths in inputs.row_lengths)  # validation samples too
-                run.fit_to_memory(inputs.row_lengths[0]._replace(longest=longest))
+                run.fit_to_memory(inputs.training_lengths(prompts.train)._replace(longest=longest))
                 RlTrainer(settings, run, prompts, inputs.collector()).train()
             else:
                 trainer = PreferenceTrainer if settings.preference else SftTrainer
                 examples = DataSplit.open(settings, inputs.examples)
-                run.fit_to_memory(inputs.row_lengths[0])
+                run.fit_to_memory(inputs.training_lengths(examples.train))
                 trainer(settings, run, examples).train()
     print(run.result)
 
@@ -112,9 +122,12 @@ def score(settings: Settings) -> None:
         raise UserError("data.eval is not set. Give the rows to score.")
     config = _inference_config(settings)
     with CommandInputs(config) as inputs:
-        dataset = inputs.examples(settings.data.eval)
-        rows = _log_summary(Subset(dataset, np.arange(len(dataset))))
-        _print_lines(evaluation.score_lines(Engine(config), rows))
+        datasets = [inputs.examples(source) for source in settings.data.eval_sources]
+        for dataset in datasets:
+            if not len(dataset):  # all of its rows were dropped
+                dataset.require_trainable()
+        rows = _log_summary(Mixture([Subset(dataset, np.arange(len(dataset))) for dataset in datasets]))
+        _print_lines(lines_by_source(partial(evaluation.score_lines, Engine(config)), rows))
 
 
 def generate(settings: Settings) -> None:
@@ -125,7 +138,7 @@ def generate(settings: Settings) -> None:
     with CommandInputs(config) as inputs:
         if settings.prompt is None:
             rows = _log_summary(evaluation_rows(settings, inputs.prompts))
-            _print_lines(evaluation.sample_lines(Engine(sizer), rows))
+            _print_lines(lines_by_source(partial(evaluation.sample_lines, Engine(sizer)), rows))
             return
         ids = inputs.encoder.encode_prompt(Row({"prompt": settings.prompt}, "prompt"), use_prompt_setting=False).ids
         config.completion_limit(len(ids), settings.sampling.max_new_tokens, "prompt")
@@ -145,30 +158,56 @@ def evaluate(settings: Settings, as_json: bool) -> None:
     with CommandInputs(config) as inputs:
         rows, measure = _choose_evaluation(settings, inputs)
         engine, results = Engine(sizer), {}
+        _log_summary(rows)
+        per_token, n = measure is evaluation.mean_loss, settings.sampling.n or 1
         adapters = {"base": BASE_ADAPTER, "adapter": DEFAULT_ADAPTER} if settings.adapter else {"base": BASE_ADAPTER}
         for name, adapter in adapters.items():
             with status_line(f"Evaluating the {name}"):
-                results[name] = measure(engine, _log_summary(rows) if name == "base" else rows, adapter=adapter)
+                results[name] = measure_by_source(
+                    partial(measure, engine, adapter=adapter), rows, per_token=per_token, samples_per_row=n
+                )
     if as_json:
         print(json.dumps({"rows": len(rows), **results}))
-        return
-    widths = {key: max(len(key), 8) + 2 for key in results["base"]}
-    print(f"{f'{len(rows):,} rows':12}", *(f"{key:>{width}}" for key, width in widths.items()))
-    for name, result in results.items():
+    else:
+        _print_table(f"{len(rows):,} rows", results)
+
+
+def _print_table(corner: str, results: dict[str, Metrics]) -> None:
+    """A line for each model, and below it one for each named source."""
+    lines: list[tuple[str, Metrics]] = []
+    for model, metrics in results.items():
+        by_source: dict[str, Metrics] = {}
+        for key, value in metrics.items():
+            metric, _, source = key.partition("/")
+            by_source.setdefault(f"  {source}" if source else model, {})[metric] = value
+        lines += by_source.items()
+    widths = {key: max(len(key), 8) + 2 for key in lines[0][1]}
+    indent = max(12, *(len(label) for label, _ in lines))
+    print(corner.ljust(indent), *(key.rjust(width) for key, width in widths.items()))
+    for label, result in lines:
         cells = {key: f"{value:,}" if isinstance(value, int) else f"{value:.4f}" for key, value in result.items()}
-        print(f"{name:12}", *(cells[key].rjust(width) for key, width in widths.items()))
+        print(label.ljust(indent), *(cells.get(key, "").rjust(width) for key, width in widths.items()))
 
 
 def data(settings: Settings, rows: int) -> None:
-    if not (sources := [source for source in (settings.data.train, settings.data.eval) if source]):
+    given = {"data.train": settings.data.train_sources, "data.eval": settings.data.eval_sources}
+    if not any(given.values()):
         raise UserError("data.train is not set. Give the rows to show.")
-    config = ModelConfig(settings, trainable=False)
+    config, out = ModelConfig(settings, trainable=False), Console()
     with CommandInputs(config) as inputs:
-        for source in sources:
-            if settings.is_rl:
-                preview.print_prompts(inputs.prompts(source), inputs.encoder, rows, Console())
-            else:
-                preview.print_examples(inputs.examples(source), inputs.encoder, rows, Console())
+        for key, sources in given.items():
+            parts: list[Subset[Any]] = []
+            for source in sources:
+                dataset = inputs.prompts(source) if settings.is_rl else inputs.examples(source)
+                if sum(map(len, given.values())) > 1:
+                    preview.print_heading(f"{key}: {dataset.label}", out)
+                if isinstance(dataset, PromptDataset):
+                    preview.print_prompts(dataset, inputs.encoder, rows, out)
+                else:
+                    preview.print_examples(dataset, inputs.encoder, rows, out)
+                parts.append(Subset(dataset, dataset.trainable))
+            if (shares := shares_of([source.weight for source in sources])) and all(parts):
+                print(Mixture(parts, shares).describe_shares())
 
 
 def serve(settings: Settings) -> None:
@@ -202,8 +241,8 @@ def _inference_config(settings: Settings) -> ModelConfig:
     return ModelConfig(settings, trainable=False)
 
 
-def _choose_evaluation(settings: Settings, inputs: CommandInputs) -> tuple[Subset[Any], Callable[..., Metrics]]:
-    """Chooses the rows and the metrics of `eval`, from the settings and the first row."""
+def _choose_evaluation(settings: Settings, inputs: CommandInputs) -> tuple[Mixture[Any], Callable[..., Metrics]]:
+    """Chooses the rows and the metrics of `eval`, from the settings and each source's first row."""
     if settings.rl.reward or settings.rl.environment:
         prompts = evaluation_rows(settings, inputs.prompts)
         return prompts, partial(evaluation.mean_reward, collector=inputs.collector(), n=settings.sampling.n or 1)
@@ -212,15 +251,23 @@ def _choose_evaluation(settings: Settings, inputs: CommandInputs) -> tuple[Subse
     if settings.preference:
         check_preference_options(settings)
         return evaluation_rows(settings, inputs.examples), partial(preference_metrics, reference="base")
-    source = settings.data.eval or settings.data.train
-    if source and is_multiple_choice(next(read_rows(source, inputs.encoder.columns)).fields):
+    has_choices = {}
+    for source in settings.data.eval_sources or settings.data.train_sources:
+        first = next(read_rows(source.path, inputs.encoder.for_source(source).columns, source.max_rows))
+        has_choices[is_multiple_choice(first.fields)] = source.path
+    if len(has_choices) > 1:
+        raise UserError(
+            f"{has_choices[True]} is multiple choice and {has_choices[False]} is not, so no metric suits both. "
+            "Evaluate one kind at a time, with data.eval."
+        )
+    if True in has_choices:
         choices = partial(inputs.examples, encode=RowEncoder.encode_choices)
         return evaluation_rows(settings, choices), evaluation.choice_accuracy
     return evaluation_rows(settings, inputs.examples), evaluation.mean_loss
 
 
-def _log_summary(rows: Subset[Any]) -> Subset[Any]:
-    log.info("%s: %s", rows.dataset.source, rows.dataset.summary())
+def _log_summary(rows: Mixture[Any]) -> Mixture[Any]:
+    log.info("%s", rows.summary())
     return rows
 
 

@@ -4,7 +4,9 @@ import codecs
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
+from itertools import accumulate
 from os import PathLike
+from os.path import lexists
 from pathlib import Path
 from typing import Any, get_args, get_origin
 
@@ -18,6 +20,7 @@ from graftwork.files import user_path
 MAX_RECIPE_BYTES = 2**20
 # The keys of a pair exclude each other, so an override of one also removes the other from the recipe.
 _ALTERNATIVES = (("train.steps", "train.epochs"), ("data.eval", "data.holdout"))
+_SOURCE_KEYS = ("data.train", "data.eval")
 
 _TRL_KEYS = {  # TRL's and PEFT's names for our keys
     "learning_rate": "optim.lr",
@@ -152,6 +155,8 @@ def _takes_text(annotation: Any) -> bool:
 
 def _parse_value(key: str, text: str) -> Any:
     spec = SETTINGS.get(key)
+    if key in _SOURCE_KEYS and (sources := _parse_sources(key, text)) is not None:
+        return sources
     if spec is not None and _takes_text(spec.annotation):
         if get_origin(spec.annotation) is tuple:
             return _parse_texts(text)
@@ -168,6 +173,20 @@ def _parse_texts(text: str) -> str | list[str]:
     with suppress(yaml.YAMLError):
         return yaml.load(text, yaml.BaseLoader)  # which takes every scalar as text
     return [entry.strip().strip("'\"") for entry in text[1:-1].split(",")]  # to YAML, a glob's * is an alias
+
+
+def _parse_sources(key: str, text: str) -> Any:
+    """A list or a map of data sources, or None for one source, which as a path or a glob may have brackets too."""
+    depths = list(accumulate((character in "[{") - (character in "]}") for character in text.strip()))
+    if len(depths) < 2 or 0 in depths[:-1] or depths[-1] or lexists(text):
+        return None
+    if "{" not in text:
+        return _parse_texts(text.strip())
+    try:
+        return yaml.load(text, _RecipeLoader)
+    except yaml.YAMLError as error:
+        problem = _describe_yaml_error(error).partition(" Put quotes")[0]
+        raise UserError(f"{key}={text} is not YAML{problem} Put quotes around a path with * or brackets.") from None
 
 
 def _mapping_of(key: str) -> str | None:

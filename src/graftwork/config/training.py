@@ -77,7 +77,9 @@ def for_training(settings: Settings) -> Settings:
         raise UserError(
             f"rl.overlong_tokens={rl.overlong_tokens} is more than a completion's {settings.token_limit} tokens."
         )
-    if settings.data.completion and not {"exact_match", "number", "math"} & set(rl.reward):
+    data = settings.data
+    names_answer = data.completion or any(source.completion for source in (*data.train_sources, *data.eval_sources))
+    if names_answer and not {"exact_match", "number", "math"} & set(rl.reward):
         raise UserError("data.completion names the answer for a built-in reward, and rl.reward has none. Remove it.")
 
     low, high = _CLIP_RANGES.get(settings.algorithm, (0.2, 0.2))

@@ -6,9 +6,11 @@ Rows live in an anonymous temporary file, and memory holds only their offsets.
 import contextlib
 import hashlib
 import json
+import logging
 import os
 import tempfile
 from array import array
+from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice, pairwise
@@ -18,9 +20,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from graftwork.batch.example import Example
+from graftwork.config.sources import DataSource
 from graftwork.data.encoder import EncodedPrompt, EncodedRow, RowEncoder
+from graftwork.data.lengths import LengthStats, format_share
 from graftwork.data.readers import Row, read_rows
 from graftwork.errors import RunError, UserError
+
+log = logging.getLogger(__name__)
 
 _PROGRESS_INTERVAL = 100  # rows
 _STORED_TOKEN = np.dtype([("id", "<u4"), ("trained", "i1")])  # -1 in an answer that KTO trains against
@@ -77,11 +83,20 @@ def _explain_write_errors() -> Iterator[None]:
 
 @dataclass(frozen=True, eq=False)
 class _StoredDataset:
-    source: str
+    entry: DataSource
     trainable: NDArray[np.int64]  # the numbers of the rows that training uses; the others can still be read
     fingerprint: str  # a hash of all that is stored, by which a resumed run notices changed data
     max_length: int | None
     _records: _RecordFile
+
+    @property
+    def source(self) -> str:
+        return self.entry.path
+
+    @property
+    def label(self) -> str:
+        """The source as a summary names it."""
+        return f"{self.entry.name} ({self.source})" if self.entry.name else self.source
 
     def close(self) -> None:
         self._records.close()
@@ -95,61 +110,75 @@ class _StoredDataset:
 
 @dataclass(frozen=True, eq=False)
 class ExampleDataset(_StoredDataset):
-    """Every row of a source as a list of examples, one record each. A row is trainable if it has a trained token."""
+    """Every row of a source as a list of examples, one record each. A row is trainable if it has a trained token.
+
+    Under data.overflow, a dropped row is not stored, and each piece of a split one is a row.
+    """
 
     trained_tokens: int
-    truncated_rows: int
+    stats: LengthStats
     min_trainable_length: int | None  # the least max_length that leaves a trained token; None if none does
     _row_starts: Sequence[int]  # [rows + 1], in records
+    _source_rows: Sequence[int]  # [rows]
 
     @classmethod
     def build(
         cls,
-        source: str,
+        source: str | DataSource,
         encoder: RowEncoder,
         on_progress: Callable[[int], None] | None = None,
         encode: Callable[[RowEncoder, Row], EncodedRow] = RowEncoder.encode,
     ) -> Self:
         """Encode all rows, stopping at the first bad one. `on_progress` is called with the number read so far."""
-        records = _RecordFile()
-        row_starts, trainable = array("q", [0]), array("q")
-        num_rows = trained_tokens = truncated_rows = 0
+        entry = DataSource(path=source) if isinstance(source, str) else source
+        encoder, records = encoder.for_source(entry), _RecordFile()
+        row_starts, trainable, source_rows = array("q", [0]), array("q"), array("I")
+        stats, trained_tokens = LengthStats(encoder.max_length, encoder.settings.overflow), 0
         min_length: int | None = None
         try:
-            for row in read_rows(source, encoder.columns):
+            for row in read_rows(entry.path, encoder.columns, entry.max_rows):
                 encoded = encode(encoder, row)
-                for example in encoded.examples:
-                    record = np.zeros(example.tokens.size, _STORED_TOKEN)
-                    record["id"] = example.tokens
-                    record["trained"][1:] = example.weights
-                    records.append(record.tobytes())
-                row_starts.append(len(records))
-                if row_trained_tokens := sum(example.trained_tokens for example in encoded.examples):
-                    trainable.append(num_rows)
-                num_rows += 1
-                trained_tokens += row_trained_tokens
-                truncated_rows += encoded.truncated
+                kept = encoder.rows_of(encoded)
+                for examples in kept:
+                    if row_trained_tokens := sum(example.trained_tokens for example in examples):
+                        trainable.append(len(source_rows))
+                    for example in examples:
+                        records.append(_to_record(example))
+                    row_starts.append(len(records))
+                    source_rows.append(stats.rows)
+                    trained_tokens += row_trained_tokens
+                stats.add(encoded, kept)
                 min_length = min(filter(None, (min_length, encoded.min_trainable_length)), default=None)
-                if on_progress and num_rows % _PROGRESS_INTERVAL == 0:
-                    on_progress(num_rows)
+                if on_progress and stats.rows % _PROGRESS_INTERVAL == 0:
+                    on_progress(stats.rows)
             fingerprint = records.finish(memoryview(row_starts))
             if on_progress:
-                on_progress(num_rows)
+                on_progress(stats.rows)
         except BaseException:
             records.close()
             raise
 
+        if stats.overlong_rows and trained_tokens:  # if nothing is left, `require_trainable` says why
+            log.warning("%s: %s", entry.path, stats.warning(trained_tokens))
         return cls(
-            source=source,
+            entry=entry,
             trainable=np.frombuffer(trainable, np.int64),
             fingerprint=fingerprint,
             max_length=encoder.max_length,
             trained_tokens=trained_tokens,
-            truncated_rows=truncated_rows,
+            stats=stats,
             min_trainable_length=min_length,
             _records=records,
             _row_starts=row_starts,
+            _source_rows=source_rows,
         )
+
+    def source_row(self, row: int) -> int:
+        """The number of the source's row that this one was made from."""
+        return self._source_rows[row]
+
+    def rows_from(self, source_row: int) -> range:
+        return range(bisect_left(self._source_rows, source_row), bisect_right(self._source_rows, source_row))
 
     def __len__(self) -> int:
         return len(self._row_starts) - 1
@@ -172,19 +201,25 @@ class ExampleDataset(_StoredDataset):
         return np.diff(self._records.offsets) // _STORED_TOKEN.itemsize
 
     def summary(self) -> str:
-        lengths = self._example_lengths()
+        lengths, stats = self._example_lengths(), self.stats
+        rows = f"{stats.rows:,} {'row' if stats.rows == 1 else 'rows'}"
+        rows += f" made into {len(self):,}" if stats.split_rows else ""
+        rows += f", {len(self):,} kept" if len(self) < stats.rows else ""
         branches = f" in {len(lengths):,} branches" if len(lengths) != len(self) else ""
         return (
-            f"{len(self):,} {'row' if len(self) == 1 else 'rows'}{branches}, {lengths.sum():,} tokens "
-            f"({self.trained_tokens:,} trained), median length {self.length_percentile(50):,}, "
-            f"longest {lengths.max():,}; {self.truncated_rows:,} cut at "
-            f"data.max_length={self.max_length}, {len(self) - len(self.trainable):,} with nothing to train"
+            f"{rows}{branches}, {lengths.sum():,} tokens ({self.trained_tokens:,} trained), {stats.summary()}, "
+            f"{len(self) - len(self.trainable):,} with nothing to train"
         )
 
     def require_trainable(self) -> None:
         if self.trained_tokens:
             return
-        if self.min_trainable_length:
+        if self.min_trainable_length and self.stats.overflow == "drop" and self.stats.overlong_rows:
+            cause = (
+                f"data.overflow=drop leaves out the rows past data.max_length={self.max_length}, and the median length "
+                f"is {self.stats.percentile(50):,}. Raise it, or set data.overflow to truncate or split."
+            )
+        elif self.min_trainable_length:
             cause = (
                 f"data.max_length={self.max_length} cuts every row before its first trained token. "
                 f"Raise it well above {self.min_trainable_length - 1}, the length of the shortest prompt."
@@ -208,7 +243,7 @@ class PromptDataset(_StoredDataset):
     @classmethod
     def build(
         cls,
-        source: str,
+        source: str | DataSource,
         encoder: RowEncoder,
         on_progress: Callable[[int], None] | None,
         *,
@@ -216,11 +251,12 @@ class PromptDataset(_StoredDataset):
         check: Callable[[int, str], object],
     ) -> Self:
         """Encode all rows. `check` is called with the length and the origin of each prompt that fits `max_length`."""
-        records, details = _RecordFile(), _RecordFile()
+        entry = DataSource(path=source) if isinstance(source, str) else source
+        encoder, records, details = encoder.for_source(entry), _RecordFile(), _RecordFile()
         kept, lengths = array("q"), array("q")
         columns: set[str] = set()
         try:
-            for index, row in enumerate(read_rows(source, encoder.columns)):
+            for index, row in enumerate(read_rows(entry.path, encoder.columns, entry.max_rows)):
                 prompt = encoder.encode_prompt(row)
                 if max_length is None or len(prompt.ids) <= max_length:
                     check(len(prompt.ids), row.origin)
@@ -238,8 +274,14 @@ class PromptDataset(_StoredDataset):
             records.close()
             details.close()
             raise
+        if 0 < len(kept) < len(lengths):
+            left_out = len(lengths) - len(kept)
+            log.warning(
+                f"{entry.path}: {left_out:,} of {len(lengths):,} prompts ({format_share(left_out / len(lengths))}) are "
+                f"left out at data.max_length={max_length}. Raise it: the longest has {max(lengths):,} tokens."
+            )
         return cls(
-            source=source,
+            entry=entry,
             trainable=np.array(kept, np.int64),
             fingerprint=fingerprint,
             max_length=max_length,
@@ -259,7 +301,10 @@ class PromptDataset(_StoredDataset):
     def __getitem__(self, row: int) -> EncodedPrompt:
         ids, _, columns, uses_chat_template = json.loads(self._records[row])
         content, answer, origin = json.loads(self._details[row])
-        return EncodedPrompt(ids, content, columns, uses_chat_template, answer, origin)
+        return EncodedPrompt(ids, content, columns, uses_chat_template, answer, origin, self.entry)
+
+    def source_row(self, row: int) -> int:
+        return row
 
     def digests(self) -> Iterator[int]:
         return self._records.digests()
@@ -278,6 +323,13 @@ class PromptDataset(_StoredDataset):
                 f"No prompt is left in {self.source}: the shortest has {self.lengths.min():,} tokens, and "
                 f"data.max_length={self.max_length}. Raise it."
             )
+
+
+def _to_record(example: Example) -> bytes:
+    record = np.zeros(example.tokens.size, _STORED_TOKEN)
+    record["id"] = example.tokens
+    record["trained"][1:] = example.weights
+    return record.tobytes()
 
 
 def _fingerprinted_content(prompt: EncodedPrompt) -> object:

@@ -5,14 +5,16 @@ from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
 from graftwork.batch.example import Example
 from graftwork.config.sections.data import DataSettings
+from graftwork.config.sources import DataSource
 from graftwork.data import row_formats
 from graftwork.data.chat.jinja_renderer import JinjaRenderer
+from graftwork.data.documents import split_document
 from graftwork.data.messages import THINK_CLOSE, Conversation, Message
 from graftwork.data.processor import Renderer, TextProcessor
 from graftwork.data.readers import Row
@@ -39,6 +41,20 @@ class EncodedRow:
     examples: list[Example]  # at least one; an example with nothing to train is kept only if it is the only one
     truncated: bool
     min_trainable_length: int | None  # the least max_length that leaves a trained token; None if none does
+    full_lengths: tuple[int, ...]  # of each branch or answer, before any cut
+    full_trained_tokens: int  # before any cut
+    is_document: bool = False  # all of it is trained, so no part needs another as its prompt
+
+    def untrained(self, min_trainable_length: int | None = None) -> Self:
+        """Return the row with nothing to train. If the cut is the cause, give the least length that avoids it."""
+        first = self.examples[0]
+        return replace(
+            self,
+            examples=[Example(first.tokens, np.zeros_like(first.weights))],
+            min_trainable_length=min_trainable_length,
+            full_trained_tokens=self.full_trained_tokens if min_trainable_length else 0,
+            is_document=False,
+        )
 
 
 @dataclass(frozen=True)
@@ -49,6 +65,7 @@ class EncodedPrompt:
     uses_chat_template: bool
     answer: str | None = None  # what the row's format holds as the answer, and the prompt leaves out
     origin: str = ""  # the row's file and line
+    source: DataSource | None = None  # that its data set was read from
 
 
 class RowEncoder:
@@ -68,14 +85,25 @@ class RowEncoder:
     def tokenizer(self) -> Tokenizer:
         return self.processor.tokenizer
 
+    def for_source(self, source: DataSource) -> Self:
+        """Return an encoder in which the source's own columns take the place of data.prompt and data.completion."""
+        if not (columns := {key: name for key in ("prompt", "completion") if (name := getattr(source, key))}):
+            return self
+        settings = self.settings.model_copy(update=columns)
+        return type(self)(self.processor, settings, vocab_size=self.vocab_size, max_length=self.max_length)
+
+    def rows_of(self, encoded: EncodedRow) -> list[list[Example]]:
+        """Return the rows that are left under data.overflow: none if it is dropped, and several if it is split."""
+        if encoded.truncated and self.settings.overflow == "drop":
+            return []
+        return [[piece] for piece in encoded.examples] if encoded.is_document else [encoded.examples]
+
     def encode(self, row: Row) -> EncodedRow:
-        """Encode a row for SFT. It gives one example, or one for each branch if the chat template splits it."""
+        """Encode a row for SFT. It gives one example, or one for each branch of a chat or piece of a document."""
         with self._reading(row, self._content_columns) as columns:
             parsed = row_formats.parse_row(columns, self.settings)
-            encoded = self._encode_parsed(parsed, columns)
-            if row_formats.is_undesirable(columns, parsed):
-                return EncodedRow([_untrained(encoded.examples[0])], encoded.truncated, None)
-            return encoded
+            encoded = self._encode_parsed(parsed, columns, may_split=True)
+            return encoded.untrained() if row_formats.is_undesirable(columns, parsed) else encoded
 
     def encode_preference(self, row: Row) -> EncodedRow:
         """Encode a preference pair as two examples: the chosen answer, then the rejected one."""
@@ -83,7 +111,7 @@ class RowEncoder:
             pair = self._encode_alternatives(row_formats.parse_preference_row(columns, self.settings.prompt), columns)
         chosen, rejected = pair.examples[0], pair.examples[-1]
         if np.array_equal(chosen.tokens, rejected.tokens):  # equal, or truncated before they differ: no gradient
-            return EncodedRow([_untrained(chosen)], pair.truncated, self.max_length + 1 if pair.truncated else None)
+            return pair.untrained(self.max_length + 1 if pair.truncated else None)
         return pair
 
     def encode_feedback(self, row: Row) -> EncodedRow:
@@ -208,8 +236,8 @@ class RowEncoder:
             return base, str(error).replace("data.template_args", "the row")
         return processor, ""
 
-    def _encode_parsed(self, parsed: ParsedRow, row: Columns) -> EncodedRow:
-        """Tokenize a row, truncate its branches to `max_length`, and drop those that have nothing left to train."""
+    def _encode_parsed(self, parsed: ParsedRow, row: Columns, *, may_split: bool = False) -> EncodedRow:
+        """Tokenize a row, cut its branches to `max_length`, and drop those that have nothing left to train."""
         limit = self.max_length
         check_for_gaps(row, parsed)
         branches = self._tokenize(parsed, row)
@@ -220,11 +248,18 @@ class RowEncoder:
                 min_lengths.append(branch.loss_mask.index(True, 1) + 1)
                 if min_lengths[-1] <= limit:
                     kept.append(branch)
-        return EncodedRow(
+        bos_ids = [] if isinstance(parsed, MaskedTokens | Segments) else self.tokenizer.bos_ids
+        encoded = EncodedRow(
             [Example(np.array(branch.ids[:limit]), branch.loss_mask[1:limit]) for branch in kept or branches[:1]],
             truncated=any(len(branch.ids) > limit for branch in branches),
             min_trainable_length=min(min_lengths, default=None),
+            full_lengths=tuple(len(branch.ids) for branch in branches),
+            full_trained_tokens=sum(sum(branch.loss_mask[1:]) for branch in branches),
+            is_document=may_split and len(branches) == 1 and all(branches[0].loss_mask[len(bos_ids) or 1 :]),
         )
+        if encoded.truncated and encoded.is_document and self.settings.overflow == "split":
+            return replace(encoded, examples=split_document(branches[0], bos_ids, limit), truncated=False)
+        return encoded
 
     def _encode_answer(self, answer: ParsedRow, columns: Columns) -> EncodedRow:
         """Encode an answer that is judged as a whole, and so must be one example."""
@@ -239,11 +274,16 @@ class RowEncoder:
         if len(answers) < 2:
             raise UserError("there is only one answer, and nothing to compare it with.")
         rows = [self._encode_answer(answer, columns) for answer in answers]
-        examples = [row.examples[0] for row in rows]
-        if not all(example.trained_tokens for example in examples):
-            examples = [_untrained(examples[0])]
         min_lengths = [row.min_trainable_length or 0 for row in rows]
-        return EncodedRow(examples, any(row.truncated for row in rows), max(min_lengths) if all(min_lengths) else None)
+        joined = EncodedRow(
+            [row.examples[0] for row in rows],
+            truncated=any(row.truncated for row in rows),
+            min_trainable_length=max(min_lengths) if all(min_lengths) else None,
+            full_lengths=tuple(length for row in rows for length in row.full_lengths),
+            full_trained_tokens=sum(row.full_trained_tokens for row in rows),
+        )
+        is_trainable = all(example.trained_tokens for example in joined.examples)
+        return joined if is_trainable else joined.untrained(joined.min_trainable_length)
 
     def _tokenize(self, parsed: ParsedRow, row: Columns) -> list[MaskedTokens]:
         match parsed:
@@ -307,7 +347,3 @@ def _prepend_system(system: str, prompt: str) -> str:
 
 def _undesirable(example: Example) -> Example:
     return Example(example.tokens, 0 - example.weights)  # a plain minus would turn 0 into -0
-
-
-def _untrained(example: Example) -> Example:
-    return Example(example.tokens, np.zeros_like(example.weights))

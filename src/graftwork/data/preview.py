@@ -22,19 +22,21 @@ def print_examples(dataset: ExampleDataset, encoder: RowEncoder, rows: int, cons
     left, right = ("⟦", "⟧") if console.encoding.startswith("utf") else ("[[", "]]")
     _print(console, f"Trained tokens are between {left} and {right}.\n")
     for row in range(min(rows, len(dataset))):
-        examples = dataset[row]
+        examples, source_row = dataset[row], dataset.source_row(row)
+        pieces = dataset.rows_from(source_row)
+        piece = f", piece {row - pieces.start + 1} of {len(pieces)}" if len(pieces) > 1 else ""
         for number, example in enumerate(examples, 1):
             branch = f", branch {number} of {len(examples)}" if len(examples) > 1 else ""
             branch += ", undesirable" if (example.weights < 0).any() else ""
-            heading = f"Row {row + 1}{branch}: {example.tokens.size:,} tokens, {example.trained_tokens:,} trained"
-            _print(console, (heading, "bold"))
+            sizes = f"{example.tokens.size:,} tokens, {example.trained_tokens:,} trained"
+            _print(console, (f"Row {source_row + 1}{piece}{branch}: {sizes}", "bold"))
             loss_mask = [False, *(example.weights != 0).tolist()]
             spans = _decode_spans(example.tokens.tolist(), loss_mask, tokenizer, console.encoding)
             _print(console, *((left + text + right, "green") if trained else text for text, trained in spans), "\n")
 
-    lengths = [f"{label} {dataset.length_percentile(percent):,}" for percent, label in _PERCENTILES.items()]
+    lengths = [f"{label} {dataset.stats.percentile(percent):,}" for percent, label in _PERCENTILES.items()]
     _print(console, dataset.summary())
-    _print(console, "Lengths: " + ", ".join(lengths))
+    _print(console, f"Lengths{dataset.stats.qualifier}: " + ", ".join(lengths))
 
 
 def print_prompts(prompts: PromptDataset, encoder: RowEncoder, rows: int, console: Console) -> None:
@@ -43,6 +45,10 @@ def print_prompts(prompts: PromptDataset, encoder: RowEncoder, rows: int, consol
         text, _ = next(_decode_spans(ids, [False] * len(ids), encoder.processor.optional_tokenizer, console.encoding))
         _print(console, (f"Row {row + 1}: {len(ids):,} tokens\n", "bold"), text, "\n")
     _print(console, prompts.summary())
+
+
+def print_heading(text: str, console: Console) -> None:
+    _print(console, (f"== {escape_unprintable(text, console.encoding)} ==", "bold"))
 
 
 def _print(console: Console, *parts: str | tuple[str, str]) -> None:

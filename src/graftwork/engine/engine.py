@@ -162,7 +162,8 @@ class Engine:
 
     def encode(self, row: Mapping[str, Any], *, adapter: str = DEFAULT_ADAPTER) -> list[Example]:
         """Tokenizes a row of any format that data files take, into one example for each branch of its conversation."""
-        return self._encoder_for(self.processor(adapter)).encode(Row(dict(row), "The row")).examples
+        encoder = self._encoder_for(self.processor(adapter))
+        return [example for kept in encoder.rows_of(encoder.encode(Row(dict(row), "The row"))) for example in kept]
 
     def forward_backward(
         self,

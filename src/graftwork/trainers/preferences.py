@@ -6,6 +6,7 @@ A loss tells an answer that is rejected or undesirable by its negative weights.
 
 import logging
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import islice
 
 import numpy as np
 import torch
@@ -32,7 +33,8 @@ class PreferenceTrainer(SftTrainer):
 
     def train(self) -> None:
         if isinstance(options := self.settings.preference, KtoSettings):
-            _check_balance(self.split.train, options)
+            rows = self.split.train
+            _check_balance(islice(rows.stream(self.settings.seed, 0), len(rows)), options)
         super().train()
 
     def forward_backward(self, engine: Engine, rows: list[list[Example]]) -> tuple[BatchResult, Metrics]:
@@ -135,9 +137,8 @@ def _prompt_length(answer: Example) -> int:
     return int(np.flatnonzero(answer.weights)[0]) + 1
 
 
-def _check_balance(rows: ExampleRows, options: KtoSettings) -> None:
-    windows = rows.windows(_KL_GROUP_ROWS, lambda _: 1)
-    labels = [answer.weights.sum() > 0 for window in windows for row in window.values() for answer in row]
+def _check_balance(rows: Iterable[list[Example]], options: KtoSettings) -> None:
+    labels = [answer.weights.sum() > 0 for row in rows for answer in row]
     desirable = int(np.count_nonzero(labels))
     undesirable = len(labels) - desirable
     counts = f"The training rows have {desirable:,} desirable and {undesirable:,} undesirable answers"

@@ -97,8 +97,8 @@ def check_same_data(saved: Mapping[str, str], fingerprints: Mapping[str, str], n
             way_on = "leave out data.eval." if key == "data.eval" else f"start a new run. {new_run_advice}"
             raise UserError(
                 f"{key} does not give the tokens that this run was started on: its rows, the tokenizer, the template "
-                "or data.max_length have changed, or another version of graftwork read them differently. Restore "
-                f"them, or {way_on}"
+                "or data.max_length have changed (or data.max_rows, data.overflow or the sources' weights), or another "
+                f"version of graftwork read them differently. Restore them, or {way_on}"
             )
 
 

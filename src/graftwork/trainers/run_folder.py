@@ -141,7 +141,8 @@ def _is_generated(recipe: Path) -> bool:
 def claim_run_folder(settings: Settings) -> Iterator[RunFolder]:
     """Locks the folder for rank 0, which alone may change it."""
     # The default is the same for the same model and data, so that `resume=true` finds it.
-    names = Path(settings.model).name, Path(settings.data.train or "").name.split(".")[0]
+    sources = settings.data.train_sources[:3]  # few enough for the name of a folder
+    names = Path(settings.model).name, *(source.name or Path(source.path).name.split(".")[0] for source in sources)
     default = Path("runs") / re.sub(r"[^\w.]+", "-", "-".join(names)).strip("-.")
     path = user_path(settings.output) if settings.output else default
     with ExitStack() as stack:

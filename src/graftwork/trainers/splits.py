@@ -1,9 +1,12 @@
-"""Which rows train and which validate, and the order in which they are taken."""
+"""Which rows of which sources train and which validate, and the order in which they are taken."""
 
+import hashlib
 import logging
-from collections.abc import Callable, Iterator
+from bisect import bisect_right
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import count
+from fractions import Fraction
+from itertools import accumulate, chain, count
 from typing import Generic, Protocol, Self, TypeVar
 
 import numpy as np
@@ -12,8 +15,11 @@ from numpy.typing import NDArray
 
 from graftwork.config.sections.training import TrainSettings
 from graftwork.config.settings import Settings
+from graftwork.config.sources import DataSource
+from graftwork.data.lengths import format_share
 from graftwork.errors import UserError
 from graftwork.rng import derive_key, random_bits
+from graftwork.trainers.mixing import holdout_counts, interleave, shares_of
 
 log = logging.getLogger(__name__)
 
@@ -24,12 +30,17 @@ class IndexedDataset(Protocol[Item]):
     """An `ExampleDataset` or a `PromptDataset`."""
 
     @property
+    def entry(self) -> DataSource: ...
+    @property
     def source(self) -> str: ...
+    @property
+    def label(self) -> str: ...
     @property
     def trainable(self) -> NDArray[np.int64]: ...
     @property
     def fingerprint(self) -> str: ...
     def __getitem__(self, row: int) -> Item: ...
+    def source_row(self, row: int) -> int: ...
     def digests(self) -> Iterator[int]: ...
     def summary(self) -> str: ...
     def require_trainable(self) -> None: ...
@@ -50,12 +61,8 @@ class Subset(Generic[Item]):
     def __len__(self) -> int:
         return len(self.indices)
 
-    def stream(self, seed: int | None, position: int) -> Iterator[Item]:
-        """Epoch after epoch, from the row at `position` on. Each epoch is shuffled, unless `seed` is None."""
-        first_epoch, skipped = divmod(position, len(self))
-        for epoch in count(first_epoch):
-            order = self.indices if seed is None else _shuffled(self.indices, derive_key(seed, "order", epoch))
-            yield from (self.dataset[int(row)] for row in order[skipped if epoch == first_epoch else 0 :])
+    def __getitem__(self, index: int) -> Item:
+        return self.dataset[int(self.indices[index])]
 
     def windows(self, limit: int, size: Callable[[Item], int]) -> Iterator[dict[int, Item]]:
         """Yields the rows by number and in order, in windows whose sizes add up to about `limit`."""
@@ -70,23 +77,91 @@ class Subset(Generic[Item]):
             yield window
 
 
+OpenDataset = Callable[[DataSource], IndexedDataset[Item]]
+
+
 @dataclass(frozen=True)
-class DataSplit(Generic[Item]):
-    train: Subset[Item]
-    held_out: Subset[Item] | None
+class Mixture(Generic[Item]):
+    """Rows of one or more sources. With `shares` they are mixed in those proportions, and without they are joined.
+
+    Either way, an epoch is as many rows as the sources have together.
+    """
+
+    parts: Sequence[Subset[Item]]
+    shares: Sequence[Fraction] | None = None
 
     @classmethod
-    def open(cls, settings: Settings, open_dataset: Callable[[str], IndexedDataset[Item]]) -> Self:
+    def open(cls, sources: Sequence[DataSource], open_dataset: OpenDataset[Item]) -> Self:
+        parts = [Subset.trainable(open_dataset(source)) for source in sources]
+        return cls(parts, shares_of([source.weight for source in sources]))
+
+    def __len__(self) -> int:
+        return sum(map(len, self.parts))
+
+    def stream(self, seed: int | None, position: int) -> Iterator[Item]:
+        """Epoch after epoch, from the row at `position` on. Each pass over rows is shuffled, unless `seed` is None."""
+        if self.shares is None:
+            starts = [0, *accumulate(map(len, self.parts))]
+            for index in _order(len(self), seed, position):
+                source = bisect_right(starts, index) - 1
+                yield self.parts[source][index - starts[source]]
+            return
+        # A source carries on across epochs, so none of its rows repeats before all have been taken.
+        orders: dict[int, Iterator[int]] = {}
+        for source, taken in interleave(self.shares, position):
+            if source not in orders:
+                own_seed = None if seed is None else derive_key(seed, "source", source)
+                orders[source] = _order(len(self.parts[source]), own_seed, taken)
+            yield self.parts[source][next(orders[source])]
+
+    @property
+    def repeats(self) -> list[float]:
+        """How often an epoch takes each row of each source."""
+        if self.shares is None:
+            return [1.0] * len(self.parts)
+        return [float(share * len(self) / len(part)) for share, part in zip(self.shares, self.parts, strict=True)]
+
+    @property
+    def fingerprint(self) -> str:
+        own = [part.dataset.fingerprint for part in self.parts]
+        if len(own) == 1:
+            return own[0]
+        return hashlib.sha256(" ".join([*own, *map(str, self.shares or ())]).encode()).hexdigest()
+
+    def digests(self) -> Iterator[int]:
+        return chain.from_iterable(part.dataset.digests() for part in self.parts)
+
+    def summary(self) -> str:
+        """A line for each source, and one for the mix."""
+        lines = [f"{part.dataset.label}: {part.dataset.summary()}" for part in self.parts]
+        return "\n".join([*lines, self.describe_shares()] if self.shares else lines)
+
+    def describe_shares(self) -> str:
+        entries = (
+            f"{part.dataset.entry.name} {format_share(len(part) * repeats / len(self))} ({repeats:.3g} times over)"
+            for part, repeats in zip(self.parts, self.repeats, strict=True)
+        )
+        return f"Mixed by weight, every {len(self):,} rows hold: {', '.join(entries)}"
+
+
+@dataclass(frozen=True)
+class DataSplit(Generic[Item]):
+    train: Mixture[Item]
+    held_out: Mixture[Item] | None
+    is_holdout: bool = False  # whether both are rows of data.train
+
+    @classmethod
+    def open(cls, settings: Settings, open_dataset: OpenDataset[Item]) -> Self:
         data = settings.data
         if data.train is None:
             raise UserError("data.train is not set. Give a file, a glob or a hub data set.")
         if data.eval and data.holdout:
             raise UserError("data.eval and data.holdout both give validation rows. Keep one.")
-        rows = Subset.trainable(open_dataset(data.train))
+        rows = Mixture.open(data.train_sources, open_dataset)
         if data.eval:
-            held_out = Subset.trainable(open_dataset(data.eval))
-            digests = set(held_out.dataset.digests())
-            if common := len(digests.intersection(rows.dataset.digests())):
+            held_out = Mixture.open(data.eval_sources, open_dataset)
+            digests = set(held_out.digests())
+            if common := len(digests.intersection(rows.digests())):
                 log.warning("data.train also holds %d of data.eval's %d distinct rows.", common, len(digests))
             return cls(rows, held_out)
         if not data.holdout:
@@ -94,40 +169,50 @@ class DataSplit(Generic[Item]):
                 log.warning("train.eval_every has no effect without data.eval or data.holdout.")
             return cls(rows, None)
 
-        num_held_out = int(data.holdout) if data.holdout >= 1 else max(1, round(data.holdout * len(rows)))
-        if num_held_out >= len(rows):
-            raise UserError(f"data.holdout={data.holdout:g} leaves nothing to train among {len(rows)} rows. Lower it.")
-        order = _shuffled(rows.indices, derive_key(settings.seed, "holdout"))
-        return cls(
-            Subset(rows.dataset, np.sort(order[num_held_out:])), Subset(rows.dataset, np.sort(order[:num_held_out]))
-        )
-
-    @property
-    def _datasets(self) -> dict[str, IndexedDataset[Item]]:
-        datasets = {"data.train": self.train.dataset}
-        if self.held_out and self.held_out.dataset is not self.train.dataset:
-            datasets["data.eval"] = self.held_out.dataset
-        return datasets
+        train, held = [], []
+        for part, taken in zip(rows.parts, holdout_counts(data.holdout, list(map(len, rows.parts))), strict=True):
+            order = _shuffled(part.indices, derive_key(settings.seed, "holdout"))
+            train.append(Subset(part.dataset, np.sort(order[taken:])))
+            if taken:
+                held.append(Subset(part.dataset, np.sort(order[:taken])))
+            else:
+                log.warning(
+                    "data.holdout=%g takes no row of %s, so it is not validated.", data.holdout, part.dataset.label
+                )
+        return cls(Mixture(train, rows.shares), Mixture(held), is_holdout=True)
 
     @property
     def fingerprints(self) -> dict[str, str]:
-        return {key: dataset.fingerprint for key, dataset in self._datasets.items()}
+        own = {"data.eval": self.held_out.fingerprint} if self.held_out and not self.is_holdout else {}
+        return {"data.train": self.train.fingerprint, **own}
 
     @property
     def facts(self) -> dict[str, str]:
-        lines = [f"{dataset.source}: {dataset.summary()}" for dataset in self._datasets.values()]
-        if self.held_out and len(lines) == 1:
-            lines.append(f"{len(self.held_out):,} of those rows, held out")
-        return dict(zip(("Data", "Validation"), lines, strict=False))
+        facts = {"Data": self.train.summary()}
+        if self.held_out and self.is_holdout:
+            counts = ", ".join(f"{len(part):,} of {part.dataset.entry.name}" for part in self.held_out.parts)
+            by_source = f": {counts}" if len(self.train.parts) > 1 else ""
+            facts["Validation"] = f"{len(self.held_out):,} of those rows, held out{by_source}"
+        elif self.held_out:
+            facts["Validation"] = self.held_out.summary()
+        return facts
 
 
-def evaluation_rows(settings: Settings, open_dataset: Callable[[str], IndexedDataset[Item]]) -> Subset[Item]:
+def evaluation_rows(settings: Settings, open_dataset: OpenDataset[Item]) -> Mixture[Item]:
     """`data.eval`, or else the rows that training holds out."""
     if settings.data.eval:
-        return Subset.trainable(open_dataset(settings.data.eval))
+        return Mixture.open(settings.data.eval_sources, open_dataset)
     if settings.data.holdout and (rows := DataSplit.open(settings, open_dataset).held_out):
         return rows
     raise UserError("data.eval is not set. Give a file, a glob or a hub data set.")
+
+
+def _order(size: int, seed: int | None, position: int) -> Iterator[int]:
+    """Pass after pass over the numbers below `size`, from the one at `position` on."""
+    first_pass, skipped = divmod(position, size)
+    for number in count(first_pass):
+        order = np.arange(size) if seed is None else _shuffled(np.arange(size), derive_key(seed, "order", number))
+        yield from map(int, order[skipped if number == first_pass else 0 :])
 
 
 def _shuffled(indices: NDArray[np.int64], key: int) -> NDArray[np.int64]:

@@ -3,11 +3,13 @@
 import math
 import time
 from abc import ABC, abstractmethod
+from functools import partial
 from itertools import islice
 from typing import Generic, TypeVar
 
 from graftwork.config.settings import Settings
 from graftwork.engine import BatchResult, Engine, Example
+from graftwork.trainers.by_source import measure_by_source
 from graftwork.trainers.callbacks import Metrics
 from graftwork.trainers.evaluation import ExampleRows, mean_loss
 from graftwork.trainers.run import StepResult, TrainingRun
@@ -77,7 +79,9 @@ class Trainer(ABC, Generic[Item]):
         if self.split.held_out is None:
             return {}
         with self.run.signals.interruptible():
-            return {prefix + name: value for name, value in self.evaluate(engine, self.split.held_out).items()}
+            per_token = self.settings.algorithm == "sft"
+            metrics = measure_by_source(partial(self.evaluate, engine), self.split.held_out, per_token=per_token)
+        return {prefix + name: value for name, value in metrics.items()}
 
 
 class SftTrainer(Trainer[list[Example]]):

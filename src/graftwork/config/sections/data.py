@@ -1,21 +1,26 @@
 """Which rows are read, and how they become tokens."""
 
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from graftwork.config.fields import STEP_COMMANDS, TEXT_COMMANDS, Amount, Section, Text, setting
+from graftwork.config.fields import STEP_COMMANDS, TEXT_COMMANDS, Amount, PositiveCount, Section, Text, setting
+from graftwork.config.sources import DataSource, Sources, resolve_sources
 
 
 class DataSettings(Section, read_by=f"{STEP_COMMANDS} score generate eval data", on_resume="same_tokens"):
-    train: Text | None = setting(
+    train: Sources = setting(
         None,
-        "A file, a folder, a glob or a hub data set (owner/name[:config][@split])",
+        "A file, a folder, a glob or a hub data set (owner/name[:config][@split]), or a list of them. An entry may be "
+        "a map of path, weight, max_rows, name, prompt and completion",
         read_by="train generate eval data",
         on_resume="same_content",
     )
-    eval: Text | None = setting(
+    eval: Sources = setting(
         None, "Rows to validate on, score or evaluate, in the same forms", read_by="train score generate eval data"
+    )
+    max_rows: PositiveCount | None = setting(
+        None, "Read only the first so many rows of each source", read_by="train score generate eval data"
     )
     holdout: Amount = setting(
         0,
@@ -24,7 +29,12 @@ class DataSettings(Section, read_by=f"{STEP_COMMANDS} score generate eval data",
         on_resume="fixed",
     )
     max_length: Annotated[int, Field(ge=2)] | None = setting(
-        None, "Longer rows are truncated and counted. Unset: 4096, or the model's context if shorter"
+        None, "The most tokens in a row. Unset: 4096, or the model's context if shorter"
+    )
+    overflow: Literal["truncate", "drop", "split"] = setting(
+        "truncate",
+        "What becomes of a row past data.max_length; split makes further rows of a document, and truncates the others",
+        read_by="sft dpo score eval data",
     )
     shuffle: bool = setting(True, "Shuffle the rows anew in each epoch", read_by="train", on_resume="fixed")
     prompt: Text | None = setting(None, "The column that holds the prompt")
@@ -48,3 +58,11 @@ class DataSettings(Section, read_by=f"{STEP_COMMANDS} score generate eval data",
         if self.holdout >= 1 and self.holdout != int(self.holdout):
             raise ValueError(f"data.holdout={self.holdout} is neither a whole number of rows nor a share below 1")
         return self
+
+    @property
+    def train_sources(self) -> list[DataSource]:
+        return resolve_sources(self.train, self.max_rows)
+
+    @property
+    def eval_sources(self) -> list[DataSource]:
+        return resolve_sources(self.eval, self.max_rows)

@@ -34,7 +34,8 @@ def read_parquet(path: Path, known_columns: Collection[str]) -> Iterator[Row]:
             ) from None
 
 
-def read_hub(name: str, config: str | None, split: str | None) -> Iterator[Row]:
+def read_hub(name: str, config: str | None, split: str | None, *, stream: bool) -> Iterator[Row]:
+    """With `stream`, only what is read is downloaded, and nothing is cached. The library cannot stream a slice."""
     split = split or "train"
     label = f"{name}:{config}@{split}" if config else f"{name}@{split}"
     try:
@@ -42,17 +43,22 @@ def read_hub(name: str, config: str | None, split: str | None) -> Iterator[Row]:
     except ImportError:
         raise _missing_extra(f"{label} (no such file or folder, so taken as a hub data set)", "datasets") from None
 
+    is_empty = True
     try:
-        rows = datasets.load_dataset(name, config, split=split)
+        rows = datasets.load_dataset(name, config, split=split, streaming=stream and not re.search(r"[\[+]", split))
+        for row in _read_batches(rows.with_format("arrow").iter(_BATCH_ROWS), label):
+            is_empty = False
+            yield row
+    except UserError:
+        raise
     except Exception as error:  # the library raises its own errors, and those of its HTTP client, Arrow and the OS
         detail = " ".join(str(error).split())[:400].rstrip(".")  # its later lines list the configs to choose from
         raise UserError(
             f"{label}: there is no such file or folder, and the hub did not give it ({detail}). Check the path or "
             "the name (owner/name:config@split), the network and, for a gated data set, `hf auth login`."
         ) from error
-    if not len(rows):
+    if is_empty:
         raise UserError(f"{label}: there are no rows. Choose another split or slice.")
-    yield from _read_batches(rows.with_format("arrow").iter(_BATCH_ROWS), label)
 
 
 def _missing_extra(source: str, package: str) -> UserError:
