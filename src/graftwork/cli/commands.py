@@ -61,7 +61,9 @@ class CommandInputs(ExitStack):
         self._prompts: list[PromptDataset] = []
         self.row_lengths: list[RowLengths] = []  # of each data set, in the order of opening
 
-    def examples(self, source: DataSource, encode: Callable[[RowEncoder, Row], EncodedRow] | None = None) -> ExampleDataset:
+    def examples(
+        self, source: DataSource, encode: Callable[[RowEncoder, Row], EncodedRow] | None = None
+    ) -> ExampleDataset:
         default = RowEncoder.encode
         if preference := self._settings.preference:
             default = RowEncoder.encode_preference if preference.takes_pairs else RowEncoder.encode_feedback

@@ -54,6 +54,8 @@ def for_training(settings: Settings) -> Settings:
     for key, value in given.items():
         if value != defaults[key] and not training_reads(settings, key):
             raise UserError(f"{key} has no effect in training with {algorithm}. Remove it, or change that.")
+    if settings.data.overflow == "split" and settings.algorithm != "sft":
+        raise UserError(f"data.overflow=split is for documents, which {algorithm} does not train on. Set it to drop.")
     if settings.algorithm == "kto" and settings.train.batch_size == 1:
         raise UserError(
             f"train.batch_size=1: {algorithm} estimates its baseline from the other rows of a batch. Set 4 or more; "

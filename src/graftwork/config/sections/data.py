@@ -34,7 +34,7 @@ class DataSettings(Section, read_by=f"{STEP_COMMANDS} score generate eval data",
     overflow: Literal["truncate", "drop", "split"] = setting(
         "truncate",
         "What becomes of a row past data.max_length; split makes further rows of a document, and truncates the others",
-        read_by="sft dpo score eval data",
+        read_by="train score eval data",
     )
     shuffle: bool = setting(True, "Shuffle the rows anew in each epoch", read_by="train", on_resume="fixed")
     prompt: Text | None = setting(None, "The column that holds the prompt")
