@@ -64,6 +64,8 @@ def test_the_value_and_the_gradient_follow_the_formula(name, config, more, formu
         ("ppo", {"clip_high_threshold": 0.2}, [], "bound the ratio"),
         ("ppo", {"kl_coef": 0.1}, ["logprobs", "advantages"], "needs reference_logprobs"),
         ("dro", {"beta": math.nan}, [], "finite"),
+        ("ipo", {"beta": 0}, [], "above 0"),
+        ("simpo", {}, ["reference_logprobs"], "does not read"),
         ("cross_entropy", {}, ["mask", "advantages"], "does not read 'advantages'"),
     ],
 )
@@ -106,6 +108,14 @@ def test_untrained_targets_change_nothing_however_they_are_marked(model, name):
     assert_close(found[2], found[0])
 
 
+@pytest.mark.parametrize("logprobs", [[0.0, -1.0], [-1.0, 0.0], [0.0, 0.0], [-900.0, -800.0]])
+def test_orpo_is_finite_for_an_answer_that_is_certain_or_impossible(logprobs):
+    scores = torch.tensor(logprobs, requires_grad=True)
+    value, _ = Loss("orpo").evaluate(scores, {"weights": torch.tensor([1.0, -1.0])})
+    value.backward()
+    assert value.isfinite() and scores.grad.isfinite().all()
+
+
 def answer(sign):
     return Example([1, 2, 3], [sign] * 2, loss_inputs={"reference_logprobs": [0, 0]})
 
@@ -115,6 +125,7 @@ def answer(sign):
     [
         ([answer(1), answer(-1)], Loss("dpo"), "takes tuples"),
         ([(answer(1), answer(1))], Loss("dpo"), "negative weights"),
+        ([(answer(1), answer(-1))], Loss("kto"), "takes single examples"),
         ([Example([1, 2])], "cross_entropy", "should be a function"),
     ],
 )

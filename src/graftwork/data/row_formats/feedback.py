@@ -48,16 +48,16 @@ def parse_feedback_row(row: Columns, settings: DataSettings) -> tuple[ParsedRow,
     if isinstance(parsed, PlainText):
         raise UserError("algorithm=kto needs a prompt and an answer, and text is neither. Split it into those columns.")
     if isinstance(parsed, Conversation):
-        parsed = _train_the_judged_answer(row, parsed)
+        parsed = _train_the_judged_answer(parsed)
     return parsed, is_desirable
 
 
-def _train_the_judged_answer(row: Columns, chat: Conversation) -> Conversation:
-    """A label judges all turns of a completion that is a list of messages, and otherwise the chat's last answer."""
-    if "completion" in row.read and isinstance(row["completion"], list) and not row.has_value("history"):
-        return chat
-    last = max((index for index, message in enumerate(chat.messages) if message.role == "assistant"), default=0)
-    return Conversation((*as_context(chat.messages[:last]), *chat.messages[last:]), chat.tools)
+def _train_the_judged_answer(chat: Conversation) -> Conversation:
+    """A label judges what follows the user's last message, tool calls included. Earlier turns are its prompt."""
+    messages = chat.messages
+    last_answer = max((index for index, message in enumerate(messages) if message.role == "assistant"), default=0)
+    start = max((index for index, message in enumerate(messages[:last_answer]) if message.role == "user"), default=0)
+    return Conversation((*as_context(messages[:start]), *messages[start:]), chat.tools)
 
 
 def _read_label(row: Columns, setting: str | None) -> bool:
