@@ -38,11 +38,11 @@ def test_plain_lines_cover_the_ends_each_validation_and_every_few_seconds(tmp_pa
     history[0]["initial_eval_loss"], history[2]["eval_loss"], history[-1]["eval_loss"] = 3.0, 2.5, 1.25
     assert shown(start(tmp_path, 20), history) == [
         "validation loss 3.0000 before training",
-        "step 1/20  loss 2.0000  2,000 tokens/s  10s left",
-        "step 3/20  loss 1.3333  2,000 tokens/s  8s left",
+        "step 1/20  loss 2.0000  lr 2e-4  grad norm 0.5  2,000 tokens/s  10s left",
+        "step 3/20  loss 1.3333  lr 2e-4  grad norm 0.5  2,000 tokens/s  8s left",
         "validation loss 2.5000 after step 3",
-        "step 13/20  loss 1.0769  2,000 tokens/s  4s left",
-        "step 20/20  loss 1.0500  2,000 tokens/s  0s left",
+        "step 13/20  loss 1.0769  lr 2e-4  grad norm 0.5  2,000 tokens/s  4s left",
+        "step 20/20  loss 1.0500  lr 2e-4  grad norm 0.5  2,000 tokens/s  0s left",
         "validation loss 1.2500 after step 20",
         "Held-out loss: 3.0000 before training, 1.2500 after step 20",
     ]
@@ -68,9 +68,9 @@ def test_a_terminal_gets_a_bar_under_the_validations(tmp_path, monkeypatch):
     history = [line(1, initial_eval_loss=3.0), line(2, eval_loss=2.0)]
     rows = shown(start(tmp_path, 4, facts=FACTS), history, terminal=True)
     assert FACTS["Data"] in "".join(row.strip() for row in rows)
-    assert "validation loss 2.0000 after step 2" in rows[:-2]
-    assert rows[-2].startswith("step 2/4 ━")
-    assert rows[-2].endswith("loss 1.5000  2,000 tokens/s  1s left")
+    assert "validation loss 2.0000 after step 2" in rows[:-3]
+    assert rows[-3].startswith("step 2/4 ━") and rows[-3].endswith(" 1s left")
+    assert rows[-2] == "loss 1.5000  lr 2e-4  grad norm 0.5  2,000 tokens/s"
     assert rows[-1] == "Held-out loss: 3.0000 before training, 2.0000 after step 2"
     assert sys.stderr is stderr
 

@@ -100,4 +100,4 @@ def test_a_tracker_that_is_not_installed_names_its_extra(monkeypatch, package, v
 )
 def test_trackers_watch_only_when_asked(report, trackers):
     callbacks = callbacks_for(Settings(model="tiny", report=report), Console())
-    assert [type(callback).__name__ for callback in callbacks] == ["ProgressDisplay", "ReportPage", *trackers]
+    assert [type(callback).__name__ for callback in callbacks] == ["ReportPage", "ProgressDisplay", *trackers]

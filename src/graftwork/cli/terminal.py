@@ -8,6 +8,8 @@ from contextlib import contextmanager
 from rich.console import Console
 from rich.text import Text
 
+from graftwork.data.printable import escape_unprintable
+
 console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
 
 
@@ -16,7 +18,7 @@ class _ConsoleHandler(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         prefix, style = ("warning: ", "yellow") if record.levelno >= logging.WARNING else ("", None)
-        console.print(prefix + record.getMessage(), style=style)
+        console.print(prefix + escape_unprintable(record.getMessage(), console.encoding), style=style)
         if record.exc_info:
             console.print("".join(traceback.format_exception(*record.exc_info)))
 

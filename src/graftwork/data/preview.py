@@ -1,6 +1,5 @@
 """Prints rows as the model sees them, for `graftwork data`."""
 
-import re
 from collections.abc import Iterator
 from itertools import groupby
 
@@ -9,10 +8,9 @@ from rich.text import Text
 
 from graftwork.data.dataset import ExampleDataset, PromptDataset
 from graftwork.data.encoder import RowEncoder
+from graftwork.data.printable import escape_unprintable
 from graftwork.data.tokenizer import Tokenizer
 
-# Control characters other than tab and newline, line separators, and overrides of the writing direction.
-_UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
 _PERCENTILES = {0: "shortest", 50: "median", 90: "90% within", 99: "99% within", 100: "longest"}
 
 
@@ -73,8 +71,3 @@ def _decode_spans(
             text += " "  # the space between two ids goes outside the brackets
         yield escape_unprintable(text[len(shown) :], encoding), trained
         shown = text
-
-
-def escape_unprintable(text: str, encoding: str) -> str:
-    escaped = _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
-    return escaped.encode(encoding, "backslashreplace").decode(encoding)

@@ -100,8 +100,7 @@ class TextProcessor:
 
         The template's stop tokens are added only if it is in use, so that a run on token ids loads no tokenizer.
         """
-        is_in_use = self._is_for_chats or "_renderers" in vars(self)
-        stop_ids = self.stop_ids if is_in_use else ()
+        stop_ids = self.stop_ids if self.uses_template else ()
         turn_end = self._new_eos_id() if self._is_for_chats and self.optional_tokenizer else None
         self.files.write(folder, self.chat, stop_ids, turn_end, pool)
 
@@ -113,6 +112,11 @@ class TextProcessor:
     @property
     def optional_tokenizer(self) -> Tokenizer | None:
         return self.tokenizer if self.files.tokenizer_files.exists else None
+
+    @property
+    def uses_template(self) -> bool:
+        """Whether anything so far has needed the chat template."""
+        return self._is_for_chats or "_renderers" in vars(self)
 
     @property
     def has_template(self) -> bool:

@@ -6,7 +6,7 @@ that all ranks share, so they all choose alike. A setting that is given is kept.
 
 import logging
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import cached_property
 from typing import NamedTuple, Self, get_args
 
@@ -175,6 +175,17 @@ class Sizer:
         if any(size <= tokens and peak > limit for size, peak in peaks.items()):
             return False
         return self._peak(tokens, mode) <= limit
+
+    def fits_samples(self, lengths: Sequence[int]) -> bool:
+        """Whether a run that was not sized for sampling has room between its steps for sequences of these lengths."""
+        config, capacity = self._config, self._config.cache_capacity
+        pages = sum(pages_for(length) + 1 + 2 * capacity.state_pages for length in lengths)
+        # A cache that grows is held twice for a moment. A run on token ids has not loaded its tokenizer yet.
+        needed = 3 * pages * capacity.page_bytes + 48 * len(lengths) * config.vocab_size + self._on_cpu * GIB / 2
+        room, tokens = self.budget.limit - needed, min(sum(lengths), config.micro_batch_tokens)
+        if self._bound(tokens) <= room:
+            return True
+        return all(stage.forward_peak <= room for stage in self.stages(self._work_of(tokens), self.leanest_mode))
 
     def check_micro_batch(self, tokens: int) -> None:
         """Refuses one that would pass `memory_gib`. Without that setting it is tried, as the count may be high."""

@@ -11,30 +11,43 @@ from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
 from typing import Any
 
-from rich.console import Console
+from rich.console import Console, RenderableType
 from rich.progress import BarColumn, Progress, TextColumn
 from rich.table import Column, Table
 from rich.text import Text
 
 from graftwork.config.settings import Settings
+from graftwork.data.printable import escape_unprintable
 from graftwork.errors import UserError
 from graftwork.report.metrics import (
     format_duration,
     format_loss,
     format_rate,
+    format_small,
     format_when,
-    main_metric,
     split_by_step,
     tokens_per_second,
     validation_results,
 )
-from graftwork.report.page import ReportPage
+from graftwork.report.page import ReportPage, describe_choice
 from graftwork.trainers.callbacks import Metrics, RunStart, RunState, TrainerCallback
+from graftwork.trainers.validations import main_metric
 
 log = logging.getLogger(__name__)
 
 _SECONDS_BETWEEN_LINES = 5.0
 _THROUGHPUT_STEPS = 20
+
+
+class _BarWithFigures(Progress):
+    """The figures have a line of their own, since with the bar they would not fit in 80 columns."""
+
+    figures = ""
+
+    def get_renderables(self) -> Iterator[RenderableType]:
+        yield from super().get_renderables()
+        if self.figures:
+            yield Text(self.figures)
 
 
 class ProgressDisplay:
@@ -43,7 +56,7 @@ class ProgressDisplay:
     def __init__(self, console: Console) -> None:
         self._console = console
         self._recent: deque[Metrics] = deque(maxlen=_THROUGHPUT_STEPS)
-        self._bar = Progress(
+        self._bar = _BarWithFigures(
             TextColumn("step {task.completed:,}/{task.total:,}"),
             BarColumn(bar_width=30),
             TextColumn("{task.description}", markup=False, table_column=Column(no_wrap=True)),
@@ -68,16 +81,16 @@ class ProgressDisplay:
         # The time left is estimated from the wall clock, to include validation and saving, but not the slow first step.
         timed_steps = step - self._first_step
         step_seconds = (now - self._first_step_ended) / timed_steps if timed_steps else metrics["seconds"]
-        value, rate = format_loss(metrics.get(self._metric, math.nan)), format_rate(tokens_per_second(self._recent))
-        status = f"{self._metric} {value}  {rate} tokens/s  {format_duration(step_seconds * (total - step))} left"
+        figures, left = self._figures(metrics), f"{format_duration(step_seconds * (total - step))} left"
 
         results = dict(validation_results([metrics], self._metric))
         if 0 in results:
             self._print_validation(0, results[0])
         if self._console.is_interactive:
-            self._bar.update(self._task, completed=step, description=status)
+            self._bar.figures = figures
+            self._bar.update(self._task, completed=step, description=left)
         elif now >= self._next_line_due or step == total or step in results:
-            self._print_line(f"step {step:,}/{total:,}  {status}")
+            self._print_line(f"step {step:,}/{total:,}  {figures}  {left}")
             self._next_line_due = now + _SECONDS_BETWEEN_LINES
         if step in results:
             self._print_validation(step, results[step])
@@ -92,8 +105,24 @@ class ProgressDisplay:
             ends = dict([results[0], results[-1]])
             summary = ", ".join(f"{format_loss(loss)} {format_when(step)}" for step, loss in ends.items())
             self._print_line(f"Held-out {self._metric}: {summary}", style="bold")
+        for sentence in describe_choice(state, self._run.settings):
+            self._print_line(sentence)
+        if state.warnings:
+            titles = ", ".join(warning.title for warning in state.warnings)
+            self._print_line(f"Warnings in this run: {titles}", style="yellow")
+
+    def _figures(self, metrics: Metrics) -> str:
+        figures = [
+            f"{self._metric} {format_loss(metrics.get(self._metric, math.nan))}",
+            *([f"length {metrics['length']:,.1f}"] if "length" in metrics else []),
+            f"lr {format_small(metrics['lr'])}",
+            f"grad norm {format_small(metrics['grad_norm'])}",
+            f"{format_rate(tokens_per_second(self._recent))} tokens/s",
+        ]
+        return "  ".join(figures)
 
     def _print_facts(self, facts: dict[str, str]) -> None:
+        facts = {label: escape_unprintable(text, self._console.encoding) for label, text in facts.items()}
         if self._console.is_interactive:
             table = Table.grid(Column(style="bold", no_wrap=True), Column(overflow="fold"), padding=(0, 2))
             for label, text in facts.items():
@@ -210,7 +239,7 @@ class WandbTracker:
     def on_train_end(self, state: RunState) -> None:
         if self._wandb_run is None:
             return
-        complete = bool(state.history) and state.history[-1]["step"] >= self._total_steps
+        complete = state.stopped_early or (bool(state.history) and state.history[-1]["step"] >= self._total_steps)
         try:
             self._wandb_run.finish(exit_code=0 if complete else 1)
         except Exception as error:  # must not hide the run's own error
@@ -230,7 +259,7 @@ class WandbTracker:
 
 def callbacks_for(settings: Settings, console: Console) -> list[TrainerCallback]:
     """Call this before any weights load: a tracker that is missing or not logged in raises UserError here."""
-    callbacks: list[TrainerCallback] = [ProgressDisplay(console), ReportPage()]
+    callbacks: list[TrainerCallback] = [ReportPage(), ProgressDisplay(console)]  # they end in the reverse order
     if settings.report.tensorboard:
         callbacks.append(TensorBoardTracker())
     if settings.report.wandb:

@@ -7,6 +7,7 @@ import base64
 import math
 import struct
 import zlib
+from collections import defaultdict
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -22,19 +23,30 @@ class ChartSpec(NamedTuple):
     smoothed: bool = True
     validation_key: str = ""
 
+    @property
+    def held_out_title(self) -> str:
+        return f"{self.title} on held-out rows"
 
-# A chart is drawn when its key occurs in the metrics. The first gets the page's full width.
+    def smooths(self, series: "Series") -> bool:
+        return self.smoothed and len(series.finite().steps) >= _MIN_STEPS_TO_SMOOTH
+
+
+# A chart is drawn when either of its keys occurs in the metrics. The first gets the page's full width.
 CHART_SPECS = (
     ChartSpec("reward", "Reward", validation_key="eval_reward"),
     ChartSpec("loss", "Loss", validation_key="eval_loss"),
+    ChartSpec("token_accuracy", "Token accuracy", validation_key="eval_token_accuracy"),
     ChartSpec("margin", "Margin of the chosen answer", validation_key="eval_margin"),
     ChartSpec("accuracy", "Share of pairs with a positive margin", validation_key="eval_accuracy"),
     ChartSpec("length", "Completion length", validation_key="eval_length"),
     ChartSpec("entropy", "Entropy"),
+    ChartSpec("truncated_share", "Share of samples cut off"),
+    ChartSpec("flat_group_share", "Share of groups with equal rewards"),
     ChartSpec("clip_share", "Share of tokens clipped"),
     ChartSpec("kl", "KL from the starting policy"),
     ChartSpec("logprob_gap", "Sampler/trainer log-probability gap", smoothed=False),
     ChartSpec("aux_loss", "Load-balancing loss"),
+    ChartSpec("dead_expert_share", "Share of experts with no token", smoothed=False),
     ChartSpec("lr", "Learning rate", smoothed=False),
     ChartSpec("grad_norm", "Gradient norm"),
     ChartSpec("tokens_per_second", "Tokens per second"),
@@ -44,6 +56,7 @@ CHART_SPECS = (
 _BUCKETS = 400
 _MIN_STEPS_TO_SMOOTH = 20
 _MAX_DOTS = 40
+_COLORS = 8  # as in layout.html.jinja
 _LOG_SCALE_SPREAD = 30  # a log scale is used if the largest value is this many times the median
 
 
@@ -79,7 +92,8 @@ class Series(NamedTuple):
 
 @dataclass(frozen=True)
 class ChartLine:
-    role: str  # its CSS class: raw, smoothed, plain or validation
+    role: str  # its CSS class: raw, smoothed, plain, validation, or a color
+    label: str
     points: list[tuple[float, float]]
     dotted: bool
 
@@ -95,23 +109,55 @@ class Chart:
     non_finite_at: list[float]
 
 
+class Curve(NamedTuple):
+    role: str  # its CSS classes
+    label: str
+    measured: Series
+    is_smoothed: bool = False
+    is_validation: bool = False
+
+
 def build_charts(history: list[Metrics]) -> list[Chart]:
-    series = _series_by_key(history)
-    return [_chart(spec, series, int(history[-1]["step"])) for spec in CHART_SPECS if spec.key in series]
+    series, charts = series_by_key(history), []
+    for spec in CHART_SPECS:
+        curves = []
+        if training := series.get(spec.key):
+            curves = [Curve("plain", "each step", training)]
+            if spec.smooths(training):
+                curves = [Curve("raw", "each step", training), Curve("smoothed", "smoothed", training, True)]
+        if validation := series.get(spec.validation_key):
+            curves.append(Curve("validation", "validation", validation, is_validation=True))
+        if curves:
+            charts.append(draw_chart(spec.title, curves, int(history[-1]["step"])))
+        if len(sources := by_source(series, spec)) > 1:
+            curves = [
+                Curve(colored(index), *source, is_validation=True) for index, source in enumerate(sources.items())
+            ]
+            charts.append(draw_chart(f"{spec.held_out_title}, by source", curves, int(history[-1]["step"])))
+    return charts
 
 
-def _series_by_key(history: list[Metrics]) -> dict[str, Series]:
-    columns: dict[str, tuple[list[int], list[float]]] = {
-        key: ([], []) for spec in CHART_SPECS for key in (spec.key, spec.validation_key)
-    }
+def by_source(series: dict[str, Series], spec: ChartSpec) -> dict[str, Series]:
+    """The validations of each named source."""
+    prefix = f"{spec.validation_key}/"
+    return {key.removeprefix(prefix): one for key, one in series.items() if key.startswith(prefix)}
+
+
+def colored(index: int) -> str:
+    """The role of one of several curves of a kind."""
+    return f"c{index % _COLORS}" + " dashed" * (index // _COLORS % 2)
+
+
+def series_by_key(history: list[Metrics]) -> dict[str, Series]:
+    columns: defaultdict[str, tuple[list[int], list[float]]] = defaultdict(lambda: ([], []))
     for metrics in history:
         for step, values in split_by_step(metrics):
             if values.get("seconds"):
                 values["tokens_per_second"] = values["tokens"] / values["seconds"]
-            for key in values.keys() & columns.keys():
+            for key, value in values.items():
                 columns[key][0].append(step)
-                columns[key][1].append(_drawable(values[key]))
-    return {key: Series(np.array(steps), np.array(values, float)) for key, (steps, values) in columns.items() if steps}
+                columns[key][1].append(_drawable(value))
+    return {key: Series(np.array(steps), np.array(values, float)) for key, (steps, values) in columns.items()}
 
 
 def _drawable(value: float) -> float:
@@ -119,33 +165,29 @@ def _drawable(value: float) -> float:
     return math.inf if abs(value) > 1e300 else 0.0 if abs(value) < 1e-300 else value
 
 
-def _chart(spec: ChartSpec, series: dict[str, Series], last_step: int) -> Chart:
-    measured = [series[key] for key in (spec.key, spec.validation_key) if key in series]
-    training, *validation = (curve.finite() for curve in measured)
-    if spec.smoothed and len(training.steps) >= _MIN_STEPS_TO_SMOOTH:
-        drawn = {"raw": training.downsampled(), "smoothed": training.smoothed()}
-    else:
-        drawn = {"plain": training.downsampled()}
-    if validation:
-        drawn["validation"] = validation[0].downsampled()
-    axis = _ValueAxis(np.concatenate([curve.values for curve in (training, *validation)]))
+def draw_chart(title: str, curves: list[Curve], last_step: int) -> Chart:
+    finite = [curve.measured.finite() for curve in curves]
+    whole = [series.smoothed() if curve.is_smoothed else series for curve, series in zip(curves, finite, strict=True)]
+    axis = _ValueAxis(np.concatenate([series.values for series in whole]))
 
     def to_x(steps: np.ndarray) -> list[float]:
         return (100 * steps / last_step).round(2).tolist()
 
     lines = [
         ChartLine(
-            role,
+            curve.role,
+            curve.label,
             points=list(zip(to_x(steps), axis.to_y(values), strict=True)),
-            dotted=len(steps) <= (_MAX_DOTS if role == "validation" else 1),
+            dotted=len(steps) <= (_MAX_DOTS if curve.is_validation else 1),
         )
-        for role, (steps, values) in drawn.items()
+        for curve, (steps, values) in zip(curves, map(Series.downsampled, whole), strict=True)
         if len(steps)
     ]
+    measured = [curve.measured for curve in curves if curve.role != "raw"]  # that one is also there smoothed
     step_ticks = np.arange(0, last_step + 1, max(1, _round_spacing(last_step)))
-    non_finite = np.concatenate([curve.steps[~np.isfinite(curve.values)] for curve in measured])
+    non_finite = np.concatenate([steps[~np.isfinite(values)] for steps, values in measured])
     return Chart(
-        title=spec.title,
+        title=title,
         lines=lines,
         x_ticks=list(zip(to_x(step_ticks), map(_format_tick, step_ticks), strict=True)),
         y_ticks=list(zip(axis.to_y(axis.ticks), map(_format_tick, axis.ticks), strict=True)) if lines else [],

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 
-from graftwork.config.settings import Settings
 from graftwork.trainers.callbacks import Metrics
 
 
@@ -13,10 +12,6 @@ def split_by_step(metrics: Metrics) -> Iterator[tuple[int, dict[str, float]]]:
     if initial := {key.removeprefix("initial_"): values.pop(key) for key in metrics if key.startswith("initial_eval_")}:
         yield 0, initial
     yield step, values
-
-
-def main_metric(settings: Settings) -> str:
-    return "reward" if settings.is_rl else "loss"
 
 
 def validation_results(history: Iterable[Metrics], metric: str) -> list[tuple[int, float]]:
@@ -36,6 +31,12 @@ def format_when(step: int) -> str:
 
 def format_loss(loss: float) -> str:
     return f"{loss:.4f}" if 1e-3 <= abs(loss) < 1e4 or not loss else f"{loss:.3g}"
+
+
+def format_small(value: float) -> str:
+    """For a learning rate or a gradient norm, as in 2e-4, 1.25e-5 and 0.512."""
+    mantissa, _, exponent = f"{value:.2e}".partition("e")
+    return f"{float(mantissa):g}e{int(exponent)}" if 0 < abs(value) < 1e-2 else f"{value:.3g}"
 
 
 def format_rate(rate: float) -> str:

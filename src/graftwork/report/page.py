@@ -2,9 +2,8 @@
 
 import logging
 import math
+from pathlib import Path
 from typing import NamedTuple
-
-import jinja2
 
 from graftwork.config.parse import to_recipe
 from graftwork.config.settings import Settings
@@ -17,11 +16,12 @@ from graftwork.report.metrics import (
     format_loss,
     format_rate,
     format_when,
-    main_metric,
     tokens_per_second,
     validation_results,
 )
-from graftwork.trainers.callbacks import Metrics, RunStart, RunState
+from graftwork.report.templates import render_page
+from graftwork.trainers.callbacks import HeldOutAnswer, HeldOutAnswers, Metrics, RunStart, RunState
+from graftwork.trainers.validations import main_metric
 
 log = logging.getLogger(__name__)
 
@@ -35,13 +35,7 @@ class Headline(NamedTuple):
 class ReportPage:
     def __init__(self) -> None:
         self._run: RunStart | None = None
-        self._template = jinja2.Environment(
-            loader=jinja2.PackageLoader("graftwork.report", "."),
-            autoescape=True,
-            undefined=jinja2.StrictUndefined,
-            trim_blocks=True,
-            lstrip_blocks=True,
-        ).get_template("page.html.jinja")
+        self._has_been_named = False
 
     def on_train_begin(self, run: RunStart) -> None:
         self._run = run
@@ -50,18 +44,28 @@ class ReportPage:
         pass
 
     def on_save(self, state: RunState) -> None:
-        self._write(state)
+        assert self._run is not None
+        is_midway = bool(state.history) and state.history[-1]["step"] < self._run.total_steps
+        if (path := self._write(state)) and is_midway and not self._has_been_named:
+            log.info("Report so far: %s", path)
+            self._has_been_named = True
 
     def on_train_end(self, state: RunState) -> None:
-        self._write(state)
+        if path := self._write(state):
+            log.info("Report: %s", path)
 
-    def _write(self, state: RunState) -> None:
+    def _write(self, state: RunState) -> Path | None:
         run = self._run
         assert run is not None
-        page = self._template.render(
+        page = render_page(
+            "page",
             name=run.folder.resolve().name,
             model=run.settings.model,
-            headlines=_headlines(state.history, run.total_steps, main_metric(run.settings)),
+            warnings=sorted(state.warnings, key=lambda warning: warning.has_passed),
+            remarks=_remarks(state, run.settings),
+            headlines=_headlines(state.history, run.total_steps, main_metric(run.settings), state.kept_step),
+            answers=state.answers,
+            answer_pairs=_answer_pairs(state.answers),
             samples=state.samples,
             charts=build_charts(state.history),
             layers=layer_loads(state.expert_load),
@@ -70,12 +74,42 @@ class ReportPage:
             settings=_settings_blocks(run.settings),
         )
         try:
-            write_atomically(run.folder / "report.html", [page.encode(errors="replace")])  # a path may not be UTF-8
+            write_atomically(path := run.folder / "report.html", [page])
         except RunError as error:
             log.warning("report.html was not written. %s", error)
+            return None
+        return path
 
 
-def _headlines(history: list[Metrics], total_steps: int, metric: str) -> list[Headline]:
+def describe_choice(state: RunState, settings: Settings) -> list[str]:
+    """Sentences on what `train.patience` and `train.keep_best` did."""
+    sentences, metric = [], main_metric(settings)
+    if state.stopped_early:
+        sentences.append(
+            f"Stopped early, since train.patience={settings.train.patience} validations brought no new best. "
+            "To go on, raise it and add resume=true."
+        )
+    if step := state.kept_step:
+        value = dict(validation_results(state.history, metric)).get(step)
+        figure = "" if value is None else f" ({format_loss(value)})"
+        sentences.append(f"The result is that of step {step:,}, the best by held-out {metric}{figure}.")
+    return sentences
+
+
+def _remarks(state: RunState, settings: Settings) -> list[str]:
+    remarks = ["No health check has given a warning."] if state.history and not state.warnings else []
+    if settings.is_rl and not settings.rl.kl_coef:
+        remarks.append("The KL from the starting policy is not measured, since rl.kl_coef is 0.")
+    return remarks + describe_choice(state, settings)
+
+
+def _answer_pairs(answers: HeldOutAnswers) -> list[tuple[HeldOutAnswer | None, HeldOutAnswer | None]]:
+    """Matches them by prompt, since a resume may have changed `report.answers`."""
+    before = {answer.prompt: answer for answer in answers.before}
+    return [(before.get(after.prompt), after) for after in answers.after] or [(one, None) for one in answers.before]
+
+
+def _headlines(history: list[Metrics], total_steps: int, metric: str, kept_step: int | None) -> list[Headline]:
     if not history:
         return [Headline("Steps", "0", f"of {total_steps:,}")]
     last = history[-1]
@@ -89,12 +123,13 @@ def _headlines(history: list[Metrics], total_steps: int, metric: str) -> list[He
             f"mean of the last {len(recent)} steps" if len(recent) > 1 else "at the last step",
         ),
     ]
-    if results := validation_results(history, metric):
-        (first_step, first_loss), (last_step, last_loss) = results[0], results[-1]
-        note = (
-            f"from {format_loss(first_loss)} {format_when(first_step)}" if len(results) > 1 else format_when(last_step)
-        )
-        headlines.append(Headline(f"Held-out {metric}", format_loss(last_loss), note))
+    measures = (metric, f"Held-out {metric}", format_loss), ("token_accuracy", "Token accuracy", "{:.1%}".format)
+    for key, label, show in measures:
+        if results := dict(validation_results(history, key)):
+            first, step = min(results), kept_step if kept_step in results else max(results)
+            note = f"from {show(results[first])} {format_when(first)}" if step != first else format_when(step)
+            kept = f" at step {step:,}" if step != max(results) else ""
+            headlines.append(Headline(label + kept, show(results[step]), note))
     tokens, trained, seconds = (sum(line[key] for line in history) for key in ("tokens", "trained_tokens", "seconds"))
     return [
         *headlines,

@@ -1,9 +1,9 @@
 """The callbacks of a training run, and what they are given. `graftwork.report` implements them."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from graftwork.config.settings import Settings
 
@@ -19,11 +19,43 @@ class RunStart:
     total_steps: int
 
 
+class HealthWarning(NamedTuple):
+    title: str
+    figures: str
+    advice: str
+    first_step: int
+    has_passed: bool = False  # whether its check has since found nothing wrong
+
+    def __str__(self) -> str:
+        return f"{self.title}. {self.figures} {self.advice}"
+
+
+class HeldOutAnswer(NamedTuple):
+    prompt: str
+    reference: str  # the row's own answer
+    text: str
+    is_cut: bool
+
+
+@dataclass
+class HeldOutAnswers:
+    """Each side is empty until it has been sampled."""
+
+    before: Sequence[HeldOutAnswer] = ()
+    after: Sequence[HeldOutAnswer] = ()
+    after_step: int = 0
+    why_missing: str = ""
+
+
 @dataclass(frozen=True)
 class RunState:
     history: list[Metrics]  # every step so far, including those before a resume
     expert_load: dict[int, list[int]]  # layer -> tokens routed to each expert so far; empty for a dense model
     samples: Sequence[Mapping[str, Any]] = ()  # prompt, text and reward of the last step's best, then its worst
+    warnings: Sequence[HealthWarning] = ()
+    answers: HeldOutAnswers = field(default_factory=HeldOutAnswers)
+    kept_step: int | None = None  # that the result holds, under train.keep_best
+    stopped_early: bool = False  # by train.patience
 
 
 class TrainerCallback(Protocol):

@@ -2,8 +2,10 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from itertools import chain
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -13,6 +15,7 @@ from graftwork.engine import (
     DEFAULT_MICRO_BATCH_TOKENS,
     Engine,
     Example,
+    Replay,
     Sample,
 )
 from graftwork.errors import UserError
@@ -26,6 +29,8 @@ ExampleRows = Subset[list[Example]]
 PromptRows = Subset[EncodedPrompt]
 
 _BATCHES_PER_WINDOW = 8
+_NEARLY_GREEDY = Replay(temperature=2**-13)  # dividing by a power of two rounds nothing
+_LOG_OF_A_MAJORITY = math.log(0.51)  # of two tokens that tie, neither counts
 
 
 def summed_logprobs(engine: Engine, rows: Sequence[Sequence[Example]], adapter: str) -> list[Tensor]:
@@ -41,6 +46,24 @@ def mean_loss(engine: Engine, rows: ExampleRows, adapter: str = DEFAULT_ADAPTER)
         total -= float(torch.cat(summed_logprobs(engine, list(window.values()), adapter)).sum())
         tokens += sum(example.trained_tokens for row in window.values() for example in row)
     return {"loss": total / tokens, "perplexity": math.exp(min(total / tokens, 700))}
+
+
+def loss_and_token_accuracy(engine: Engine, rows: ExampleRows) -> Metrics:
+    """Token accuracy is the share of trained tokens that are the model's top choice, given the true tokens before them.
+
+    Each example is also scored at a temperature near 0, where its top choice has nearly all of the probability. That
+    works under every parallel layout, and two copies in a micro-batch share all but their last layer and the head.
+    """
+    total, right, tokens = 0.0, 0, 0
+    for window in example_windows(engine, rows):
+        examples = [example for row in window.values() for example in row]
+        greedy = [Example(example.tokens, example.weights, _NEARLY_GREEDY) for example in examples]
+        scores = engine.score(chain.from_iterable(zip(examples, greedy, strict=True)), weighted_only=True)
+        weights = np.concatenate([example.weights[example.weights != 0] for example in examples])
+        total -= float(torch.cat(scores[::2]).double() @ torch.from_numpy(weights).double())
+        right += int((torch.cat(scores[1::2]) > _LOG_OF_A_MAJORITY).sum())
+        tokens += len(weights)
+    return {"loss": total / tokens, "token_accuracy": right / tokens}
 
 
 def choice_accuracy(engine: Engine, rows: ExampleRows, adapter: str = DEFAULT_ADAPTER) -> Metrics:

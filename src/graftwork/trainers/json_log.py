@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from graftwork.files import explain_write_errors, fsync, write_atomically
+from graftwork.trainers.callbacks import Metrics
 
 Record = dict[str, Any]
 
@@ -70,6 +71,17 @@ class JsonLog:
     def _is_cut_short(self, line: bytes) -> bool:
         opening, found = f'{{"step": 0, "{self._keys[0]}": '.encode(), re.sub(rb"\d+", b"0", line, count=1)
         return opening.startswith(found[: len(opening)]) and not line.endswith(b"\n") and _decode(line) is None
+
+
+class MetricsLog(JsonLog):
+    def __init__(self, path: Path) -> None:
+        super().__init__(path, ("loss", "lr", "epoch", "seconds", "tokens", "trained_tokens"))  # every algorithm's
+
+    def history(self) -> list[Metrics]:
+        """The numbers of each step's last line, in the order of the steps."""
+        numbers = ({k: v for k, v in line.items() if isinstance(v, int | float)} for line in self.read())
+        by_step = {line["step"]: line for line in numbers if line.keys() >= set(self._keys) and line["step"] > 0}
+        return [by_step[step] for step in sorted(by_step)]
 
 
 def _encode(record: Mapping[str, Any]) -> bytes:

@@ -24,6 +24,8 @@ class ResultOrigin(BaseModel):
     settings: dict[str, Any]
     data: dict[str, str] = {}  # fingerprints, by setting
     clock: datetime | None = None  # that chat templates saw
+    kept_step: int | None = None  # under train.keep_best, the step whose weights it holds; `step` is the run's last
+    stopped_early: bool = False  # by train.patience
 
     def is_result_of(self, settings: Settings, data: Mapping[str, str], total_steps: int) -> bool:
         """Whether training from the start under these settings would only make the same result again."""
@@ -31,7 +33,8 @@ class ResultOrigin(BaseModel):
         is_same_layout = all(self.settings.get(key) == current[key] for key in ("lora.export", "lora.uniform_rank"))
         is_same_data = all(self.data.get(key, fingerprint) == fingerprint for key, fingerprint in data.items())
         is_same_recipe = is_same_layout and not _changed_settings(self.settings, settings)
-        return self.step == total_steps and is_same_data and is_same_recipe
+        is_at_the_end = self.step == total_steps or (self.stopped_early and self.step < total_steps)
+        return is_at_the_end and is_same_data and is_same_recipe
 
 
 def continue_warm_start(settings: Settings, earlier: Mapping[str, Any], saved: SavedState | None) -> Settings:

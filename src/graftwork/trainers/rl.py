@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections import ChainMap
+from collections import ChainMap, Counter
 from collections.abc import Iterator, Sequence
 from functools import reduce
 from statistics import fmean, stdev
@@ -12,7 +12,7 @@ import torch
 
 from graftwork.config.settings import RlAlgorithmName, Settings
 from graftwork.data.encoder import EncodedPrompt
-from graftwork.engine import LOSSES, START_ADAPTER, BatchResult, Engine, Example, Loss, add_expert_loads
+from graftwork.engine import LOSSES, START_ADAPTER, BatchResult, Engine, Example, Loss, Sample, add_expert_loads
 from graftwork.errors import UserError
 from graftwork.rng import derive_key
 from graftwork.trainers.callbacks import Metrics
@@ -28,7 +28,7 @@ log = logging.getLogger(__name__)
 _STD_EPSILON = 1e-6
 _MAX_ADVANTAGE = 1e15  # the gradient grows with it, and its squared norm must fit in fp32
 _REPORTED_SAMPLES = 3  # the report shows this many of a step's best samples, and of its worst
-_PATIENCE = 3  # steps without a reward before the run stops, or with only equal rewards before it warns
+_PATIENCE = 3  # steps without a reward before the run stops
 
 
 class RlAlgorithm(NamedTuple):
@@ -79,7 +79,7 @@ class RlTrainer(Trainer[EncodedPrompt]):
         self._algorithm = RL_ALGORITHMS[settings.algorithm]
         clip = {"clip_low_threshold": 1 - rl.clip_low, "clip_high_threshold": 1 + rl.clip_high}
         self._clip = {key: value for key, value in clip.items() if key in LOSSES[self._algorithm.loss].options}
-        self._steps_without_reward, self._rewards_have_varied = 0, run.steps_done > 0
+        self._steps_without_reward = 0
 
     def training_step(self, engine: Engine, step: int, lr: float) -> StepResult:
         with self.run.signals.interruptible():
@@ -121,13 +121,16 @@ class RlTrainer(Trainer[EncodedPrompt]):
 
         samples = [rollout.sample for group in sampled for rollout in group.rollouts]
         rewards = [reward for group in sampled for reward in group.rewards]
-        self._check_learning_signal(step, bool(rewards), bool(informative))
+        self._check_rewards(step, bool(rewards))
         lengths = [sum(sample.sampled) for sample in samples]
+        has_text = engine.processor().optional_tokenizer is not None
         metrics = {key: mean([logged[key] for logged in rounds if key in logged]) for key in ChainMap(*rounds)} | {
-            **({"reward": mean(rewards)} if rewards else {}),
+            **({"reward": mean(rewards), "reward_min": min(rewards), "reward_max": max(rewards)} if rewards else {}),
             "length": fmean(lengths),
             "entropy": fmean([sample.entropy for sample in samples], lengths),
             "truncated_share": fmean(sample.finish == "length" for sample in samples),
+            "empty_share": fmean(_is_empty(sample, has_text) for sample in samples),
+            "repeat_share": max(Counter(tuple(sample.completion_ids) for sample in samples).values()) / len(samples),
             "flat_group_share": 1 - len(informative) / len(sampled),
             "left_out": len(samples) - len(rewards),
             "reward_failures": sum(logged["reward_failures"] for logged in rounds),
@@ -189,7 +192,7 @@ class RlTrainer(Trainer[EncodedPrompt]):
             "trained_tokens": tokens,
         }
 
-    def _check_learning_signal(self, step: int, has_rewards: bool, rewards_vary: bool) -> None:
+    def _check_rewards(self, step: int, has_rewards: bool) -> None:
         self._steps_without_reward = 0 if has_rewards else self._steps_without_reward + 1
         if self._steps_without_reward >= min(_PATIENCE, self.total_steps):
             raise UserError(
@@ -197,9 +200,6 @@ class RlTrainer(Trainer[EncodedPrompt]):
             )
         if not has_rewards:
             log.warning("No sample of step %d has a reward.", step)
-        self._rewards_have_varied |= rewards_vary
-        if not self._rewards_have_varied and step == _PATIENCE:
-            log.warning("In every group so far all rewards are equal, so nothing is learnt. See rollouts.jsonl.")
 
     def _rollout_lines(self, step: int, groups: list[RolloutGroup]) -> Iterator[dict[str, Any]]:
         for index, group in enumerate(groups):
@@ -213,6 +213,11 @@ class RlTrainer(Trainer[EncodedPrompt]):
                     **({"sampled": rollout.sample.sampled} if self.settings.rl.environment else {}),
                     **({"extras": rollout.extras} if rollout.extras else {}),
                 }
+
+
+def _is_empty(sample: Sample, has_text: bool) -> bool:
+    """Without a tokenizer, only a sample that is just its stop token can be told to be empty."""
+    return not sample.text.strip() if has_text else sample.finish == "stop" and len(sample.completion_ids) == 1
 
 
 def _prompt_text(prompt: EncodedPrompt) -> str:

@@ -3,11 +3,10 @@
 import logging
 import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from datetime import datetime
 from typing import Any, NamedTuple, NoReturn
 
-import torch
 from torch import Tensor
 
 from graftwork.config.parse import flatten, to_recipe, with_overrides
@@ -15,14 +14,26 @@ from graftwork.config.settings import SETTINGS, Settings
 from graftwork.config.training import training_values, undoes_failed_steps
 from graftwork.distributed import parallel_state
 from graftwork.distributed.meeting import MeetingPoint
-from graftwork.engine import Engine, Example, ModelConfig, RowLengths, Sizer, add_expert_loads, summarize
+from graftwork.engine import Engine, Example, ModelConfig, RowLengths, Sizer, summarize
 from graftwork.errors import NotFiniteError, RunError, UserError
 from graftwork.files import folders
 from graftwork.hub import pinned_revisions
 from graftwork.trainers import resume
-from graftwork.trainers.callbacks import Metrics, RunStart, RunState, TrainerCallback
+from graftwork.trainers.best_step import BestStep
+from graftwork.trainers.callbacks import (
+    HealthWarning,
+    HeldOutAnswer,
+    HeldOutAnswers,
+    Metrics,
+    RunStart,
+    RunState,
+    TrainerCallback,
+)
+from graftwork.trainers.expert_use import ExpertUse
+from graftwork.trainers.health import HealthMonitor
 from graftwork.trainers.run_folder import RunFolder
 from graftwork.trainers.signals import Interrupted, StopSignals
+from graftwork.trainers.validations import Validations
 
 log = logging.getLogger(__name__)
 
@@ -59,8 +70,10 @@ class TrainingRun:
         self.steps_done: int = self._notes.get("step", 0)
         self.position: int = self._notes.get("position", 0)  # rows taken, over all epochs
         self._saved_step, self._samples = self.steps_done, self._notes.get("samples", ())
-        expert_load = self._notes.get("expert_load", {})
-        self._expert_load = {int(layer): torch.tensor(counts) for layer, counts in expert_load.items()}
+        self._experts = ExpertUse(self._notes)
+        self.answers = HeldOutAnswers([HeldOutAnswer(*answer) for answer in self._notes.get("answers", ())])
+        self.loaded_step: int | None = None  # an earlier step, once the engine has gone back to it for the result
+        self._kept_step: int | None = None
         self._unlogged: StepResult | None = None  # a finished step, while it is being validated
         self._is_half_applied = False  # whether the engine holds part of a step that has failed
         self.signals = StopSignals()
@@ -68,7 +81,7 @@ class TrainingRun:
     def fit_to_memory(self, rows: RowLengths) -> None:
         """Sizes the run, or refuses it. Call it once the data has been read, and before `training`."""
         earlier = resume.earlier_sizes(self._notes.get("sizes"), self.config)
-        self._sizer = Sizer.for_this_machine(self.config, rows, earlier)
+        self.sizer = Sizer.for_this_machine(self.config, rows, earlier)
 
     def prepare(self, total_steps: int, data: Mapping[str, str]) -> bool:
         """Checks the run against what its folder holds, and returns False if there is nothing to do.
@@ -88,24 +101,33 @@ class TrainingRun:
         return True
 
     @contextmanager
-    def training(self, total_steps: int, facts: Mapping[str, str]) -> Iterator[Engine]:
-        """Yields the engine as of `steps_done`, and saves and exports however the loop ends. Call `prepare` first."""
-        settings, self._engine = self.settings, Engine(self._sizer)
+    def training(
+        self, total_steps: int, facts: Mapping[str, str], after_export: Callable[[Engine], None]
+    ) -> Iterator[Engine]:
+        """Yields the engine as of `steps_done`, and saves and exports however the loop ends. Call `prepare` first.
+
+        `after_export` is called only if all went well.
+        """
+        settings, self._engine, self._total_steps = self.settings, Engine(self.sizer), total_steps
         if self._saved:
             self._engine.load(self._saved)
         meeting_point = MeetingPoint(self._world)
 
         length = f"{total_steps:,}" + (f", resuming after {self.steps_done:,}" if self._saved else "")
-        facts = {**facts, "Memory": self._sizer.describe(), "Steps": length, "Output": str(self._folder.path)}
+        facts = {**facts, "Memory": self.sizer.describe(), "Steps": length, "Output": str(self._folder.path)}
         summary = summarize(self.config) | facts
         if not settings.adapter:  # the config may name the checkpoint, for the adapter's shape
             summary.pop("Warm start", None)
         with ExitStack() as stack:
             self.signals.install(stack)
             self._history = self._on_rank0(lambda: self._folder.begin(self._recipe_text(), self.steps_done))
+            self._review_history()
             for callback in self._callbacks:
                 callback.on_train_begin(RunStart(settings, self._folder.path, summary, self.steps_done, total_steps))
                 stack.callback(lambda callback=callback: callback.on_train_end(self._state))  # type: ignore[misc]
+            for warning in self._health.warnings:
+                if not warning.has_passed:
+                    log.warning("%s", warning)
             try:
                 yield self._engine
             except BaseException as error:
@@ -117,6 +139,8 @@ class TrainingRun:
                 self._export()
             except (RunError, UserError) as error:
                 self._raise_with_outcome(error)
+            with suppress(Interrupted):  # the run is complete, and only its report will lack something
+                after_export(self._engine)
 
     @contextmanager
     def stepping(self) -> Iterator[None]:
@@ -135,17 +159,24 @@ class TrainingRun:
         """From here on the step is finished, and is saved even if its validation fails."""
         self.steps_done += 1
         self.position, self._samples, self._unlogged = position, step.samples, step
-        self._history.append(step.metrics)
-        self._expert_load = add_expert_loads(self._expert_load, step.expert_load)
+        self._history.append(step.metrics | self._experts.add(step.expert_load))
 
     def end_step(self, validation: Metrics) -> None:
         self._history[-1] |= validation
-        self._log_step()
+        self._validations.add(self._history[-1])
+        arisen = self._log_step()
         if self._saved_step == self.steps_done - 1:  # old checkpoints go only once a step from the newest has succeeded
             self._prune()
         self._notify(lambda callback: callback.on_step_end(self._history[-1]))
-        if (every := self.settings.train.save_every) and self.steps_done % every == 0:
+        for warning in arisen:
+            log.warning("%s", warning)
+        is_best = bool(validation) and self._best and self._best.find(self.steps_done) == self.steps_done
+        if is_best or ((every := self.settings.train.save_every) and self.steps_done % every == 0):
             self._save()
+
+    @property
+    def stopped_early(self) -> bool:
+        return self.steps_done < self._total_steps and self._validations.is_out_of_patience
 
     @property
     def last_metrics(self) -> Metrics:
@@ -155,6 +186,17 @@ class TrainingRun:
     def add_to_last_metrics(self, more: Metrics) -> None:
         self._history[-1] |= more
         self._on_rank0(lambda: self._folder.metrics.amend(self.steps_done, more))
+        self._validations.add(self._history[-1])
+        for warning in self._health.add_to_last(more):
+            log.warning("%s", warning)
+
+    def _review_history(self) -> None:
+        self._health = HealthMonitor(self.settings, self._history)
+        self._validations = Validations(self.settings, self._history)
+        # The log is the user's to edit or delete, so the checkpoint has these too.
+        self._validations.values |= dict(self._notes.get("validations", ()))
+        keeps_best = self.settings.train.keep_best
+        self._best = BestStep(self._validations, self._folder, self.result, self._origin) if keeps_best else None
 
     def _check_inputs_are_spared(self) -> None:
         replaced = {path.resolve() for path in (self.result, *self._folder.checkpoints.glob("step-*"))}
@@ -232,7 +274,7 @@ class TrainingRun:
     def _raise_with_outcome(self, error: BaseException, failure: str = "") -> NoReturn:
         """Raises `error` again, and tells the user what was saved and how to go on."""
         advice = "Lower optim.lr." if isinstance(error, NotFiniteError) else ""
-        outcome = " ".join(filter(None, (advice, failure, self._how_to_resume())))
+        outcome = " ".join(filter(None, (advice, failure, self._where_the_best_is(), self._how_to_resume())))
         if isinstance(error, UserError | RunError):
             separator = "" if str(error)[-1:].isspace() else " "
             raise (UserError if isinstance(error, UserError) else RunError)(f"{error}{separator}{outcome}") from error
@@ -245,6 +287,12 @@ class TrainingRun:
             log.info("%s", outcome)
         raise error
 
+    def _where_the_best_is(self) -> str:
+        """For a run that ends without an export. It needs no other rank, since one may have failed."""
+        saved = self._folder.saved_steps() if self._best and not self._kept_step else ()
+        best = next((step for step in self._validations.ranked() if step in saved), None)
+        return f"The best validation is that of {self._folder.checkpoint(best)}." if best else ""
+
     def _how_to_resume(self) -> str:
         stopped, checkpoint = f"The run stopped after step {self.steps_done}", self._folder.checkpoint(self._saved_step)
         if not self._saved_step:
@@ -254,11 +302,14 @@ class TrainingRun:
             return f"Saved step {self.steps_done} in {checkpoint}. Add resume=true to the same command to go on."
         return f"{stopped}. {checkpoint} is whole, and resume=true goes on from it."
 
-    def _log_step(self) -> None:
-        if step := self._unlogged:
-            self._unlogged = None
-            self._on_rank0(lambda: self._folder.rollouts.append(step.rollouts))
-            self._on_rank0(lambda: self._folder.metrics.append(self._history[-1:]))
+    def _log_step(self) -> list[HealthWarning]:
+        """Returns the warnings that the step is the first to give."""
+        if not (step := self._unlogged):
+            return []
+        self._unlogged = None
+        self._on_rank0(lambda: self._folder.rollouts.append(step.rollouts))
+        self._on_rank0(lambda: self._folder.metrics.append(self._history[-1:]))
+        return self._health.add(self._history[-1])
 
     def _notify(self, event: Callable[[TrainerCallback], None]) -> None:
         """Only rank 0 has callbacks. An error in one is raised on every rank, so that they can save together."""
@@ -275,19 +326,32 @@ class TrainingRun:
         self._on_rank0(notify)
 
     def _prune(self) -> None:
-        self._on_rank0(lambda: self._folder.prune(self._saved_step, self.settings.train.keep_checkpoints))
+        best = self._best.find() if self._best else None
+        self._on_rank0(lambda: self._folder.prune(self._saved_step, self.settings.train.keep_checkpoints, best))
 
     def _export(self) -> None:
-        if self.steps_done >= self._result_step:  # a run that fell back to an older checkpoint must first catch up
+        """Under `train.keep_best` the engine may go back to an earlier step, so the last one must have been saved."""
+        if self.steps_done < self._result_step:  # a run that fell back to an older checkpoint must first catch up
+            return
+        checkpoint, kept = (self._best.open(), self._best.find()) if self._best else (None, None)
+        if checkpoint and kept != self.steps_done:
+            self._engine.load(checkpoint, optimizer=False)
+            self.loaded_step = kept
+        if checkpoint or not kept:  # otherwise the result is all that is left of the best step
             self._engine.export(self.result, overwrite=True)
-        if self.steps_done > self._result_step:
-            origin = resume.ResultOrigin.model_validate(self._provenance)
+        self._kept_step = kept
+        choice = {"kept_step": kept, "stopped_early": self.stopped_early}
+        if self.steps_done > self._result_step or (
+            self._origin and self._origin.model_dump(include={*choice}) != choice
+        ):
+            origin = resume.ResultOrigin.model_validate(self._provenance | choice)
             self._on_rank0(lambda: self._folder.record_result(origin))
 
     def _save(self) -> None:
         if self._saved_step == self.steps_done:
             return
-        progress = {"position": self.position, "samples": self._samples, "expert_load": self._state.expert_load}
+        progress = {"position": self.position, "samples": self._samples, **self._experts.notes}
+        progress |= {"validations": list(self._validations.values.items()), "answers": self.answers.before}
         progress["sizes"] = resume.record_sizes(self.config)
         for lines in (self._folder.rollouts, self._folder.metrics):
             self._on_rank0(lines.sync)
@@ -315,8 +379,8 @@ class TrainingRun:
 
     @property
     def _state(self) -> RunState:
-        expert_load = {layer: counts.tolist() for layer, counts in self._expert_load.items()}
-        return RunState(self._history, expert_load, self._samples)
+        findings = self._health.warnings, self.answers, self._kept_step, self.stopped_early
+        return RunState(self._history, self._experts.total, self._samples, *findings)
 
     def _resolved_settings(self, total_steps: int) -> Settings:
         settings = self.config.settings

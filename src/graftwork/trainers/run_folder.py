@@ -3,7 +3,7 @@
 import logging
 import re
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
@@ -18,7 +18,7 @@ from graftwork.errors import UserError
 from graftwork.files import explain_write_errors, folders, user_path, write_atomically
 from graftwork.files.manifest import verify_folder
 from graftwork.trainers.callbacks import Metrics
-from graftwork.trainers.json_log import JsonLog
+from graftwork.trainers.json_log import JsonLog, MetricsLog
 from graftwork.trainers.resume import ResultOrigin
 
 log = logging.getLogger(__name__)
@@ -26,13 +26,12 @@ log = logging.getLogger(__name__)
 _RESULTS = ("adapter", "model")
 _RUN_ENTRIES = ("metrics.jsonl", "rollouts.jsonl", "recipe.yaml", "checkpoints", *_RESULTS, "report.html")
 _CHECKPOINT_NAME = r"step-(\d{7}|[1-9]\d{7,})"
-_METRICS_KEYS = ("loss", "lr", "epoch", "seconds", "tokens", "trained_tokens")  # which every algorithm logs
 
 
 class RunFolder:
     def __init__(self, path: Path) -> None:
         self.path, self.recipe, self.checkpoints = path, path / "recipe.yaml", path / "checkpoints"
-        self.metrics = JsonLog(path / "metrics.jsonl", _METRICS_KEYS)
+        self.metrics = MetricsLog(path / "metrics.jsonl")
         self.rollouts = JsonLog(path / "rollouts.jsonl", ("group", "reward", "advantage"))
         self.damaged_steps: set[int] = set()  # of the checkpoints that `last_checkpoint` has skipped
         self._origin = path / ".result.json"
@@ -42,8 +41,12 @@ class RunFolder:
 
     def last_checkpoint(self) -> SavedState | None:
         """The newest checkpoint that is sound. Every rank must call this, and checks its share of the files."""
+        return self.first_sound_checkpoint(reversed(parallel_state.get_world_group().run_on_rank0(self._steps)))
+
+    def first_sound_checkpoint(self, steps: Iterable[int]) -> SavedState | None:
+        """Every rank must call this."""
         world = parallel_state.get_world_group()
-        for step in reversed(world.run_on_rank0(self._steps)):
+        for step in steps:
             try:
                 state = SavedState.open(self.checkpoint(step), world)
                 if state.notes.get("step") != step or not {"clock", "settings", "data"} <= state.notes.keys():
@@ -57,11 +60,15 @@ class RunFolder:
                 self.damaged_steps.add(step)
         return None
 
-    def prune(self, newest: int, keep: int) -> None:
-        """Removes old checkpoints. A damaged one does not count among those to keep."""
+    def saved_steps(self) -> set[int]:
+        """Of the checkpoints that are not known to be damaged."""
+        return set(self._steps()) - self.damaged_steps
+
+    def prune(self, newest: int, keep: int, best: int | None = None) -> None:
+        """Removes old checkpoints other than `best`. A damaged one does not count among those to keep."""
         steps = [step for step in self._steps() if step <= newest]
         kept = [step for step in steps if step not in self.damaged_steps][-keep:]
-        for step in set(steps) - set(kept):
+        for step in set(steps) - {*kept, best}:
             folders.remove_folder(self.checkpoint(step))
 
     def set_aside(self, step: int) -> Path:
@@ -113,9 +120,7 @@ class RunFolder:
         write_atomically(self.recipe, [recipe.encode()])
         self.rollouts.rewind(steps_done)
         self.metrics.rewind(steps_done)
-        numbers = ({k: v for k, v in line.items() if isinstance(v, int | float)} for line in self.metrics.read())
-        by_step = {line["step"]: line for line in numbers if line.keys() >= set(_METRICS_KEYS) and line["step"] > 0}
-        return [by_step[step] for step in sorted(by_step)]
+        return self.metrics.history()
 
     def _steps(self) -> list[int]:
         """Leaves out the folders in which pruning has left nothing but the user's files."""

@@ -3,17 +3,20 @@
 import math
 import time
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from functools import partial
 from itertools import islice
 from typing import Generic, TypeVar
 
 from graftwork.config.settings import Settings
 from graftwork.engine import BatchResult, Engine, Example
+from graftwork.trainers.answers import choose_questions, sample_answers
 from graftwork.trainers.by_source import measure_by_source
-from graftwork.trainers.callbacks import Metrics
-from graftwork.trainers.evaluation import ExampleRows, mean_loss
+from graftwork.trainers.callbacks import HeldOutAnswer, Metrics
+from graftwork.trainers.evaluation import ExampleRows, loss_and_token_accuracy
 from graftwork.trainers.run import StepResult, TrainingRun
 from graftwork.trainers.splits import DataSplit, Subset
+from graftwork.trainers.validations import check_can_choose, main_metric
 
 Item = TypeVar("Item")
 
@@ -28,6 +31,7 @@ class Trainer(ABC, Generic[Item]):
             epoch_steps = math.ceil(epoch_steps)
         epochs = settings.train.epochs or 1
         self.total_steps = settings.train.steps or max(1, math.ceil(round(epochs * epoch_steps, 9)))
+        check_can_choose(settings, split.held_out is not None, self.total_steps)
 
     @abstractmethod
     def training_step(self, engine: Engine, step: int, lr: float) -> StepResult:
@@ -35,6 +39,12 @@ class Trainer(ABC, Generic[Item]):
 
     @abstractmethod
     def evaluate(self, engine: Engine, rows: Subset[Item]) -> Metrics: ...
+
+    def before_training(self, engine: Engine) -> None:
+        """Not called on a resume."""
+
+    def after_training(self, engine: Engine) -> None:
+        """Called once the result has been written."""
 
     def next_rows(self, count: int) -> list[Item]:
         self.position += count
@@ -44,11 +54,15 @@ class Trainer(ABC, Generic[Item]):
         run = self.run
         if not run.prepare(self.total_steps, self.split.fingerprints):
             return
-        with run.training(self.total_steps, self.split.facts) as engine:
-            validated = any(key.startswith("eval_") for key in run.last_metrics)
+        with run.training(self.total_steps, self.split.facts, self.after_training) as engine:
+            if not run.steps_done:
+                self.before_training(engine)
+            validated = f"eval_{main_metric(self.settings)}" in run.last_metrics
             if run.last_metrics and self._validates_after(run.steps_done) and not validated:  # it was interrupted
                 run.add_to_last_metrics(self._validate(engine, "eval_"))
             for step in range(run.steps_done + 1, self.total_steps + 1):
+                if run.stopped_early:
+                    break
                 initial = self._validate(engine, "initial_eval_") if step == 1 else {}
                 start, lr, reads = time.perf_counter(), self._learning_rate(step), engine.weight_reads
                 with run.stepping():
@@ -103,4 +117,25 @@ class SftTrainer(Trainer[list[Example]]):
         return engine.forward_backward([example for row in rows for example in row]), {}
 
     def evaluate(self, engine: Engine, rows: ExampleRows) -> Metrics:
-        return {"loss": mean_loss(engine, rows)["loss"]}
+        return loss_and_token_accuracy(engine, rows)
+
+    def before_training(self, engine: Engine) -> None:
+        self.run.answers.before = self._answer_held_out_rows(engine)
+
+    def after_training(self, engine: Engine) -> None:
+        run = self.run
+        run.answers.after_step = run.loaded_step or run.steps_done
+        run.answers.after = self._answer_held_out_rows(engine)
+
+    def _answer_held_out_rows(self, engine: Engine) -> Sequence[HeldOutAnswer]:
+        run, count = self.run, self.settings.report.answers
+        if self.settings.algorithm != "sft" or not count:
+            return ()
+        if self.split.held_out is None:
+            run.answers.why_missing = "The run has no held-out rows. Give data.eval or data.holdout."
+            return ()
+        with run.signals.interruptible():
+            questions = choose_questions(self.split.held_out.parts, count)
+            answers = sample_answers(engine, questions, run.sizer.fits_samples)
+        run.answers.why_missing = answers if isinstance(answers, str) else ""
+        return () if isinstance(answers, str) else answers

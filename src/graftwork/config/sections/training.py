@@ -1,8 +1,8 @@
 """A run's length, its optimizer and its reports."""
 
-from typing import Literal, Self
+from typing import Annotated, Literal, Self
 
-from pydantic import model_validator
+from pydantic import Field, model_validator
 
 from graftwork.config.fields import (
     MODEL_COMMANDS,
@@ -37,6 +37,14 @@ class TrainSettings(Section, read_by=STEP_COMMANDS, on_resume="free"):
     save_every: Count = setting(100, "Steps between checkpoints; 0 saves only the last step")
     eval_every: Count = setting(100, "Steps between validations; 0 validates only at the start and the end")
     keep_checkpoints: PositiveCount = setting(2, "Newest checkpoints to keep")
+    keep_best: bool = setting(
+        False,
+        "Make the result that of the best validation, by loss or in RL by reward. Its checkpoint is never pruned",
+        on_resume="logged",
+    )
+    patience: PositiveCount | None = setting(
+        None, "Stop after this many validations without a new best. Unset: never", on_resume="logged"
+    )
 
     @model_validator(mode="after")
     def _check_length(self) -> Self:
@@ -68,3 +76,6 @@ class OptimSettings(Section, read_by=STEP_COMMANDS, on_resume="logged"):
 class ReportSettings(Section, read_by="train", on_resume="free"):
     tensorboard: bool = setting(False, "Write TensorBoard events to the run's tensorboard/ folder")
     wandb: Text | None = setting(None, "The Weights & Biases project to log to")
+    answers: Annotated[Count, Field(le=32)] = setting(
+        3, "Held-out prompts that an SFT run answers before and after training, for its report", read_by="sft"
+    )
