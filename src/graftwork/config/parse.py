@@ -55,7 +55,9 @@ def parse_arguments(arguments: Sequence[str]) -> Settings:
         if index == 0 and (not equals or (Path(argument).suffix in (".yaml", ".yml") and "/" in key)):
             recipe = argument
         elif not equals:
-            raise UserError(f"{argument!r} is not key=value. Only the first argument may be a recipe.")
+            is_open = index > 0 and arguments[index - 1].partition("=")[2].startswith(("[", "{"))
+            advice = "Put quotes around a list with spaces." if is_open else "Only the first argument may be a recipe."
+            raise UserError(f"{argument!r} is not key=value. {advice}")
         else:
             overrides[key] = _parse_value(key, text)
     return load_settings(recipe, **overrides)
@@ -80,6 +82,8 @@ def describe_error(error: ValidationError) -> str:
     key, reason = ".".join(map(str, detail["loc"])), detail["msg"].removeprefix("Value error, ")
     if detail["type"] == "missing":
         return f"{key} is missing."
+    if key in _SOURCE_KEYS and detail["type"] == "value_error":  # it names the entry, and the list may be long
+        return f"{key}: {reason}{'' if reason.endswith(('.', '?')) else '.'}"
     if not key or (detail["type"] == "value_error" and isinstance(detail["input"], dict)):
         return f"{reason}."  # a check of several keys, which names them itself
     if detail["input"] is None:

@@ -49,7 +49,7 @@ def _parse_entry(entry: Any, label: str) -> str | DataSource:
         raise ValueError(f"{label} should be a source, or a map such as {{path: rows.jsonl, weight: 2}}")
     if unknown := [str(key) for key in entry if key not in keys]:
         hint = " Put a space after each colon." if ":" in unknown[0] else suggest(unknown[0], keys)
-        raise ValueError(f"{label} has the key {unknown[0]}, and takes only {', '.join(keys)}.{hint}"[:-1])
+        raise ValueError(f"{label} has the key {unknown[0]}, and takes only {', '.join(keys)}.{hint}")
     if entry.get("path") is None:
         raise ValueError(f"{label} has no path. Give it one, and in a recipe only one dash, before its first key")
     fields = {key: value if key in ("weight", "max_rows") else _as_text(value) for key, value in entry.items()}

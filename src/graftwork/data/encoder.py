@@ -180,7 +180,10 @@ class RowEncoder:
             yield columns
             self._checker.report(columns, row.origin, content_columns)
         except UserError as error:
-            raise UserError(f"{row.origin}: {error}") from error
+            has_list = isinstance(self.settings.train, tuple) or isinstance(self.settings.eval, tuple)
+            names_column = "data.prompt" in str(error) or "data.completion" in str(error)
+            advice = " An entry of a list takes its own prompt and completion." if has_list and names_column else ""
+            raise UserError(f"{row.origin}: {error}{advice}") from error
 
     @cached_property
     def _turn_markers(self) -> TurnMarkers:
