@@ -49,6 +49,25 @@ def test_a_folder_gives_its_data_files_in_order_and_names_the_rest(caplog):
     assert "c.xlsx, old" in caplog.text
 
 
+def test_a_text_file_is_one_document_unless_it_lies_beside_rows(caplog):
+    write("d/README.md", "d/b.txt", "rows/README.md", "rows/notes.txt", "rows/a.jsonl", "bare/README.md")
+    Path("d/a.md").write_bytes("# Å\r\n\r\ntwo\r\n".encode("utf-16"))
+    Path("d/blank.md").write_text(" \n")
+    assert texts("d") == ['{"text": "d/README.md"}', "# Å\n\ntwo\n", '{"text": "d/b.txt"}']
+    assert "skipping 1 that are blank: blank.md" in caplog.text and "b.txt is read as one document" in caplog.text
+    assert texts("rows") == texts("rows/*") == ["rows/a.jsonl"]
+    assert "README.md, notes.txt. To read the text files instead" in caplog.text
+    assert "no data file exists there, other than README.md" in refusal("bare")
+    assert len(texts("bare/README.md")) == 1 and "there is no text" in refusal("d/blank.md")
+
+
+def test_nothing_past_max_rows_is_read():
+    Path("d").mkdir()
+    Path("d/a.jsonl").write_text('{"text": "a"}\n{"text": "b"}\nbroken')
+    Path("d/b.jsonl").symlink_to("gone")
+    assert [row.fields["text"] for row in read_rows("d", max_rows=2)] == ["a", "b"]
+
+
 def test_a_glob_gives_its_files_in_order(tmp_path, monkeypatch):
     write("d/b1.jsonl", "d/a/c.jsonl", "d/a1.jsonl", "d/a[1].jsonl")
     assert texts("d/[ab]1.*") == ["d/a1.jsonl", "d/b1.jsonl"]
@@ -142,8 +161,9 @@ import json, sys
 from graftwork.data.readers import read_rows
 from graftwork import UserError
 for source in sys.argv[1:]:
+    source, _, limit = source.partition(" ")  # "SOURCE 2" asks for two rows
     try:
-        print(json.dumps([[row.origin, row.fields] for row in read_rows(source)]))
+        print(json.dumps([[row.origin, row.fields] for row in read_rows(source, (), int(limit) if limit else None)]))
     except UserError as error:
         print(json.dumps(str(error)))
 """
@@ -165,13 +185,15 @@ def test_a_source_selects_a_config_a_split_and_a_slice():
     configs = [
         {"config_name": "tools", "data_files": "tools.parquet"},
         {"config_name": "plain", "data_files": [{"split": "test", "path": "plain.parquet"}]},
+        {"config_name": "huge", "data_files": ["plain.parquet", "unread.parquet"]},
     ]
+    Path("owner/set/unread.parquet").write_text("damaged")
     Path("owner/set/README.md").write_text(f"---\nconfigs: {json.dumps(configs)}\n---\n")
-    tools, sliced, no_config, no_split, absent = read_in_a_new_process(
-        "owner/set:tools", "owner/set:plain@test[1:2]", "owner/set@train", "owner/set:plain", "nobody/set"
-    )
+    sources = "owner/set:tools", "owner/set:plain@test[1:] 1", "owner/set:huge 2", "owner/set@train", "owner/set:plain"
+    tools, sliced, limited, no_config, no_split, absent = read_in_a_new_process(*sources, "nobody/set")
+    assert [fields["text"] for _, fields in limited] == ["a", "b"]
     assert tools == [[f"owner/set:tools@train, row {number}", row] for number, row in enumerate(TOOL_ROWS, 1)]
-    assert sliced == [["owner/set:plain@test[1:2], row 1", {"text": "b"}]]
+    assert sliced == [["owner/set:plain@test[1:], row 1", {"text": "b"}]]
     assert "'tools'" in no_config and "'plain'" in no_config
     assert no_split.startswith("owner/set:plain@train: ") and "'test'" in no_split
     assert absent.startswith("nobody/set@train: there is no such file or folder, and the hub did not give it")

@@ -26,15 +26,16 @@ def measure_by_source(
     }
     if len(results) == 1:
         return results[0] | apart
-    counts = [_trained_tokens(part) if per_token else len(part) for part in rows.parts]
+    token_keys = {key for metrics in results for key in metrics if per_token or key == "chosen_loss"}
+    tokens = [_trained_tokens(part, first_only=not per_token) if token_keys else 0 for part in rows.parts]
 
     def total(key: str) -> float:
         values, weights = [], []
-        for metrics, count, repeats in zip(results, counts, rows.repeats, strict=True):
+        for metrics, part, part_tokens, repeats in zip(results, rows.parts, tokens, rows.repeats, strict=True):
             if key in metrics:
                 unrewarded = metrics["left_out"] / samples_per_row if key == "reward" else 0
                 values.append(metrics[key])
-                weights.append(repeats * (count - unrewarded))
+                weights.append(repeats * (part_tokens if key in token_keys else len(part) - unrewarded))
         if key == "left_out":
             return sum(values)
         return math.exp(fmean(map(math.log, values), weights)) if key == "perplexity" else fmean(values, weights)
@@ -52,5 +53,7 @@ def lines_by_source(
             yield ({"source": name} if name else {}) | line | {"row": part.dataset.source_row(line["row"])}
 
 
-def _trained_tokens(rows: Subset[Any]) -> int:
-    return sum(example.trained_tokens for index in range(len(rows)) for example in rows[index])
+def _trained_tokens(rows: Subset[Any], *, first_only: bool) -> int:
+    """The first of a pair is its chosen answer, and the weights of an undesirable one are negative."""
+    examples = (example for index in range(len(rows)) for example in rows[index][: 1 if first_only else None])
+    return sum(int((example.weights > 0).sum()) for example in examples)

@@ -34,8 +34,8 @@ def read_parquet(path: Path, known_columns: Collection[str]) -> Iterator[Row]:
             ) from None
 
 
-def read_hub(name: str, config: str | None, split: str | None, *, stream: bool) -> Iterator[Row]:
-    """With `stream`, only what is read is downloaded, and nothing is cached. The library cannot stream a slice."""
+def read_hub(name: str, config: str | None, split: str | None, max_rows: int | None) -> Iterator[Row]:
+    """With `max_rows` the rows are streamed, so the rest is not downloaded. The library cannot stream a slice."""
     split = split or "train"
     label = f"{name}:{config}@{split}" if config else f"{name}@{split}"
     try:
@@ -43,10 +43,11 @@ def read_hub(name: str, config: str | None, split: str | None, *, stream: bool) 
     except ImportError:
         raise _missing_extra(f"{label} (no such file or folder, so taken as a hub data set)", "datasets") from None
 
-    is_empty = True
+    is_empty, streams = True, max_rows is not None and not re.search(r"[\[+]", split)
     try:
-        rows = datasets.load_dataset(name, config, split=split, streaming=stream and not re.search(r"[\[+]", split))
-        for row in _read_batches(rows.with_format("arrow").iter(_BATCH_ROWS), label):
+        rows = datasets.load_dataset(name, config, split=split, streaming=streams)
+        batch_rows = min(max_rows or _BATCH_ROWS, _BATCH_ROWS)
+        for row in _read_batches(rows.with_format("arrow").iter(batch_rows), label):
             is_empty = False
             yield row
     except UserError:

@@ -50,10 +50,10 @@ def read_rows(source: str, known_columns: Collection[str] = (), max_rows: int | 
     `known_columns` are the lower-case column names that the caller can use. They help to find a CSV file's header.
     What follows the first `max_rows` rows is not read.
     """
-    return islice(_read_source(source, known_columns, stream=max_rows is not None), max_rows)
+    return islice(_read_source(source, known_columns, max_rows), max_rows)
 
 
-def _read_source(source: str, known_columns: Collection[str], *, stream: bool) -> Iterator[Row]:
+def _read_source(source: str, known_columns: Collection[str], max_rows: int | None) -> Iterator[Row]:
     path = user_path(source)
     try:
         if not source.strip():
@@ -63,7 +63,7 @@ def _read_source(source: str, known_columns: Collection[str], *, stream: bool) -
         elif path.exists():
             files = [path]
         elif (hub := HUB_SOURCE.fullmatch(source)) and (hub["split"] or hub["config"] or not _looks_local(path)):
-            yield from read_hub(**hub.groupdict(), stream=stream)
+            yield from read_hub(**hub.groupdict(), max_rows=max_rows)
             return
         elif any(wildcard in source for wildcard in "*?["):
             matches = map(Path, glob.glob(str(path), recursive=True))  # noqa: PTH207 (Path.glob takes no absolute path)
