@@ -103,10 +103,11 @@ def recipe(model, tmp_path, monkeypatch):
 def test_each_source_is_validated_apart_and_a_mix_resumes(command, recipe, tmp_path):
     mix = "[{path: short.jsonl, weight: 2}, {path: long.jsonl, weight: 1}]"
     recipe |= {"data.train": mix, "train.batch_size": 3, "train.eval_every": 2, "optim.schedule": "constant"}
-    command("train", recipe, {"train.steps": 4, "output": "whole"})
+    shown = command("train", recipe, {"train.steps": 4, "output": "whole"}).err
     first, reference = read_rows(tmp_path / "whole/metrics.jsonl")[0], load_oracle(recipe["model"])
     for suffix, rows in {"": SHORT + LONG, "/short": SHORT, "/big": LONG}.items():
         assert first[f"initial_eval_loss{suffix}"] == pytest.approx(mean_loss(reference, rows).item(), abs=1e-4)
+    assert f"before training (short {first['initial_eval_loss/short']:.4f}, big " in shown
 
     command("train", recipe, {"train.steps": 2, "output": "parts"})
     changed = {"data.train": mix.replace("2", "3"), "output": "parts"}

@@ -85,7 +85,7 @@ class ProgressDisplay:
 
         results = dict(validation_results([metrics], self._metric))
         if 0 in results:
-            self._print_validation(0, results[0])
+            self._print_validation(0, metrics)
         if self._console.is_interactive:
             self._bar.figures = figures
             self._bar.update(self._task, completed=step, description=left)
@@ -93,7 +93,7 @@ class ProgressDisplay:
             self._print_line(f"step {step:,}/{total:,}  {figures}  {left}")
             self._next_line_due = now + _SECONDS_BETWEEN_LINES
         if step in results:
-            self._print_validation(step, results[step])
+            self._print_validation(step, metrics)
 
     def on_save(self, state: RunState) -> None:
         pass
@@ -133,8 +133,11 @@ class ProgressDisplay:
             for label, text in facts.items():
                 self._print_line(label.ljust(indent) + text.replace("\n", "\n" + " " * indent))
 
-    def _print_validation(self, step: int, loss: float) -> None:
-        self._print_line(f"validation {self._metric} {format_loss(loss)} {format_when(step)}")
+    def _print_validation(self, step: int, metrics: Metrics) -> None:
+        key, values = f"eval_{self._metric}", dict(split_by_step(metrics))[step]
+        apart = {name.removeprefix(f"{key}/"): value for name, value in values.items() if name.startswith(f"{key}/")}
+        sources = f" ({', '.join(f'{name} {format_loss(value)}' for name, value in apart.items())})" if apart else ""
+        self._print_line(f"validation {self._metric} {format_loss(values[key])} {format_when(step)}{sources}")
 
     def _print_line(self, line: str, style: str = "") -> None:
         self._console.print(Text(line, style), soft_wrap=not self._console.is_interactive)
