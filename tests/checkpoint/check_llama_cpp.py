@@ -4,12 +4,15 @@ LLAMA_SERVER is the path of llama-server, and LLAMA_CONVERTER that of convert_hf
 """
 
 import io
+import multiprocessing
 import os
+import runpy
 import shutil
 import socket
 import subprocess
 import sys
 import time
+import traceback
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -41,7 +44,7 @@ _QWEN3_5 = {"linear_key_head_dim": 16, "linear_value_head_dim": 16, "full_attent
 _QWEN3_5 |= {"rope_parameters": _ROPE | {"partial_rotary_factor": 0.5, "mrope_section": [2, 1, 1]}}
 CHANGES = {
     "qwen2_moe": _SHARED,
-    "qwen3_moe": _EXPERTS,
+    "qwen3_moe": _EXPERTS | {"norm_topk_prob": True},
     "qwen3_5_text": _QWEN3_5,
     "qwen3_5_moe_text": _QWEN3_5 | _SHARED,
     "glm4_moe": _EXPERTS | {"n_group": 1, "topk_group": 1},
@@ -56,8 +59,8 @@ CHANGES = {
     "olmoe": {"clip_qkv": None, "num_key_value_heads": 4},
     "gpt_oss": {"swiglu_limit": 7.0, "rope_parameters": _ROPE},
 }
-EXTRA_TARGETS = {"qwen2_moe": ["mlp.gate", "shared_expert_gate"], "qwen3_moe": ["mlp.gate"], "gpt_oss": ["router"]}
-EXTRA_TARGETS |= {"granitemoe": ["router"], "mixtral": ["mlp.gate"], "glm4_moe": ["mlp.gate"]}
+EXTRA_TARGETS = {"qwen2_moe": ["*.mlp.gate", "shared_expert_gate"], "qwen3_moe": ["*.mlp.gate"], "gpt_oss": ["router"]}
+EXTRA_TARGETS |= {"granitemoe": ["router"], "mixtral": ["*.mlp.gate"], "glm4_moe": ["*.mlp.gate"]}
 
 
 @pytest.fixture
@@ -88,21 +91,39 @@ def llama_server(*arguments, log):
 
 
 def convert(model, output):
-    argv = [sys.executable, os.environ["LLAMA_CONVERTER"], model, "--outtype", "f32", "--outfile", output]
-    argv += ["--no-mtp"] if "qwen3_5" in (model / "config.json").read_text() else []
-    done = subprocess.run(argv, capture_output=True, text=True, check=False)
-    assert done.returncode == 0, done.stderr[-3000:]
+    """Runs the converter in a fork, which has imported PyTorch already. It needs its own copy of `gguf`."""
+
+    def run():
+        script = Path(os.environ["LLAMA_CONVERTER"])
+        for name in [name for name in sys.modules if name.partition(".")[0] == "gguf"]:
+            del sys.modules[name]
+        sys.path.insert(0, str(script.parent))
+        sys.argv = [str(script), str(model), "--outtype", "f32", "--outfile", str(output)]
+        sys.argv += ["--no-mtp"] if "qwen3_5" in (model / "config.json").read_text() else []
+        with output.with_suffix(".log").open("w", buffering=1) as sys.stderr:
+            try:
+                runpy.run_path(str(script), run_name="__main__")
+            except Exception:
+                traceback.print_exc()
+        os._exit(0)
+
+    process = multiprocessing.get_context("fork").Process(target=run)
+    process.start()
+    process.join()
+    log = output.with_suffix(".log").read_text()
+    assert output.exists() and "Traceback" not in log, log[-2000:]
     return output
 
 
 def greedy(client, prompt, scale):
     """The tokens that llama.cpp writes with the adapter at this scale, and its log-probabilities of them."""
     request = {"prompt": prompt, "n_predict": NEW_TOKENS, "temperature": 0, "n_probs": 1, "cache_prompt": False}
-    answer = client.post("/completion", json=request | {"lora": [{"id": 0, "scale": scale}], "return_tokens": True})
-    steps, tokens = answer.json()["completion_probabilities"], answer.json()["tokens"]
-    # A token that is only a part of a character gets no entry of its own.
-    count = next((index for index, step in enumerate(steps) if step["id"] != tokens[index]), len(steps))
-    return prompt + tokens[:count], torch.tensor([step["logprob"] for step in steps[:count]])
+    # The server reports on whole characters only, so the text is held to ASCII. That changes no log-probability.
+    request |= {"grammar": "root ::= [ -~]+", "ignore_eos": True, "lora": [{"id": 0, "scale": scale}]}
+    answer = client.post("/completion", json=request)
+    assert answer.is_success, answer.text
+    steps = answer.json()["completion_probabilities"]
+    return prompt + [step["id"] for step in steps], torch.tensor([step["logprob"] for step in steps])
 
 
 def compare(name, command, folder, scratch, prompts, lora):
@@ -122,7 +143,7 @@ def compare(name, command, folder, scratch, prompts, lora):
     gap, of_base, effect = gaps(with_adapter, "live"), gaps(without, "base"), gaps(with_adapter, "base")
     figures = f"differs by {gap.max():.1e} (the base alone by {of_base.max():.1e}) over {len(gap)} tokens"
     print(f"\n{name}: {figures}, and the adapter moves them by {effect.max():.2f}")
-    assert len(gap) >= NEW_TOKENS and gap.max() < TOLERANCE and effect.max() > 100 * TOLERANCE
+    assert len(gap) == len(prompts) * NEW_TOKENS and gap.max() < TOLERANCE and effect.max() > 100 * TOLERANCE
 
 
 def add_tokenizer(folder, family):
