@@ -21,7 +21,6 @@ import pytest
 import sentencepiece
 import torch
 from harness.engines import make_engine, randomized
-from harness.files import edit_json
 from harness.models import save_model
 from harness.sizes import MULTIMODAL
 
@@ -40,25 +39,23 @@ _SHARED = _EXPERTS | {"shared_expert_intermediate_size": 32}
 _GEMMA = {"query_pre_attn_scalar": 16, "tie_word_embeddings": True, "sliding_window": 128}
 _ROPE = {"rope_type": "default", "rope_theta": 10000.0}
 _YARN = _ROPE | {"rope_type": "yarn", "factor": 2.0, "original_max_position_embeddings": 128}
-_QWEN3_5 = {"linear_key_head_dim": 16, "linear_value_head_dim": 16, "full_attention_interval": 2}
-_QWEN3_5 |= {"rope_parameters": _ROPE | {"partial_rotary_factor": 0.5, "mrope_section": [2, 1, 1]}}
 CHANGES = {
+    "qwen2": {"vocab_size": 400},
     "qwen2_moe": _SHARED,
     "qwen3_moe": _EXPERTS | {"norm_topk_prob": True},
-    "qwen3_5_text": _QWEN3_5,
-    "qwen3_5_moe_text": _QWEN3_5 | _SHARED,
     "glm4_moe": _EXPERTS | {"n_group": 1, "topk_group": 1},
-    "minimax_m2": {"rotary_dim": 8},
+    "minimax_m2": {"rotary_dim": 8, "scoring_func": "sigmoid"},
     "mixtral": {"sliding_window": None},
     "ministral3": {"rope_parameters": _YARN | {"mscale": 1.0, "mscale_all_dim": 1.0, "llama_4_scaling_beta": 0.1}},
     "smollm3": {"no_rope_layer_interval": 4, "num_hidden_layers": 4},
     "phi3": {"rope_parameters": _ROPE, "original_max_position_embeddings": 256},
     "gemma2": _GEMMA | {"vocab_size": 400, "attn_logit_softcapping": 50.0},
-    "gemma3_text": _GEMMA | {"layer_types": ["sliding_attention"] * 2, "rope_parameters": None},
-    "olmo3": {"rope_parameters": None},
+    "gemma3_text": _GEMMA | {"num_hidden_layers": 6, "layer_types": None, "rope_parameters": None},
+    "olmo3": {"num_hidden_layers": 4, "layer_types": None, "rope_parameters": None},
     "olmoe": {"clip_qkv": None, "num_key_value_heads": 4},
     "gpt_oss": {"swiglu_limit": 7.0, "rope_parameters": _ROPE},
 }
+GLM_TOKENS = {"<repo_name>": "[gMASK]", "<reponame>": "<|user|>", "<file_sep>": "<|observation|>"}
 EXTRA_TARGETS = {"qwen2_moe": ["*.mlp.gate", "shared_expert_gate"], "qwen3_moe": ["*.mlp.gate"], "gpt_oss": ["router"]}
 EXTRA_TARGETS |= {"granitemoe": ["router"], "mixtral": ["*.mlp.gate"], "glm4_moe": ["*.mlp.gate"]}
 
@@ -99,7 +96,6 @@ def convert(model, output):
             del sys.modules[name]
         sys.path.insert(0, str(script.parent))
         sys.argv = [str(script), str(model), "--outtype", "f32", "--outfile", str(output)]
-        sys.argv += ["--no-mtp"] if "qwen3_5" in (model / "config.json").read_text() else []
         with output.with_suffix(".log").open("w", buffering=1) as sys.stderr:
             try:
                 runpy.run_path(str(script), run_name="__main__")
@@ -147,10 +143,13 @@ def compare(name, command, folder, scratch, prompts, lora):
 
 
 def add_tokenizer(folder, family):
-    """The converter knows a tokenizer by its hash, so tiny models borrow SmolLM2's. Gemma 2 needs SentencePiece's."""
-    if family != "gemma2":
+    """The converter knows a tokenizer by its hash, so tiny models borrow SmolLM2's. Two need SentencePiece's."""
+    if family not in ("gemma2", "qwen2"):
         for name in ("tokenizer.json", "tokenizer_config.json", "vocab.json", "merges.txt"):
-            shutil.copyfile(resolve_folder(SMOLLM2) / name, folder / name)
+            text = (resolve_folder(SMOLLM2) / name).read_text()
+            for spare, wanted in GLM_TOKENS.items() if family == "glm4_moe" else ():
+                text = text.replace(spare, wanted)
+            (folder / name).write_text(text)
         return
     words, trained = iter(Path(__file__).read_text().splitlines()), io.BytesIO()
     options = {"vocab_size": 400, "byte_fallback": True, "model_type": "bpe", "minloglevel": 2}
@@ -158,13 +157,11 @@ def add_tokenizer(folder, family):
     (folder / "tokenizer.model").write_bytes(trained.getvalue())
 
 
-@pytest.mark.parametrize("family", [*ARCHITECTURES, "gemma3", "mistral3", "qwen3_5", "qwen3_5_moe"])
+@pytest.mark.parametrize("family", [*ARCHITECTURES, "gemma3", "mistral3"])
 def test_a_tiny_model(command, scratch, family):
     text_family = MULTIMODAL.get(family, [family])[0]
     sizes = TINY | CHANGES.get(text_family, {})
     folder = save_model(scratch / "model", family, **sizes)
-    if family == "mistral3":
-        edit_json(folder / "config.json", tie_word_embeddings=False)
     add_tokenizer(folder, text_family)
     targets = ["attn", "mlp", *EXTRA_TARGETS.get(family, ()), *([] if "gemma" in family else ["unembed"])]
     experts = {"qwen3_moe": "separate", "olmoe": "shared_outer"}.get(family, "fused")

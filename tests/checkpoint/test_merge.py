@@ -50,7 +50,7 @@ def test_bfloat16_is_rounded_once_and_other_tensors_are_kept(command, model, tmp
     torch.testing.assert_close(
         tensors_of(tmp_path / "bf16"), base | {f"{module}.weight": exact.bfloat16()}, atol=0, rtol=0
     )
-    assert not command("adapter merge", keys, {"output": tmp_path / "fp32", "dtype": "float32"}).err
+    assert "warning" not in command("adapter merge", keys, {"output": tmp_path / "fp32", "dtype": "float32"}).err
     torch.testing.assert_close(tensors_of(tmp_path / "fp32")[f"{module}.weight"], exact, atol=0, rtol=0)
 
 

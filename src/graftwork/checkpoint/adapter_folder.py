@@ -6,15 +6,15 @@ from pathlib import Path
 from graftwork.checkpoint.peft_files import AUTOMODEL_FILE, CONFIG_FILE, WEIGHTS_FILE
 from graftwork.distributed.downloads import resolve_on_all_ranks
 from graftwork.errors import UserError
-from graftwork.files.manifest import MANIFEST_FILE
+from graftwork.files.manifest import CARD_FILE, MANIFEST_FILE
 
 _STATE_FILE = "state.json"
 # Patterns for the files that an adapter's weights and settings are read from.
 ADAPTER_FILES = (CONFIG_FILE, WEIGHTS_FILE, AUTOMODEL_FILE, MANIFEST_FILE, _STATE_FILE, "tensors*.safetensors")
-# The tokenizer, chat templates and stop tokens that an adapter may carry.
+# The tokenizer, chat templates, stop tokens and model card that an adapter may carry.
 _TEXT_FILES = (
     *("tokenizer*", "tiktoken.model", "vocab.*", "merges.txt", "special_tokens_map.json", "added_tokens.json"),
-    *("*chat_template*.jinja", "generation_config.json", "graftwork_text.json"),
+    *("*chat_template*.jinja", "generation_config.json", "graftwork_text.json", CARD_FILE),
 )
 # Where the adapter is in a graftwork run, and in a checkpoint of verl, NeMo Automodel or NeMo RL.
 _SUBFOLDERS = ("adapter", "lora_adapter", "actor/lora_adapter", "model", "policy/weights/model")

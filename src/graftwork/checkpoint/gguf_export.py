@@ -1,7 +1,7 @@
 """Writes a LoRA adapter in GGUF, for llama.cpp's `--lora`.
 
 Each pair must follow its weight as llama.cpp's converter stores that in the base's GGUF: under its name there, and with
-its rows and columns in that order. `make test-llama-cpp` checks every family of this file against a real llama.cpp.
+its rows in that order. `make test-llama-cpp` checks every family of this file against a real llama.cpp.
 """
 
 from collections.abc import Iterable, Iterator, Mapping
@@ -20,7 +20,8 @@ from graftwork.models.schema import ModelSchema
 
 GGUF_FILE = "adapter.gguf"
 
-# The text model's `model_type` -> llama.cpp's architecture.
+# The text model's `model_type` -> llama.cpp's architecture. Qwen3.5 is left out, because versions of the converter
+# differ in which projections of its linear attention they join.
 ARCHITECTURES = {
     **dict.fromkeys(("llama", "mistral", "mixtral"), "llama"),
     "ministral3": "mistral3",
@@ -31,8 +32,6 @@ ARCHITECTURES = {
     "qwen2_moe": "qwen2moe",
     "qwen3": "qwen3",
     "qwen3_moe": "qwen3moe",
-    "qwen3_5_text": "qwen35",
-    "qwen3_5_moe_text": "qwen35moe",
     "phi3": "phi3",
     "gemma2": "gemma2",
     "gemma3_text": "gemma3",
@@ -80,7 +79,9 @@ def write_gguf(folder: Path, schema: ModelSchema, adapter: AdapterWeights, base_
     writer.add_base_model_count(1)
     writer.add_base_model_name(0, base.name)
     for target, lora in _stored_pairs(schema, adapter):
-        a, b = _reordered(_text_config(schema), architecture, target.name, lora.a, lora.b * lora.scale)
+        a, b, leaf = lora.a, lora.b * lora.scale, schema.projections[target.projection].leaf
+        if architecture in _INTERLEAVED_ROPE and leaf in ("q_proj", "k_proj"):
+            b = _interleave_rope(_text_config(schema), leaf, b)
         writer.add_tensor(f"{names.of(target)}.weight.lora_a", a.float().contiguous().numpy())
         writer.add_tensor(f"{names.of(target)}.weight.lora_b", b.float().contiguous().numpy())
     try:
@@ -134,22 +135,7 @@ def _stored_pairs(schema: ModelSchema, adapter: AdapterWeights) -> Iterator[tupl
             yield LoraTarget(name, part), expand_shared(weight, lora)
 
 
-def _reordered(config: Mapping[str, Any], architecture: str, name: str, a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
-    """Moves the columns of A [r, in] and the rows of B [out, r] as the converter moves those of the weight."""
-    block, leaf = name.split(".")[-2:] if "." in name else ("", name)
-    if architecture in _INTERLEAVED_ROPE and leaf in ("q_proj", "k_proj"):
-        heads = (leaf == "k_proj" and config.get("num_key_value_heads")) or config["num_attention_heads"]
-        return a, b.unflatten(0, (heads, 2, -1)).transpose(1, 2).flatten(0, 2)
-    if block != "linear_attn":
-        return a, b
-
-    key_heads, value_heads = config["linear_num_key_heads"], config["linear_num_value_heads"]
-
-    def tiled(rows: Tensor) -> Tensor:
-        """In transformers the value heads of one key head are neighbours. In llama.cpp the key heads take turns."""
-        return rows.unflatten(0, (key_heads, value_heads // key_heads, -1)).transpose(0, 1).flatten(0, 2)
-
-    if leaf == "out_proj":
-        return tiled(a.T).T, b
-    first_value = 2 * key_heads * config["linear_key_head_dim"] if leaf == "in_proj_qkv" else 0
-    return a, torch.cat([b[:first_value], tiled(b[first_value:])])
+def _interleave_rope(config: Mapping[str, Any], leaf: str, b: Tensor) -> Tensor:
+    """Reorders the rows of B [out, r] within each head, as the converter does those of q_proj and k_proj."""
+    heads = (leaf == "k_proj" and config.get("num_key_value_heads")) or config["num_attention_heads"]
+    return b.unflatten(0, (heads, 2, -1)).transpose(1, 2).flatten(0, 2)

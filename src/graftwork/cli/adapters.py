@@ -1,7 +1,6 @@
 """The commands `targets`, `inspect`, `convert` and `merge`, which work on names and files and load no model."""
 
 import json
-import shlex
 from collections import defaultdict
 from pathlib import Path
 from typing import Any
@@ -13,9 +12,11 @@ from graftwork.checkpoint.gguf_export import GGUF_FILE
 from graftwork.checkpoint.hf_checkpoint import HfCheckpoint
 from graftwork.checkpoint.lora_transforms import update_norm
 from graftwork.checkpoint.merge import merge_adapter
+from graftwork.checkpoint.model_card import Contents, ModelCard
 from graftwork.checkpoint.peft_export import ExportOptions, write_adapter
 from graftwork.checkpoint.peft_import import LoadedAdapter, check_base_fingerprint, read_adapter
 from graftwork.checkpoint.tensor_files import atomic_folder
+from graftwork.cli import next_steps
 from graftwork.cli.terminal import status_line
 from graftwork.config.settings import Settings
 from graftwork.data.modelfile import write_modelfile
@@ -43,9 +44,11 @@ def convert(settings: Settings) -> None:
     processor = _processor(settings, loaded)
     with atomic_folder(output) as scratch:
         write_adapter(scratch, schema, loaded.adapter, export)
+        processor.save(scratch)
         if export.with_gguf:
             write_modelfile(scratch, processor, GGUF_FILE)
-        processor.save(scratch)
+        ModelCard.of_adapter(loaded.folder).write(scratch, Contents(settings, schema, export))
+    next_steps.after_conversion(settings, output)
     print(output)
 
 
@@ -64,6 +67,10 @@ def merge(settings: Settings) -> None:
     with atomic_folder(output) as scratch, status_line("Merging"):
         merge_adapter(scratch, HfCheckpoint(settings.model, schema), schema, loaded.adapter, dtype, settings.quantize)
         processor.save(scratch)
+        if processor.files.tokenizer_files.exists:
+            write_modelfile(scratch, processor)
+        ModelCard.of_adapter(loaded.folder).write(scratch, Contents(settings, schema, None, is_merged=True))
+    next_steps.after_model(settings, output)
     print(output)
 
 
@@ -111,9 +118,9 @@ def _fix_command(settings: Settings, schema: ModelSchema, verdict: Compatibility
     command = "convert" if verdict.conversion else "merge"
     suffix = f"for-{verdict.reader.lower()}" if verdict.conversion else "merged"
     columns = {"lora.fused_columns": "by_expert"} if settings.lora.fused_columns == "by_expert" else {}
-    keys = {"model": settings.model, "adapter": settings.adapter, **columns, **(verdict.conversion or {})}
+    keys = {"adapter": settings.adapter, **columns, **(verdict.conversion or {})}
     keys["output"] = f"{user_path(settings.adapter or '').resolve().name}-{suffix}"
-    return shlex.join(["graftwork", "adapter", command, *(f"{key}={value}" for key, value in keys.items())])
+    return next_steps.graftwork_command(f"adapter {command}", settings, keys)
 
 
 def _open(settings: Settings) -> tuple[ModelSchema, LoadedAdapter]:

@@ -17,6 +17,8 @@ import torch
 from rich.console import Console
 
 from graftwork.allocator import keep_freed_memory
+from graftwork.cli import next_steps
+from graftwork.cli.chat import check_one_process, run_chat
 from graftwork.cli.terminal import console, show_logs, status_line
 from graftwork.cli.verify import verify
 from graftwork.config.settings import Settings
@@ -116,6 +118,7 @@ def train(settings: Settings) -> None:
                 examples = DataSplit.open(settings, inputs.examples)
                 run.fit_to_memory(inputs.training_lengths(examples.train))
                 trainer(settings, run, examples).train()
+    next_steps.after_training(settings, run.result)
     print(run.result)
 
 
@@ -152,6 +155,10 @@ def generate(settings: Settings) -> None:
             shown = preview.escape_unprintable(piece, console.encoding) if sys.stdout.isatty() else piece
             print(shown, end="", flush=True)
         print()
+
+
+def chat(settings: Settings) -> None:
+    run_chat(_inference_config(settings))
 
 
 def evaluate(settings: Settings, as_json: bool) -> None:
@@ -282,6 +289,7 @@ _COMMANDS: dict[str, Callable[..., None]] = {
     "train": train,
     "score": score,
     "generate": generate,
+    "chat": chat,
     "eval": evaluate,
     "data": data,
     "serve": serve,
@@ -291,6 +299,8 @@ _COMMANDS: dict[str, Callable[..., None]] = {
 
 def run_command(name: str, settings: Settings, options: dict[str, Any]) -> int:
     """Runs a command on as many ranks as it needs, and returns the exit code. Only rank 0 prints."""
+    if name == "chat":
+        check_one_process(settings)
     dims, launched = ParallelDims.from_settings(settings.parallel), parallel_state.launched_world_size()
     if name in ("data", "verify") or (dims.world_size == 1 and launched in (None, 1)):  # verify starts its own ranks
         return _execute(name, options, settings)

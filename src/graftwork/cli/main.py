@@ -76,6 +76,12 @@ def generate(arguments: Arguments = None) -> None:
     _run("generate", arguments)
 
 
+@app.command(epilog=_EPILOG)
+def chat(arguments: Arguments = None) -> None:
+    """Talk to the model and its adapter= in the terminal."""
+    _run("chat", arguments)
+
+
 @app.command("eval", epilog=_EPILOG)
 def evaluate(arguments: Arguments = None, as_json: AsJson = False) -> None:
     """Print loss, reward or accuracy on data.eval, base beside adapter."""
@@ -134,7 +140,7 @@ def inspect(arguments: Arguments = None, as_json: AsJson = False) -> None:
 
 @adapter.command(epilog=_EPILOG)
 def convert(arguments: Arguments = None) -> None:
-    """Write the same update to output, in the layout lora.export."""
+    """Write the same update to output, in the layout lora.export, or for llama.cpp."""
     _run("convert", arguments)
 
 

@@ -48,11 +48,11 @@ PreferenceAlgorithmName = Literal["dpo", "ipo", "simpo", "orpo", "kto"]  # each 
 # `read_by` lists commands. The others of these stand for `train` with only that algorithm, or that kind of algorithm.
 TRAINING_READERS = frozenset(("train", "sft", "rl", *get_args(PreferenceAlgorithmName)))
 STEP_COMMANDS = "train plan verify"  # these run a training step, or examine one
-MODEL_COMMANDS = f"{STEP_COMMANDS} score generate eval serve"
+MODEL_COMMANDS = f"{STEP_COMMANDS} score generate chat eval serve"
 TEXT_COMMANDS = f"{MODEL_COMMANDS} data convert merge"
 ALL_COMMANDS = f"{MODEL_COMMANDS} data targets inspect convert merge"
 REWARD_COMMANDS = "rl plan verify eval"
-SAMPLING_COMMANDS = f"{REWARD_COMMANDS} generate data"
+SAMPLING_COMMANDS = f"{REWARD_COMMANDS} generate chat data"
 
 
 def setting(default: Any, description: str, **declaration: Any) -> Any:

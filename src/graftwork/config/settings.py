@@ -106,7 +106,7 @@ class Settings(Section):
     seed: Count = setting(
         0,
         "Fixes initialization, data order, dropout and sampling",
-        read_by="train generate eval serve",
+        read_by="train generate chat eval serve",
         on_resume="fixed",
     )
     output: Text | None = setting(
@@ -121,6 +121,7 @@ class Settings(Section):
     prompt: Text | None = setting(
         None, "The text that generate answers, instead of the rows of data.eval", read_by="generate", on_resume="free"
     )
+    system: Text | None = setting(None, "The system prompt that chat begins with", read_by="chat", on_resume="free")
     data: DataSettings = DataSettings()
     train: TrainSettings = TrainSettings()
     optim: OptimSettings = OptimSettings()

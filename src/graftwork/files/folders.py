@@ -23,6 +23,7 @@ from typing import NamedTuple
 from graftwork.errors import UserError
 from graftwork.files import explain_write_errors, fsync, read_json
 from graftwork.files.manifest import (
+    CARD_FILE,
     MANIFEST_FILE,
     ONE_PROCESS,
     Checksums,
@@ -64,6 +65,13 @@ def own_names(folder: Path) -> set[str]:
     listed = _listed_files(folder)
     names = [name for group in _recognize(folder) for name in group] if listed is None else [MANIFEST_FILE, *listed]
     return set(names) & set(files_in(folder))
+
+
+def has_users_card(folder: Path) -> bool:
+    """Whether `folder` has a model card that graftwork did not write, or that has been changed since."""
+    if not (folder / CARD_FILE).is_file():
+        return False
+    return (_listed_files(folder) or {}).get(CARD_FILE) != checksums_of(folder, [CARD_FILE])[CARD_FILE]
 
 
 def check_replaceable(folder: Path) -> None:
@@ -173,7 +181,7 @@ def _clear_replaced(folder: Path, old: OwnFiles) -> None:
                 carry_over(name)
             elif name.as_posix() not in old.unchanged and not _is_copy(path, place):
                 place.parent.mkdir(parents=True, exist_ok=True)
-                if name.as_posix() in old.doubtful or os.path.lexists(place):
+                if (name.as_posix() in old.doubtful and name != Path(CARD_FILE)) or os.path.lexists(place):
                     keep_aside(path, place)  # under its own name, an old shard could pass for one of the new model
                 else:
                     path.rename(place)

@@ -14,6 +14,7 @@ from graftwork.errors import RunError, UserError
 from graftwork.files import read_json, write_atomically
 
 MANIFEST_FILE = "graftwork_manifest.json"
+CARD_FILE = "README.md"  # of a result, which its user is free to edit
 FORMAT_VERSION = 1
 
 Value = TypeVar("Value")
@@ -85,16 +86,18 @@ def read_manifest(folder: Path) -> Checksums:
 
 
 def verify_folder(
-    folder: Path, world: Ranks = ONE_PROCESS, *, required: bool = False, only: str | None = None
+    folder: Path, world: Ranks = ONE_PROCESS, *, required: bool = False, only: str | None = None, skip: str = ""
 ) -> set[str]:
     """Raises UserError if a file is not as it was written, and returns the names of those that were checked.
 
-    A folder without a manifest passes, unless one is `required`. `only` limits the check to one file.
+    A folder without a manifest passes, unless one is `required`. `only` limits the check to one file, and `skip`
+    leaves one out.
     """
 
     def expected() -> dict[str, str]:
         listed = read_manifest(folder) if required or (folder / MANIFEST_FILE).exists() else {}
         checksums = {name: value for name, value in listed.items() if value is not None and only in (None, name)}
+        checksums.pop(skip, None)
         if missing := [name for name in checksums if not os.path.isfile(folder / name)]:  # noqa: PTH113
             raise UserError(f"{folder / missing[0]} is missing.")
         return checksums

@@ -31,6 +31,7 @@ from graftwork.trainers.callbacks import (
 )
 from graftwork.trainers.expert_use import ExpertUse
 from graftwork.trainers.health import HealthMonitor
+from graftwork.trainers.run_card import RunCard, card_files
 from graftwork.trainers.run_folder import RunFolder
 from graftwork.trainers.signals import Interrupted, StopSignals
 from graftwork.trainers.validations import Validations
@@ -77,6 +78,7 @@ class TrainingRun:
         self._unlogged: StepResult | None = None  # a finished step, while it is being validated
         self._is_half_applied = False  # whether the engine holds part of a step that has failed
         self.signals = StopSignals()
+        self.row_counts = (0, 0)  # to train on and held out, which the trainer fills in
 
     def fit_to_memory(self, rows: RowLengths) -> None:
         """Sizes the run, or refuses it. Call it once the data has been read, and before `training`."""
@@ -89,6 +91,7 @@ class TrainingRun:
         `data` holds a fingerprint for each data setting.
         """
         settings = self.settings = self._resolved_settings(total_steps)
+        self._card = RunCard(settings, self.config, self._warm_start, self._revisions)
         # A resume may omit `adapter=`, unless that adapter is the reference policy.
         if not self._saved or settings.adapter or settings.uses_reference:
             data = {**data, "adapter": self.config.adapter.warm_start_fingerprint()}
@@ -338,7 +341,7 @@ class TrainingRun:
             self._engine.load(checkpoint, optimizer=False)
             self.loaded_step = kept
         if checkpoint or not kept:  # otherwise the result is all that is left of the best step
-            self._engine.export(self.result, overwrite=True)
+            self._engine.export(self.result, overwrite=True, files=self._card_files(kept or self.steps_done))
         self._kept_step = kept
         choice = {"kept_step": kept, "stopped_early": self.stopped_early}
         if self.steps_done > self._result_step or (
@@ -347,11 +350,15 @@ class TrainingRun:
             origin = resume.ResultOrigin.model_validate(self._provenance | choice)
             self._on_rank0(lambda: self._folder.record_result(origin))
 
+    def _card_files(self, step: int) -> dict[str, str]:
+        return self._on_rank0(lambda: card_files(self.result, self._card.text(self._history, step, self.row_counts)))
+
     def _save(self) -> None:
         if self._saved_step == self.steps_done:
             return
         progress = {"position": self.position, "samples": self._samples, **self._experts.notes}
         progress |= {"validations": list(self._validations.values.items()), "answers": self.answers.before}
+        progress["card"] = self._card.text(self._history, self.steps_done, self.row_counts)
         progress["sizes"] = resume.record_sizes(self.config)
         for lines in (self._folder.rollouts, self._folder.metrics):
             self._on_rank0(lines.sync)

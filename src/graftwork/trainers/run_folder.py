@@ -16,7 +16,7 @@ from graftwork.distributed import parallel_state
 from graftwork.engine import NewerFormatError, SavedState
 from graftwork.errors import UserError
 from graftwork.files import explain_write_errors, folders, user_path, write_atomically
-from graftwork.files.manifest import verify_folder
+from graftwork.files.manifest import CARD_FILE, verify_folder
 from graftwork.trainers.callbacks import Metrics
 from graftwork.trainers.json_log import JsonLog, MetricsLog
 from graftwork.trainers.resume import ResultOrigin
@@ -101,7 +101,7 @@ class RunFolder:
     def is_sound(self, result: Path) -> bool:
         """Every rank must call this. A result of version 0.1.0 has no checksums, and passes."""
         try:
-            verify_folder(result, parallel_state.get_world_group(), required=self._origin.exists())
+            verify_folder(result, parallel_state.get_world_group(), required=self._origin.exists(), skip=CARD_FILE)
         except UserError:
             return False
         return True

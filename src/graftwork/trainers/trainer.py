@@ -24,6 +24,7 @@ Item = TypeVar("Item")
 class Trainer(ABC, Generic[Item]):
     def __init__(self, settings: Settings, run: TrainingRun, split: DataSplit[Item]) -> None:
         self.settings, self.run, self.split = settings, run, split
+        run.row_counts = len(split.train), len(split.held_out or ())
         self.position = run.position  # rows taken so far, over all epochs
         self._rows = split.train.stream(settings.seed if settings.data.shuffle else None, self.position)
         epoch_steps = len(split.train) / settings.train.batch_size

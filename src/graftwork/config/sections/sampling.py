@@ -5,6 +5,7 @@ from typing import Annotated
 from pydantic import Field, field_validator
 
 from graftwork.config.fields import (
+    REWARD_COMMANDS,
     SAMPLING_COMMANDS,
     Amount,
     Count,
@@ -20,9 +21,13 @@ from graftwork.config.fields import (
 
 class SamplingSettings(Section, read_by=SAMPLING_COMMANDS, on_resume="logged"):
     n: Annotated[PositiveCount, Field(le=65_536)] | None = setting(
-        None, "Samples per prompt: the group size in RL. Unset: 8 in RL, 1 elsewhere"
+        None,
+        "Samples per prompt: the group size in RL. Unset: 8 in RL, 1 elsewhere",
+        read_by=f"{REWARD_COMMANDS} generate data",
     )
-    max_new_tokens: PositiveCount = setting(256, "Tokens in a completion, or in one turn of an episode")
+    max_new_tokens: PositiveCount = setting(
+        256, "Tokens in a completion, or in one turn of an episode. In chat, unset: 2048"
+    )
     temperature: Amount = setting(1.0, "0 is greedy")
     top_p: Annotated[PositiveAmount, Field(le=1)] = setting(
         1.0, "Sample among the most probable tokens, up to this total probability"
