@@ -49,7 +49,7 @@ def test_sources_get_distinct_names_from_their_paths():
         ("[{path: a, weight: 0}]", "the weight of entry 1 should be greater than 0"),
         ("[{path: a, weight: .nan}]", "the weight of entry 1 should be a finite number"),
         ("[{path: a, max_rows: true}]", "the max_rows of entry 1 should be a number"),
-        ("[{path: a, name: b/c}]", "the name of entry 1 is for metrics"),
+        ('[{path: a, name: "b\\nc"}]', "the name of entry 1 has a line break"),
         ("[{path: a, name: n}, {path: b, name: n}]", "two entries are named n"),
     ],
 )

@@ -3,13 +3,14 @@
 from itertools import pairwise
 
 import pytest
-from harness.chat import assistant, encode, encoder, family, oracle, user
+from harness.chat import assistant, encode, encoder, family, oracle, sentencepiece_model, user
 from harness.rows import write_rows
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from graftwork import UserError
 from graftwork.data.dataset import ExampleDataset, PromptDataset
+from graftwork.data.documents import encode_in_parts
 from graftwork.data.encoder import RowEncoder
 
 DOCUMENTS = [{"text": "x" * 99}, {"text": "y" * 9}, {"text": "z" * 89}]  # with their EOS, 200 tokens
@@ -32,6 +33,18 @@ def test_the_pieces_of_a_document_train_each_token_once_after_the_one_before(nam
     assert max(lengths) <= min(max_length, min(lengths) + 1)
     if name == "llama3" and max_length > 2:
         assert {piece.tokens[0] for piece in pieces} == {tokenizer.bos_token_id}
+
+
+@pytest.mark.parametrize("folder", [family("chatml"), sentencepiece_model(None)], ids=["bytes", "sentencepiece"])
+def test_a_long_text_is_tokenized_in_parts_to_the_same_tokens(folder):
+    text, sizes = "Yes:Y 4\n\n\n  4 Y<|im_end|>\n" * 150, []
+
+    def measured(part):
+        sizes.append(len(part))
+        return oracle(folder).encode(part, add_special_tokens=False)
+
+    assert encode_in_parts(measured, text, 97) == oracle(folder).encode(text, add_special_tokens=False)
+    assert max(sizes) < len(text) / 4
 
 
 @pytest.mark.parametrize(

@@ -11,8 +11,6 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, mo
 from graftwork.config.fields import PositiveAmount, PositiveCount, Text
 from graftwork.errors import suggest
 
-_NOT_IN_NAMES = re.compile(r"[^\w.-]+")  # a name becomes part of a metric's key
-
 
 class DataSource(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
@@ -33,7 +31,7 @@ class DataSource(BaseModel):
         """The last part of the path that is no pattern, without its suffixes or a hub data set's config and split."""
         parts = PurePath(re.split("[:@]", self.path)[0]).parts
         stems = (part.partition(".")[0] for part in reversed(parts) if not re.search(r"[*?\[]", part))
-        return next(filter(None, (_NOT_IN_NAMES.sub("-", stem).strip("-") for stem in stems)), "data")
+        return next(filter(None, (re.sub(r"\W+", "-", stem).strip("-") for stem in stems)), "data")
 
 
 def _as_text(value: Any) -> Any:
@@ -59,8 +57,8 @@ def _parse_entry(entry: Any, label: str) -> str | DataSource:
         detail = error.errors()[0]
         reason = detail["msg"].removeprefix("Value error, ").removeprefix("Input ")
         raise ValueError(f"the {detail['loc'][0]} of {label} {reason.replace('String should', 'should')}") from None
-    if _NOT_IN_NAMES.search(source.name or ""):
-        raise ValueError(f"the name of {label} is for metrics, so use only letters, digits, dots, - and _")
+    if source.name and not source.name.isprintable():
+        raise ValueError(f"the name of {label} has a line break or an invisible character. Remove it")
     return source
 
 

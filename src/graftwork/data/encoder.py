@@ -14,7 +14,7 @@ from graftwork.config.sections.data import DataSettings
 from graftwork.config.sources import DataSource
 from graftwork.data import row_formats
 from graftwork.data.chat.jinja_renderer import JinjaRenderer
-from graftwork.data.documents import split_document
+from graftwork.data.documents import encode_in_parts, split_document
 from graftwork.data.messages import THINK_CLOSE, Conversation, Message
 from graftwork.data.processor import Renderer, TextProcessor
 from graftwork.data.readers import Row
@@ -307,7 +307,7 @@ class RowEncoder:
             case PromptCompletion(system, prompt, completion):
                 return [self._add_bos_and_eos(*self.tokenizer.encode_pair(_prepend_system(system, prompt), completion))]
             case PlainText(text):
-                tokens = self._add_bos_and_eos([], self.tokenizer.encode(text))
+                tokens = self._add_bos_and_eos([], encode_in_parts(self.tokenizer.encode, text))
                 return [tokens if text else MaskedTokens.from_parts(tokens.ids, [])]
             case Segments(parts):
                 pieces = [(self.tokenizer.encode(text), trained) for text, trained in parts]

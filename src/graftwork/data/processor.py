@@ -204,4 +204,4 @@ class TextProcessor:
     def _why_no_template(self) -> str:
         if self.settings.template == "none":
             return "data.template=none switches it off. Set data.template to auto or a Jinja file"
-        return "the model has none. Give one with data.template=FILE, or use the model's instruct version"
+        return "the model has none. Give one with data.template=FILE or data.template=chatml, or use an instruct model"

@@ -23,7 +23,7 @@ def read_document(path: Path, known_columns: Collection[str]) -> Iterator[Row]:
         if size > MAX_ROW_CHARACTERS:
             raise UserError(
                 f"{path}: a text file is one document, and this one is longer than the limit of "
-                f"{MAX_ROW_CHARACTERS:,} characters. Cut it into several files, as `split -C 1M` does."
+                f"{MAX_ROW_CHARACTERS:,} characters. Cut it up, as `split -C 1M --additional-suffix=.txt` does."
             )
     text = "".join(chunks)
     if (opening := _JSON_ROW.match(text)) and opening[2].lower() in known_columns:
