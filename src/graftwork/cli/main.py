@@ -132,6 +132,17 @@ def targets(
     _run("targets", arguments, names=names)
 
 
+@app.command()
+def compare(
+    arguments: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="RUN... [output=FILE.html]", help="Runs' folders. The page is compare.html by default."),
+    ] = None,
+) -> None:
+    """Print the differing settings and the results of runs, and write their curves to one page."""
+    _run("compare", arguments)
+
+
 @adapter.command(epilog=_EPILOG)
 def inspect(arguments: Arguments = None, as_json: AsJson = False) -> None:
     """Print an adapter's layout and sizes, and which tools will load it correctly."""
@@ -165,6 +176,11 @@ def _warn_of_unread_keys(command: str, arguments: list[str]) -> None:
 def _run(name: str, arguments: list[str] | None, **options: Any) -> None:
     show_logs()
     try:
+        if name == "compare":  # it takes no settings
+            from graftwork.cli.compare import compare
+
+            compare(arguments or [])
+            return
         settings = parse_arguments(arguments or [])
         _warn_of_unread_keys(name, arguments or [])
         if name in ("targets", "inspect", "convert", "merge"):

@@ -1,5 +1,6 @@
 """Reads and formats a run's metrics for the terminal, the trackers and the report page."""
 
+import math
 from collections.abc import Iterable, Iterator, Sequence
 
 from graftwork.trainers.callbacks import Metrics
@@ -18,6 +19,13 @@ def validation_results(history: Iterable[Metrics], metric: str) -> list[tuple[in
     """Returns (step, value) for each validation, in order."""
     key = f"eval_{metric}"
     return [(step, values[key]) for line in history for step, values in split_by_step(line) if key in values]
+
+
+def final_mean(history: Iterable[Metrics], metric: str) -> tuple[float, int]:
+    """The mean over the last twentieth of the steps, but at most 100, and their number."""
+    values = [line[metric] for line in history if metric in line] or [math.nan]
+    recent = values[-min(max(1, len(values) // 20), 100) :]
+    return sum(recent) / len(recent), len(recent)
 
 
 def tokens_per_second(lines: Sequence[Metrics]) -> float:
@@ -44,6 +52,8 @@ def format_rate(rate: float) -> str:
 
 
 def format_duration(seconds: float) -> str:
+    if not math.isfinite(seconds):  # in a log that was edited
+        return "unknown"
     minutes, second = divmod(round(seconds), 60)
     hours, minute = divmod(minutes, 60)
     if hours:

@@ -1,7 +1,6 @@
 """Writes report.html: a whole run on one page that needs no network and no scripts."""
 
 import logging
-import math
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,6 +11,7 @@ from graftwork.errors import RunError
 from graftwork.files import write_atomically
 from graftwork.report.charts import LOAD_LEGEND, build_charts, layer_loads
 from graftwork.report.metrics import (
+    final_mean,
     format_duration,
     format_loss,
     format_rate,
@@ -113,14 +113,13 @@ def _headlines(history: list[Metrics], total_steps: int, metric: str, kept_step:
     if not history:
         return [Headline("Steps", "0", f"of {total_steps:,}")]
     last = history[-1]
-    values = [line[metric] for line in history if metric in line] or [math.nan]
-    recent = values[-min(max(1, len(values) // 20), 100) :]
+    mean, steps = final_mean(history, metric)
     headlines = [
         Headline("Steps", f"{last['step']:,.0f}", f"of {total_steps:,} · epoch {last['epoch']:.3g}"),
         Headline(
             f"Training {metric}",
-            format_loss(sum(recent) / len(recent)),
-            f"mean of the last {len(recent)} steps" if len(recent) > 1 else "at the last step",
+            format_loss(mean),
+            f"mean of the last {steps} steps" if steps > 1 else "at the last step",
         ),
     ]
     measures = (metric, f"Held-out {metric}", format_loss), ("token_accuracy", "Token accuracy", "{:.1%}".format)

@@ -17,6 +17,7 @@ from graftwork.trainers.callbacks import HealthWarning, Metrics
 _LEAST_STEPS, _LEAST_GROUPS = 3, 16  # in a window, so that one odd prompt decides nothing
 _SOLVED = 0.85  # of the way from the lowest reward of any sample to the highest
 _NEARLY_ALL = 0.9
+_OPEN_ENDED_ENTROPY = 1.5  # nats for each token
 
 
 @dataclass
@@ -135,15 +136,15 @@ def _length_collapse(run: Evidence) -> Symptom | None:
 
 def _entropy_collapse(run: Evidence) -> Symptom | None:
     start, entropy, repeated = run.at_first_step("entropy"), run.mean("entropy"), run.mean("repeat_share")
-    # One answer to every prompt is no solution, whatever its reward.
+    # A high reward does not excuse one answer to every prompt, or the loss of all variety in open-ended text.
     is_one_answer = repeated >= _NEARLY_ALL and run.settings.train.batch_size > 1
-    if not entropy < start / 10 or (run.is_solved and not is_one_answer):
+    if not entropy < start / 10 or (run.is_solved and not is_one_answer and start < _OPEN_ENDED_ENTROPY):
         return None
     outcome = f"{repeated:.0%} of the samples alike" if is_one_answer else f"a reward of {run.mean('reward'):.3g}"
     return Symptom(
         f"Entropy fell from {start:.3g} at first to {entropy:.2g} in {run.span}, with {outcome}.",
-        f"The model has stopped exploring. Start again and {run.restrain_the_policy}. A higher sampling.temperature "
-        "also helps.",
+        f"The model has stopped exploring. Unless its samples are what you want, {run.restrain_the_policy}, and start "
+        "again.",
     )
 
 
@@ -197,7 +198,7 @@ def _runaway_kl(run: Evidence) -> Symptom | None:
 
 
 def _held_out_loss_rising(run: Evidence) -> Symptom | None:
-    for key, loss in run.held_out.items():
+    for key, loss in sorted(run.held_out.items(), key=lambda entry: entry[1].lowest - entry[1].latest):  # worst first
         if loss.rises < 2 and not loss.is_above_lowest(0.1):
             continue
         when = f"after step {loss.lowest_step:,}" if loss.lowest_step else "before training"
