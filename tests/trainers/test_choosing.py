@@ -14,7 +14,7 @@ HELD_OUT = [Example([3, 4])]
 
 @pytest.fixture
 def recipe(model, tmp_path):
-    """Training on this row only harms the held-out one, so the first validation is the best."""
+    """Training on this row helps the held-out one for a few steps, and then harms it."""
     return {
         "model": model("qwen3"),
         "data.train": write_rows(tmp_path / "rows.jsonl", [Example([3, 5])]),
@@ -41,18 +41,20 @@ def loss_of_result(recipe):
     return mean_loss(load_oracle(recipe["model"], recipe["output"] / "adapter"), HELD_OUT).item()
 
 
-@pytest.mark.parametrize("tuning", ["lora", "full"])
+@pytest.mark.parametrize("tuning", [{}, {"tuning": "full", "parallel.tp": 2}], ids=["lora", "full on two ranks"])
 def test_patience_stops_the_run_and_the_best_step_is_its_result(command, recipe, tuning):
-    recipe |= {"tuning": tuning, "train.patience": 2}
-    outcome, folder = command("train", recipe), recipe["output"]
+    recipe |= tuning | {"train.patience": 2}
+    command("train", recipe)
+    folder = recipe["output"]
     losses = column(folder, "eval_loss")[1::2]
-    assert len(losses) == 3 and losses[0] < min(losses[1:])
-    assert saved_steps(folder) == [2, 6]
-    assert loss_of_result(recipe) == pytest.approx(losses[0], abs=1e-4)
-    assert "Stopped early" in outcome.err and "The result is that of step 2" in outcome.err
+    last = 2 * len(losses)
+    assert losses.index(min(losses)) == len(losses) - 3 and saved_steps(folder) == [last - 4, last]
+    assert loss_of_result(recipe) == pytest.approx(min(losses), abs=1e-4)
 
-    command("train", recipe, RESUME, {"train.steps": 30})
-    assert len(column(folder, "step")) == 6
+    recipe |= {"parallel.tp": None, "train.steps": 30}
+    outcome = command("train", recipe, RESUME)
+    assert "Stopped early" in outcome.err and f"The result is that of step {last - 4}," in outcome.err
+    assert len(column(folder, "step")) == last
     shutil.rmtree(folder / "checkpoints")
     before = contents(folder)
     assert "nothing to train" in command("train", recipe, RESUME).err
@@ -65,18 +67,18 @@ def test_the_best_outlasts_a_resume_and_the_loss_of_its_log_and_its_checkpoint(c
     command("train", recipe, {"train.patience": 1})
     command("train", recipe, RESUME, {"train.patience": 3})
     assert_same_run(folder, whole)
-    best = column(folder, "eval_loss")[1]
+    best = column(folder, "eval_loss")[3]
 
     (folder / "metrics.jsonl").unlink()
-    command("train", recipe, RESUME, {"train.steps": 10})
-    assert saved_steps(folder) == [2, 10]
-    zero_the_end(folder / "checkpoints/step-0000002/tensors.safetensors")
     command("train", recipe, RESUME, {"train.steps": 12})
+    assert saved_steps(folder) == [4, 12]
+    zero_the_end(folder / "checkpoints/step-0000004/tensors.safetensors")
+    command("train", recipe, RESUME, {"train.steps": 13})
     assert loss_of_result(recipe) == pytest.approx(best, abs=1e-4)
 
-    command("train", recipe, RESUME, {"train.steps": 12, "train.keep_best": False})
+    command("train", recipe, RESUME, {"train.steps": 13, "train.keep_best": False})
     assert loss_of_result(recipe) == pytest.approx(column(folder, "eval_loss")[-1], abs=1e-4)
-    assert "Step 2 had the best validation, but" in command("train", recipe, RESUME, {"train.steps": 12}).err
+    assert "Step 4 had the best validation, but" in command("train", recipe, RESUME, {"train.steps": 13}).err
 
 
 def test_rl_keeps_the_highest_reward_even_if_the_run_fails(command, rl_recipe, tmp_path):

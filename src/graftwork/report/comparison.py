@@ -4,7 +4,8 @@ import json
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from graftwork.config.settings import SETTINGS
+from graftwork.config.parse import flatten
+from graftwork.config.settings import SETTINGS, Settings
 from graftwork.config.training import training_values
 from graftwork.report.charts import CHART_SPECS, Chart, Curve, Series, by_source, colored, draw_chart, series_by_key
 from graftwork.report.metrics import (
@@ -27,12 +28,14 @@ _OWN_TO_EACH_ALGORITHM = ("loss", "margin")
 
 
 def differing_settings(runs: Sequence[RecordedRun]) -> Table:
-    """A setting that only some runs read is shown if it differs among those."""
-    values = [_settings_of(run) for run in runs]
+    """A setting that only some runs read is shown if it differs among those, or from its default."""
+    values, defaults = [_settings_of(run) for run in runs], flatten(Settings(model="any"))
     table = {}
     for key in SETTINGS:
         cells = [_format_setting(own[key]) if key in own else None for own in values]
-        if key != "output" and len(set(cells) - {None}) > 1:
+        is_unread = any(own and key not in own for own in values)
+        distinct = {*cells, _format_setting(defaults[key]) if is_unread else None} - {None}
+        if key != "output" and len(distinct) > 1:
             table[key] = [_NONE if cell is None else cell for cell in cells]
     return table
 
@@ -46,9 +49,11 @@ def _settings_of(run: RecordedRun) -> dict[str, Any]:
 
 
 def _format_setting(value: Any) -> str:
-    if value is None:
+    if value in (None, [], {}):
         return "unset"
-    if isinstance(value, list) and value and all(isinstance(entry, str) for entry in value):
+    if isinstance(value, float):
+        return repr(value).removesuffix(".0")
+    if isinstance(value, list) and all(isinstance(entry, str) for entry in value):
         return ",".join(value)
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 

@@ -205,10 +205,10 @@ def _held_out_loss_rising(run: Evidence) -> Symptom | None:
         figures = f"{key} rose from {loss.lowest:.4g} {when} to {loss.latest:.4g} after step {loss.latest_step:,}."
         if not loss.lowest_step:
             return Symptom(figures, f"Check that the training rows resemble those, and {run.lower_the_rate}.")
-        keep = "" if run.settings.train.keep_best else " train.keep_best=true keeps the best step."
-        return Symptom(
-            figures, f"The model is overfitting. Train for fewer steps, add rows, or set train.patience.{keep}"
-        )
+        advice = "The model is overfitting. Train for fewer steps, or on more rows."
+        if not run.settings.train.keep_best:
+            advice += " train.keep_best=true keeps the best step, and train.patience stops soon after it."
+        return Symptom(figures, advice)
     return None
 
 

@@ -344,9 +344,8 @@ class TrainingRun:
             self._engine.export(self.result, overwrite=True, files=self._card_files(kept or self.steps_done))
         self._kept_step = kept
         choice = {"kept_step": kept, "stopped_early": self.stopped_early}
-        if self.steps_done > self._result_step or (
-            self._origin and self._origin.model_dump(include={*choice}) != choice
-        ):
+        has_chosen_anew = self._origin and self._origin.model_dump(include={*choice}) != choice
+        if self.steps_done > self._result_step or has_chosen_anew:
             origin = resume.ResultOrigin.model_validate(self._provenance | choice)
             self._on_rank0(lambda: self._folder.record_result(origin))
 
