@@ -51,8 +51,8 @@ def test_patience_stops_the_run_and_the_best_step_is_its_result(command, recipe,
     assert losses.index(min(losses)) == len(losses) - 3 and saved_steps(folder) == [last - 4, last]
     assert loss_of_result(recipe) == pytest.approx(min(losses), abs=1e-4)
 
-    recipe |= {"parallel.tp": None, "train.steps": 30}
-    outcome = command("train", recipe, RESUME)
+    recipe |= {"parallel.tp": None}
+    outcome = command("train", recipe, RESUME, {"train.steps": 30})
     assert "Stopped early" in outcome.err and f"The result is that of step {last - 4}," in outcome.err
     assert len(column(folder, "step")) == last
     shutil.rmtree(folder / "checkpoints")
