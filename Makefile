@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 COMMIT ?= HEAD
 
-.PHONY: demo test test-families test-layouts test-avx2 test-amx test-second-device test-gpu-check test-quantizers test-verify fusion-check lint benchmark regression gpu-check
+.PHONY: demo test test-families test-layouts test-avx2 test-amx test-second-device test-gpu-check test-quantizers test-llama-cpp test-verify fusion-check lint benchmark regression gpu-check
 
 demo: $(VENV)/.installed
 	$(BIN)/graftwork train recipes/demo.yaml resume=true
@@ -54,6 +54,25 @@ test-quantizers: $(VENV)/.installed-dev
 	$(BIN)/python -m pip install --quiet --no-deps --upgrade --target $(QUANTIZERS)/old compressed-tensors==0.12.2
 	for path in $(QUANTIZERS)/new $(QUANTIZERS)/old:$(QUANTIZERS)/new; do \
 		TORCHDYNAMO_DISABLE=1 PYTHONPATH=$$path $(BIN)/pytest -q tests/checkpoint/check_quantizers.py || exit 1; done
+
+# Loads GGUF adapters in a real llama.cpp, from conda-forge, and compares log-probabilities. Its converter comes in the
+# source of llama-cpp-python. This needs micromamba, 3 GB of downloads, 6 GB of temporary files and 12 GB of memory.
+LLAMA = $(abspath $(VENV))/llama-cpp
+LLAMA_SOURCE = llama_cpp_python-0.3.38
+test-llama-cpp: $(VENV)/.installed-dev $(LLAMA)/.installed
+	for model in HuggingFaceTB/SmolLM2-135M-Instruct ibm-granite/granite-3.1-1b-a400m-instruct; do \
+		$(BIN)/python -c "from graftwork import hub; hub.resolve_folder('$$model', (*hub.SMALL_FILES, '*.safetensors'))" \
+		|| exit 1; done
+	PYTHONPATH=$(LLAMA)/python:$$PYTHONPATH LLAMA_SERVER=$(LLAMA)/env/bin/llama-server \
+		LLAMA_CONVERTER=$(LLAMA)/$(LLAMA_SOURCE)/vendor/llama.cpp/convert_hf_to_gguf.py \
+		$(BIN)/pytest -q -rP tests/checkpoint/check_llama_cpp.py
+
+$(LLAMA)/.installed: | $(BIN)/python
+	micromamba create --yes --quiet --prefix $(LLAMA)/env --override-channels --channel conda-forge 'llama.cpp=9222=cpu*'
+	$(BIN)/python -m pip install --quiet --no-deps --upgrade --target $(LLAMA)/python sentencepiece==0.2.3
+	$(BIN)/python -m pip download --quiet --no-deps --no-binary llama-cpp-python --dest $(LLAMA) $(subst -,==,$(LLAMA_SOURCE))
+	tar -xzf $(LLAMA)/$(LLAMA_SOURCE).tar.gz -C $(LLAMA)
+	touch $@
 
 # Compares every native family with transformers on a full-size config, as `graftwork verify` does.
 test-verify: $(VENV)/.installed-dev

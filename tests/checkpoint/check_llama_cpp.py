@@ -36,14 +36,15 @@ TINY = {"vocab_size": 49152, "hidden_size": 64, "intermediate_size": 32, "head_d
 TINY |= {"max_position_embeddings": 256, "bos_token_id": 1, "eos_token_id": 2}
 _EXPERTS = {"moe_intermediate_size": 32}
 _SHARED = _EXPERTS | {"shared_expert_intermediate_size": 32}
-_GEMMA = {"query_pre_attn_scalar": 16, "tie_word_embeddings": True, "sliding_window": 128}
+# Its GELU comes from a table in fp16, which at larger weights puts even the base model 1e-3 away.
+_GEMMA = {"query_pre_attn_scalar": 16, "tie_word_embeddings": True, "sliding_window": 128, "initializer_range": 0.05}
 _ROPE = {"rope_type": "default", "rope_theta": 10000.0}
 _YARN = _ROPE | {"rope_type": "yarn", "factor": 2.0, "original_max_position_embeddings": 128}
 CHANGES = {
     "qwen2": {"vocab_size": 400},
     "qwen2_moe": _SHARED,
     "qwen3_moe": _EXPERTS | {"norm_topk_prob": True},
-    "glm4_moe": _EXPERTS | {"n_group": 1, "topk_group": 1},
+    "glm4_moe": _EXPERTS | {"n_group": 1, "topk_group": 1, "num_nextn_predict_layers": 0},
     "minimax_m2": {"rotary_dim": 8, "scoring_func": "sigmoid"},
     "mixtral": {"sliding_window": None},
     "ministral3": {"rope_parameters": _YARN | {"mscale": 1.0, "mscale_all_dim": 1.0, "llama_4_scaling_beta": 0.1}},
@@ -168,6 +169,19 @@ def test_a_tiny_model(command, scratch, family):
     lora = MIXED | {"targets": targets, "experts": experts} | ({"rank_pattern": {}} if family == "phi3" else {})
     prompts = torch.randint(260, 400, (4, 12), generator=torch.Generator().manual_seed(0)).tolist()
     compare(family, command, folder, scratch, prompts, lora)
+
+
+def test_an_adapter_on_the_head_fails_to_load_on_a_tied_base(scratch):
+    """It is exported for an untied twin, since graftwork refuses it for this reason."""
+    untied, tied = (save_model(scratch / str(tie), "llama", **TINY, tie_word_embeddings=tie) for tie in (False, True))
+    add_tokenizer(tied, "llama")
+    make_engine(untied, lora={"targets": "unembed", "export": "gguf"}).export(scratch / "gguf")
+    arguments = "-m", convert(tied, scratch / "base.gguf"), "--lora", scratch / "gguf/adapter.gguf"
+    with (
+        pytest.raises(AssertionError, match=r"'output\.weight' does not exist"),
+        llama_server(*arguments, log=scratch / "log"),
+    ):
+        pass
 
 
 @pytest.mark.parametrize("name", [SMOLLM2, GRANITE])

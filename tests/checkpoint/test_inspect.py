@@ -128,7 +128,7 @@ def test_inspect_predicts_what_peft_does_and_its_fix_works(command, make_adapter
             return False
 
     verdict = inspect(folder, adapter)["readers"]["PEFT"]
-    assert verdict["loads"] == peft_is_right(adapter) == is_right
+    assert verdict["loads"] == peft_is_right(adapter) == is_right and not verdict["inferred"]
     assert is_right or peft_is_right(apply_fix(command, verdict))
 
 
@@ -186,10 +186,12 @@ def test_inspect_knows_the_pitfalls_of_other_tools(
     folder, adapter = make_adapter(family, layout, **options)
     verdict = inspect(folder, adapter)["readers"][reader]
     assert verdict["loads"] == (message is None or message.startswith("+"))
+    assert verdict["inferred"] == ("inferred" in verdict["evidence"]) == (message != "tied head")
     if verdict["loads"]:
         assert message[1:] in " ".join(verdict["notes"]) if message else not verdict["notes"]
         return
     assert message in " ".join(verdict["problems"])
+    assert ("lora.export=gguf" in verdict["mend"]) == (reader == "llama.cpp" and message != "tied head")
     fixed = apply_fix(command, verdict)
     assert fixed.endswith("-merged") or inspect(folder, fixed)["readers"][reader]["loads"]
 
@@ -206,6 +208,11 @@ def test_inspect_reports_the_layout_ranks_scales_and_update_norms(command, make_
     }
     printed = command("adapter inspect", {"model": folder, "adapter": adapter}).out
     assert f"{norm:.4g}" in printed and "PEFT: will NOT" in printed and found["readers"]["PEFT"]["mend"] in printed
+    assert "vLLM: loads it (inferred from its source, and never run)" in printed
+    keys = {"model": folder, "adapter": adapter, "trust_remote_code": True}
+    assert (
+        "trust_remote_code=true" in json.loads(command("adapter inspect --json", keys).out)["readers"]["PEFT"]["mend"]
+    )
 
 
 def test_an_adapter_that_lacks_an_expert_is_named(command, make_adapter):

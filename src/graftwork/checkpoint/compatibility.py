@@ -1,22 +1,41 @@
 """Predicts whether PEFT, vLLM, SGLang and llama.cpp will load an adapter correctly.
 
-The rules for PEFT are tested against PEFT. The others follow those tools' loaders, and have not been run against them.
+Each verdict says whether its rules have been run against the tool, or were only inferred from the tool's source.
 """
 
 import math
 import re
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from typing import NamedTuple
 
-from graftwork.checkpoint.peft_files import KEY_PREFIX, WRAPPER_NAMES
+from graftwork.checkpoint.gguf_export import GGUF_FILE, TIED_HEAD, gguf_problems
+from graftwork.checkpoint.peft_files import KEY_PREFIX, WEIGHTS_FILE, WRAPPER_NAMES
 from graftwork.checkpoint.peft_import import LoadedAdapter
+from graftwork.errors import UserError
+from graftwork.files.manifest import verify_folder
 from graftwork.lora.projections import split_layer_index, strip_prefixes
 from graftwork.lora.weights import WHOLE, LoraTarget, LoraWeights
 from graftwork.models.schema import ModelSchema
+from graftwork.models.wrapped.schema import WrappedSchema
 
 _VLLM_RANKS = (16, 32, 64, 128, 256, 320, 512)  # the default of --max-lora-rank, and the larger values that it takes
 _VLLM_FUSED_FAMILIES = ("gpt_oss", "qwen3_5_moe")  # for these vLLM expects the fused layout
 _UNIFORM_PER_EXPERT = {"lora.export": "per_expert", "lora.uniform_rank": "true"}
+
+
+class Evidence(NamedTuple):
+    """What a verdict rests on. `inspect` itself runs none of the tools."""
+
+    is_inferred: bool
+    text: str
+
+
+_FROM_SOURCE = Evidence(True, "inferred from its source, and never run")
+_PEFT_RUN = Evidence(False, "by rules that were run against PEFT 0.22")
+_PEFT_ON_OTHER_MODELS = Evidence(True, "inferred from what PEFT 0.22 did on other models")
+_LLAMA_CPP_RUN = Evidence(False, "by rules that were run against llama.cpp b9222")
+_FROM_CONVERTER = Evidence(True, "inferred from the source of convert_lora_to_gguf.py")
 
 
 class Compatibility(NamedTuple):
@@ -24,6 +43,7 @@ class Compatibility(NamedTuple):
     problems: list[str]  # empty if the tool loads the adapter correctly
     notes: list[str]  # flags that the tool needs, and cautions
     conversion: dict[str, str] | None  # settings for `adapter convert` that fix the problems; None if only merging does
+    evidence: Evidence = _FROM_SOURCE
 
 
 def check_compatibility(file: LoadedAdapter, schema: ModelSchema) -> list[Compatibility]:
@@ -48,7 +68,8 @@ class _CompatibilityChecker:
         if not self.names.in_transformers:
             return Compatibility("PEFT", [f"transformers has no {self.schema.model_type}"], [], None)
         notes = ["do not call merge_and_unload, which changes the tied embedding too"] if self.has_tied_head else []
-        return Compatibility("PEFT", _unique(self._peft_problems()), notes, {"lora.export": "auto"})
+        evidence = _PEFT_ON_OTHER_MODELS if isinstance(self.schema, WrappedSchema) else _PEFT_RUN
+        return Compatibility("PEFT", _unique(self._peft_problems()), notes, {"lora.export": "auto"}, evidence)
 
     def vllm(self) -> Compatibility:
         if not self.names.in_transformers:
@@ -111,17 +132,30 @@ class _CompatibilityChecker:
     def llama_cpp(self) -> Compatibility:
         if not self.names.in_transformers:
             return Compatibility("llama.cpp", [f"it is not known to take LoRA for {self.schema.model_type}"], [], None)
+        obstacles = _unique(gguf_problems(self.schema, self.file.adapter))
+        if not obstacles and self._has_own_gguf():
+            return Compatibility("llama.cpp", [], [f"--lora {GGUF_FILE}"], None, _LLAMA_CPP_RUN)
+        if self.has_tied_head:
+            return Compatibility("llama.cpp", [TIED_HEAD], [], None, _LLAMA_CPP_RUN)
         problems, needs_merge = list(self._common_problems()), []
         if self.file.layouts - {"per_expert"}:
             problems.append("its converter takes only per-expert tensors")
         if any(not math.isclose(lora.alpha, self.config.lora_alpha) for lora in self.loras.values()):
-            problems.append("it scales every tensor by lora_alpha over its rank, whatever the patterns or use_rslora")
+            problems.append("its converter scales every tensor by lora_alpha over its rank, whatever the config says")
         templates = (self.schema.checkpoint_tensors(target.projection, True)[0].tensors[0] for target in self.experts)
         if any("{expert}" not in template for template in templates):
-            needs_merge.append("this model's checkpoints do not have per-expert tensors")
-        if self.has_tied_head:
-            needs_merge.append("its converter may refuse an adapter on a tied head")
-        return Compatibility("llama.cpp", problems + needs_merge, [], None if needs_merge else _UNIFORM_PER_EXPERT)
+            needs_merge.append("its converter needs per-expert tensors, which this model's checkpoints do not have")
+        if obstacles:
+            conversion = None if needs_merge else _UNIFORM_PER_EXPERT
+            return Compatibility("llama.cpp", problems + needs_merge, [], conversion, _FROM_CONVERTER)
+        evidence = Evidence(True, f"{_FROM_CONVERTER.text}; lora.export=gguf needs no converter, and was run")
+        return Compatibility("llama.cpp", problems + needs_merge, [], {"lora.export": "gguf"}, evidence)
+
+    def _has_own_gguf(self) -> bool:
+        """Only if graftwork wrote that file, and neither it nor the weights beside it have been changed since."""
+        with suppress(UserError):
+            return all(verify_folder(self.file.folder, only=name) for name in (GGUF_FILE, WEIGHTS_FILE))
+        return False
 
     def _common_problems(self) -> Iterator[str]:
         """Yields the conventions of other trainers that none of the four tools understands."""

@@ -19,6 +19,7 @@ from graftwork.lora.weights import WHOLE, AdapterWeights, LoraTarget, LoraWeight
 from graftwork.models.schema import ModelSchema
 
 GGUF_FILE = "adapter.gguf"
+TIED_HEAD = "llama.cpp fails to load an adapter on a tied head, since the base's GGUF has no output.weight"
 
 # The text model's `model_type` -> llama.cpp's architecture. Qwen3.5 is left out, because versions of the converter
 # differ in which projections of its linear attention they join.
@@ -54,7 +55,7 @@ def gguf_problems(schema: ModelSchema, targets: Iterable[LoraTarget]) -> Iterato
     names = _TensorNames(schema, architecture)
     for target in targets:
         if target.projection == schema.head_name and schema.is_tied:
-            yield "llama.cpp fails to load an adapter on a tied head, since the base's GGUF has no output.weight"
+            yield TIED_HEAD
         elif not all(names.of(part) for part in _stored_parts(schema.projections[target.projection])):
             yield f"llama.cpp has no tensor for {target.name}"
 

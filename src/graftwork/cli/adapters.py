@@ -94,6 +94,8 @@ def inspect(settings: Settings, as_json: bool) -> None:
                 "problems": verdict.problems,
                 "notes": verdict.notes,
                 "mend": _fix_command(settings, schema, verdict),
+                "inferred": verdict.evidence.is_inferred,
+                "evidence": verdict.evidence.text,
             }
             for verdict in check_compatibility(loaded, schema)
         },
@@ -105,7 +107,7 @@ def inspect(settings: Settings, as_json: bool) -> None:
     print("\nLayer  Update (Frobenius norm)")
     print(*(f"{layer:>5}  {norm:.4g}" for layer, norm in report["update_norms"].items()), "", sep="\n")
     for reader, verdict in report["readers"].items():
-        print(f"{reader}: {'loads it' if verdict['loads'] else 'will NOT load it correctly'}")
+        print(f"{reader}: {'loads it' if verdict['loads'] else 'will NOT load it correctly'} ({verdict['evidence']})")
         fix = verdict["mend"] or "No command fixes this."
         for line in verdict["notes"] if verdict["loads"] else [*verdict["problems"], fix]:
             print(f"  {line}")
