@@ -128,7 +128,7 @@ def test_kto_gives_the_same_run_resumed_and_on_several_ranks(command, chat_model
     evaluated = json.loads(command("eval --json", recipe, {"adapter": whole}).out)
     assert evaluated["adapter"]["loss"] == pytest.approx(column(whole, "eval_loss")[-1], rel=1e-4)
     assert evaluated["base"]["loss"] == pytest.approx(0.5 + 0.5 * evaluated["base"]["chosen_loss"])
-    assert command("data --rows 5", recipe).out.count(", undesirable:") == 2
+    assert command("data --rows 5", recipe, {"data.eval": None}).out.count(", undesirable:") == 2
 
 
 def test_kto_takes_its_baseline_only_from_answers_to_other_prompts(command, dense_model, tmp_path):
