@@ -8,6 +8,7 @@ import torch
 from harness import on_ranks
 from harness.checks import assert_close
 from harness.engines import make_engine, randomized
+from harness.oracles import save_peft_adapter
 from harness.rows import random_examples
 from harness.sizes import CORE_MOE_FAMILIES, VOCABULARY
 from safetensors.torch import load_file
@@ -37,6 +38,7 @@ MODEL = {
     "tie_word_embeddings": True,
     "pad_token_id": 200,
 }
+COPIES = ["lm_head", "model.norm", "input_layernorm", "v_proj", "o_proj", "gate"]
 BATCH = [*random_examples(), *random_examples((4, 9, 30), prefix=25, seed=1)]
 
 
@@ -48,7 +50,20 @@ def cases(model, tmp_path_factory):
         randomized(make_engine(folder, lora={"rank": 3, "export": "fused"} | shape)).export(adapters / name)
         return {"adapter": adapters / name, "lora.dropout": dropout}
 
+    def peft(name, **options):
+        return {"adapter": save_peft_adapter(adapters / name, folder, target_parameters=None, **options)}
+
+    tokens = [200, *BATCH[1].tokens[-6:].tolist()]  # on several ranks, with the padding token
     variants = [
+        peft(
+            "DoRA and rows",
+            use_dora=True,
+            lora_dropout=0.1,
+            trainable_token_indices=tokens,
+            target_modules=["k_proj", "o_proj"],
+        ),
+        peft("copies", modules_to_save=COPIES, target_modules=["embed_tokens"]),
+        {"lora": {"dora": True, "targets": "q_proj,o_proj", "modules_to_save": "embed_tokens"}, "quantize": "nf4"},
         lora("all", targets="*", dropout=0.2) | {"train.recompute": "selective"},
         lora("separate", experts="separate") | {"moe.experts": "torch_mm"},
         lora("shared", experts="shared_outer", targets="mlp,gate", dropout=0.1),

@@ -1,6 +1,7 @@
 """Expected values, computed by transformers and PEFT."""
 
 import json
+import re
 import warnings
 from pathlib import Path
 
@@ -24,7 +25,7 @@ def load_oracle(folder, adapter=None):
 
 
 def save_peft_adapter(folder, base, save=None, **options):
-    """Saves an adapter that PEFT made, with a random B. By default it adapts attention, MLPs and experts."""
+    """Saves an adapter that PEFT made, with random changes. By default it adapts attention, MLPs and experts."""
     base = load_oracle(base)
     linears = [
         name for name, module in base.named_modules() if isinstance(module, torch.nn.Linear) and name != "lm_head"
@@ -38,6 +39,8 @@ def save_peft_adapter(folder, base, save=None, **options):
         for name, parameter in adapted.named_parameters():
             if ".lora_B." in name:
                 parameter.normal_(std=0.15)
+            elif parameter.requires_grad and not re.search(r"lora_A|lora_embedding_B", name):
+                parameter.add_(torch.randn_like(parameter), alpha=0.05)  # DoRA, copies, token rows, the embedding's A
         adapted.save_pretrained(folder, **save or {})
     return folder
 

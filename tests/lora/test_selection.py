@@ -81,7 +81,7 @@ def test_mlp_trains_dense_and_routed_weights_but_no_router(model, tmp_path):
     [
         ("qwen3_moe", {"targets": "attn,qproj"}, "qproj matches no.*Did you mean q_proj"),
         ("qwen3_moe", {"targets": "experts.down_proj"}, r"write \*.experts.down_proj"),
-        ("qwen3_moe", {"targets": "embed_tokens"}, "embed_tokens matches no"),
+        ("qwen3_moe", {"targets": "input_layernorm"}, "input_layernorm matches no"),
         ("qwen3_moe", {"export": "shared_outer"}, "lora.experts=shared_outer"),
         ("qwen3_moe", {"export": "inkling"}, "Inkling's own"),
         ("qwen3_moe", {"targets": "all-linear,lm_head"}, "must be the only entry"),

@@ -42,7 +42,10 @@ def test_names_and_shapes_are_those_of_transformers(model, tmp_path, family, siz
     }
     shapes = {name: shape for name, shape in shapes.items() if len(shape) in (2, 3) and not NOT_MATMULS.search(name)}
     shapes = {name: shape for name, shape in shapes.items() if not NOT_LISTED.search(name)}
-    projections = ModelSource.open(Settings(model=str(folder))).schema.projections
+    schema = ModelSource.open(Settings(model=str(folder))).schema
+    projections, parameters = dict(schema.projections), dict(reference.named_parameters(remove_duplicate=False))
+    assert projections.pop(schema.embedding_name).shape == reference.get_input_embeddings().weight.shape[::-1]
+    assert schema.copyable == {name: parameters[name].shape for name in schema.copyable}
     assert projections.keys() == shapes.keys()
     for name, info in projections.items():
         stored = (*info.shape[:-2], *info.shape[:-3:-1]) if family == "gpt_oss" and info.is_stacked else info.shape

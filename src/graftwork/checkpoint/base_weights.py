@@ -16,7 +16,7 @@ from graftwork.checkpoint.hf_checkpoint import HfCheckpoint
 from graftwork.checkpoint.weight_mapping import WeightMapping
 from graftwork.checkpoint.weight_slices import checksum, load_quantized, local_blocks
 from graftwork.checkpoint.weight_source import WeightSource
-from graftwork.distributed.sharding import ShardedStateDict
+from graftwork.distributed.sharding import Region, ShardedStateDict
 from graftwork.errors import UserError
 from graftwork.kernels.quantization import QuantCodec
 from graftwork.layers.base import QuantizableModule, WeightFormat
@@ -39,7 +39,7 @@ class BaseWeights:
 
     def __init__(self, source: ModelSource, schema: ModelSchema, decoder: AnyModel) -> None:
         self._source, self._decoder = source, decoder
-        self._checkpoint = HfCheckpoint(source.name, schema, on_all_ranks=True).dequantized()
+        self._checkpoint = HfCheckpoint(source.name, schema, on_all_ranks=True).dequantized().with_added_rows()
         self._mapping = WeightMapping(source.name, self._checkpoint.tensors, self._checkpoint.schema, decoder)
         # How many tensors of each part, such as the vision tower, are not loaded.
         self.skipped: Mapping[str, int] = self._mapping.skipped_parts
@@ -66,6 +66,15 @@ class BaseWeights:
         for part in chain.from_iterable(weights.world.run_on_all(load_local)):
             checksums.update(part)
         return self._digest(checksums), source
+
+    def read(self, parameter: str, region: Region) -> Tensor:
+        """A region of a parameter, as the checkpoint has it, in fp32 on the host."""
+        tied = (first for first, names in self._mapping.tied_names.items() if parameter in names)
+        values = torch.empty(region.local_shape)
+        for piece, reader in self._mapping.readers_of(next(tied, parameter), None):
+            for index, local_index in local_blocks(piece, reader, region):
+                values[local_index] = reader.read(index)
+        return values
 
     def fingerprint(self) -> str:
         """That of `load`, with only one tensor in memory at a time."""

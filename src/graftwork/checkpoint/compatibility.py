@@ -49,10 +49,22 @@ class Compatibility(NamedTuple):
 def check_compatibility(file: LoadedAdapter, schema: ModelSchema) -> list[Compatibility]:
     checker = _CompatibilityChecker(file, schema)
     verdicts = [checker.peft(), checker.vllm(), checker.sglang(), checker.llama_cpp()]
-    if "checkpoint" not in file.layouts:
-        return verdicts
-    problem = "it is a training checkpoint, which only graftwork reads"
-    return [verdict._replace(problems=[problem], notes=[]) for verdict in verdicts]
+    if "checkpoint" in file.layouts:
+        problem = "it is a training checkpoint, which only graftwork reads"
+        verdicts = [verdict._replace(problems=[problem], notes=[]) for verdict in verdicts]
+    if problems := [f"it has no {variant}" for variant in _variants(file)]:
+        verdicts[1:] = [Compatibility(verdict.reader, problems, [], None) for verdict in verdicts[1:]]
+    return verdicts
+
+
+def _variants(file: LoadedAdapter) -> Iterator[str]:
+    """What the adapter has beyond plain LoRA. Of the four tools, only PEFT loads any of it."""
+    if any(lora.magnitude is not None for lora in file.adapter.values()):
+        yield "DoRA"
+    if any(copy.tokens for copy in file.copies.values()):
+        yield "trained token rows"
+    if not all(copy.tokens for copy in file.copies.values()):
+        yield "modules_to_save"
 
 
 class _CompatibilityChecker:
@@ -67,7 +79,11 @@ class _CompatibilityChecker:
     def peft(self) -> Compatibility:
         if not self.names.in_transformers:
             return Compatibility("PEFT", [f"transformers has no {self.schema.model_type}"], [], None)
-        notes = ["do not call merge_and_unload, which changes the tied embedding too"] if self.has_tied_head else []
+        notes, schema = [], self.schema
+        if schema.is_tied and self.file.stored.keys() & schema.table_names:
+            notes.append("do not call merge_and_unload, which changes the tied embedding and head alike")
+        if schema.added_rows:
+            notes.append(f"first call resize_token_embeddings({schema.vocab_size}) on the base")
         evidence = _PEFT_ON_OTHER_MODELS if isinstance(self.schema, WrappedSchema) else _PEFT_RUN
         return Compatibility("PEFT", _unique(self._peft_problems()), notes, {"lora.export": "auto"}, evidence)
 
@@ -93,8 +109,8 @@ class _CompatibilityChecker:
                     problems.append("the patterns miss the experts' indexed names")
         if (rank := max(lora.rank for lora in self.loras.values())) > _VLLM_RANKS[0]:
             notes.append(f"--max-lora-rank {next((allowed for allowed in _VLLM_RANKS if allowed >= rank), rank)}")
-        if self.has_head:
-            notes.append("--enable-lora-embedding-modules, or the head's adapter is ignored")
+        if self.file.stored.keys() & self.schema.table_names:
+            notes.append("--enable-lora-embedding-modules, or LoRA on the head and the embedding is ignored")
         conversion = {"lora.export": "fused" if expects_fused else "per_expert"}
         return Compatibility("vLLM", _unique(problems), notes, conversion)
 
@@ -224,7 +240,7 @@ class _CompatibilityChecker:
             return False  # the other layouts have checks of their own
         is_expert = weight.is_routed and weight.is_stacked and target in weight.part_targets
         name = f"{weight.block}.{self.schema.expert_name(target)}" if is_expert else target.name
-        return not self.config.targets_module(name, in_all_linear=weight.group != "unembed")
+        return not self.config.targets_module(name, in_all_linear=weight.name not in self.schema.table_names)
 
     def _peft_per_expert_problems(self) -> Iterator[str]:
         if re.search(r"experts\.\d", str(self.config.target_modules)):

@@ -56,6 +56,8 @@ def gguf_problems(schema: ModelSchema, targets: Iterable[LoraTarget]) -> Iterato
     for target in targets:
         if target.projection == schema.head_name and schema.is_tied:
             yield TIED_HEAD
+        elif target.projection == schema.embedding_name:
+            yield "graftwork does not write LoRA on the embedding in GGUF"
         elif not all(names.of(part) for part in _stored_parts(schema.projections[target.projection])):
             yield f"llama.cpp has no tensor for {target.name}"
 

@@ -10,13 +10,12 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
-from torch import Tensor
-
 from graftwork import hub
+from graftwork.checkpoint.added_rows import StoredWithAddedRows
 from graftwork.checkpoint.bitsandbytes_nf4 import StoredNf4
 from graftwork.checkpoint.quantized import StoredTransposed, StoredWeight, stored_parts
 from graftwork.checkpoint.quantized_formats import pair_codes_with_scales
-from graftwork.checkpoint.tensor_files import StoredTensor, read_header
+from graftwork.checkpoint.tensor_files import FLOAT_DTYPES, StoredTensor, read_header
 from graftwork.checkpoint.weight_files import INDEX_FILE, SINGLE_FILE, find_weight_files
 from graftwork.distributed import parallel_state
 from graftwork.distributed.collectives import SINGLE_RANK
@@ -73,6 +72,19 @@ class HfCheckpoint:
         transposed = dict(view._transposed_by_bitsandbytes())
         return view._with_tensors({**view.tensors, **transposed}) if transposed else view
 
+    def with_added_rows(self) -> Self:
+        """A view in which the embedding and the head have rows for the tokens that were added to the model."""
+        schema, tensors = self._schema, dict(self.tensors)
+        if not schema.added_rows:
+            return self
+        for table in schema.table_names:
+            for found in filter(None, (self.find(table, False), self.find(f"{table}.bias", True))):
+                stored = self.tensors[name := found.tensors[0]]
+                if not isinstance(stored, StoredTensor) or stored.dtype_name not in FLOAT_DTYPES:
+                    raise UserError(f"{name} is quantized, so no token can be added. Use unquantized weights.")
+                tensors[name] = StoredWithAddedRows(stored, schema.added_rows)
+        return self._with_tensors(tensors)
+
     def safetensors_name(self, shard: Path) -> str:
         return self._files.safetensors_name(shard.relative_to(self.folder).as_posix())
 
@@ -94,13 +106,13 @@ class HfCheckpoint:
                 return stored._replace(tensors=tuple(prefix + strip_prefixes(tensor) for tensor in stored.tensors))
         return None
 
-    def read_embedding(self, name: str) -> Tensor:
-        """Reads the input embedding or the LM head. If the two are tied, the checkpoint may store either."""
+    def stored_embedding(self, name: str) -> StoredTensor:
+        """Finds the input embedding or the LM head. If the two are tied, the checkpoint may store either."""
         tied = (self._schema.embedding_name, self._schema.head_name) if self._schema.is_tied else ()
         checkpoint = self._restricted_to((name, *tied)) if self._is_on_hub else self
         for candidate in (name, *tied):
             if stored := checkpoint.find(candidate, is_stacked=False):
-                return checkpoint.tensors[stored.tensors[0]].read()
+                return checkpoint._raw[stored.tensors[0]]
         raise UserError(f"The weights of {self._model} lack {name}.")
 
     def write_config(self, folder: Path, changes: Mapping[str, Any], is_dequantized: bool) -> None:

@@ -7,6 +7,7 @@ A weight's *parts* are equal blocks of its output rows: gate and up, in a fused 
 
 from collections import Counter
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 
 import torch
 import torch.nn.functional as F
@@ -33,14 +34,14 @@ def zero_lora(weight: ProjectionInfo, part: str, like: LoraWeights) -> LoraWeigh
 
 def is_all_zero(lora: LoraWeights) -> bool:
     """If both A and B are zero they get no gradient, so they can only be a placeholder for an untrained weight."""
-    return not (lora.a.any() or lora.b.any())
+    return not (lora.a.any() or lora.b.any()) and lora.magnitude is None
 
 
 def pad_and_rescale(lora: LoraWeights, rank: int, scale: float) -> LoraWeights:
     """Zero-pads to `rank` and changes the scale to `scale`, multiplying B to make up for it."""
     padding = rank - lora.rank
     b = lora.b if scale == lora.scale else lora.b * (lora.scale / scale)
-    return LoraWeights(F.pad(lora.a, (0, 0, 0, padding)), F.pad(b, (0, padding)), scale * rank)
+    return LoraWeights(F.pad(lora.a, (0, 0, 0, padding)), F.pad(b, (0, padding)), scale * rank, lora.magnitude)
 
 
 def common_rank_and_scale(loras: Collection[LoraWeights]) -> tuple[int, float]:
@@ -51,7 +52,7 @@ def common_rank_and_scale(loras: Collection[LoraWeights]) -> tuple[int, float]:
 def expand_shared(weight: ProjectionInfo, lora: LoraWeights) -> LoraWeights:
     """Repeats a shared matrix for every expert."""
     a, b = (matrix.expand(*weight.shape[:-2], -1, -1) for matrix in (lora.a, lora.b))
-    return LoraWeights(a, b, lora.alpha)
+    return replace(lora, a=a, b=b)
 
 
 def with_shared_outer(weight: ProjectionInfo, lora: LoraWeights) -> LoraWeights | None:
@@ -148,8 +149,8 @@ def deinterleave_rows(b: Tensor) -> Tensor:
 def _unpad(lora: LoraWeights) -> LoraWeights:
     """Drops the rank indices that are zero in both A and B."""
     used = lora.a.movedim(-2, 0).flatten(1).any(1) | lora.b.flatten(0, -2).any(0)
-    return lora if used.all() else _select_ranks(lora, used)
+    return lora if used.all() or not used.any() else _select_ranks(lora, used)
 
 
 def _select_ranks(lora: LoraWeights, mask: Tensor) -> LoraWeights:
-    return LoraWeights(lora.a[..., mask, :], lora.b[..., mask], lora.scale * int(mask.sum()))
+    return LoraWeights(lora.a[..., mask, :], lora.b[..., mask], lora.scale * int(mask.sum()), lora.magnitude)

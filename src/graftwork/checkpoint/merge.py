@@ -4,12 +4,14 @@ import logging
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 from itertools import groupby, product
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from pydantic import TypeAdapter, ValidationError
 from torch import Tensor
 
@@ -23,8 +25,8 @@ from graftwork.config.settings import Quantize
 from graftwork.errors import UserError
 from graftwork.kernels.quantization import QuantCodec
 from graftwork.layers.base import WeightFormat
-from graftwork.lora.projections import ProjectionInfo
-from graftwork.lora.weights import AdapterWeights, LoraTarget, LoraWeights
+from graftwork.lora.copies import TrainedCopies, TrainedCopy, copied_modules
+from graftwork.lora.weights import AdapterWeights, LoraWeights
 from graftwork.models.quantization import QuantizationConfig, WeightRole, choose_weight_format
 from graftwork.models.schema import ModelSchema
 
@@ -36,7 +38,8 @@ _MAX_ROUNDING_ERROR = 0.05  # above this share of the update's norm, merging war
 
 class _WeightUpdate(NamedTuple):
     location: MatrixLocation
-    lora: LoraWeights
+    change: LoraWeights | TrainedCopy
+    shape: tuple[int, ...]  # that the location must have
 
 
 def merge_adapter(
@@ -44,6 +47,7 @@ def merge_adapter(
     base: HfCheckpoint,
     schema: ModelSchema,
     adapter: AdapterWeights,
+    copies: TrainedCopies,
     dtype: torch.dtype | None,
     quantize: Quantize,
 ) -> None:
@@ -52,18 +56,24 @@ def merge_adapter(
     If the adapter touches a quantized weight, all are dequantized: an update is smaller than a quantization step.
     If `quantize` was applied in training, the base is rounded in the same way first, to give the trained model.
     """
-    _refuse_unread_format(base, schema, adapter)
-    if is_dequantized := _touches_quantized(base, schema, adapter, quantize):
+    touched = [*group_by_weight(adapter), *(copied_modules(schema, copies) & schema.projections.keys())]
+    _refuse_unread_format(base, schema, touched)
+    if is_dequantized := _touches_quantized(base, schema, touched, quantize):
         log.warning("Quantized weights cannot hold the update, so all are written dequantized.")
         base = base.dequantized()
+    copied_parts = set() if is_dequantized else _quantized_parts(base, schema)
+    base = base.with_added_rows()
     fake_quantizers = dict(_fake_quantizers(base, schema, quantize))
-    must_untie = schema.is_tied and LoraTarget(schema.head_name) in adapter
+    is_copy_tied = any(copy.is_tied for copy in copies.values())
+    must_untie = schema.is_tied and not is_copy_tied and any(table in touched for table in schema.table_names)
     sources = _untied_sources(base, schema) if must_untie else {name: name for name in base.tensors}
-    updates = _locate_updates(base, schema, adapter, sources)
+    updates = defaultdict(list)
+    for name, update in (*_lora_updates(base, schema, adapter), *_copy_updates(base, schema, copies)):
+        _check_update(base, sources.get(name), name, update)
+        updates[name].append(update)
 
     # In a lower-precision checkpoint, a tensor such as a router's bias is in fp32 on purpose, and is not cast.
     keeps_fp32 = max(base.tensors.values(), key=lambda stored: math.prod(stored.shape)).dtype_name != "F32"
-    copied_parts = set() if is_dequantized else _quantized_parts(base, schema)
     weight_map: dict[str, str] = {}
     total_size = 0
     squared_norms = torch.zeros(2, dtype=torch.float64)  # of the update, and of its rounding error
@@ -78,8 +88,8 @@ def merge_adapter(
             if fake_quantize := fake_quantizers.get(sources[name]):
                 tensor = fake_quantize(tensor)
             tensors[name] = merged = tensor.to(merged_dtype)
-            for location, lora in updates.get(name, ()):
-                squared_norms += _add_update(location.view(tensor), location.view(merged), lora)
+            for location, change, _ in updates.get(name, ()):
+                squared_norms += _apply(location.view(tensor), location.view(merged), change)
             weight_map[name] = filename
             total_size += merged.nbytes
         write_tensors(folder / filename, tensors)
@@ -94,7 +104,7 @@ def merge_adapter(
         log.warning("Rounding to the weights' dtype changed the update by %.0f%%. dtype=float32 keeps it.", 100 * lost)
 
 
-def _refuse_unread_format(base: HfCheckpoint, schema: ModelSchema, adapter: AdapterWeights) -> None:
+def _refuse_unread_format(base: HfCheckpoint, schema: ModelSchema, touched: list[str]) -> None:
     """Such a checkpoint can take only updates of weights that it left unquantized. None is downloaded to find out."""
     if not schema.quantization_config or schema.quantization:
         return
@@ -103,19 +113,19 @@ def _refuse_unread_format(base: HfCheckpoint, schema: ModelSchema, adapter: Adap
         found = base.find(name, schema.projections[name].is_stacked) if base.is_downloaded else None
         return found is not None and base.tensors[found.tensors[0].format(expert=0)].dtype_name in FLOAT_DTYPES
 
-    if not all(is_unquantized(name) for name in group_by_weight(adapter) if name.startswith(schema.layer_prefix)):
+    if not all(is_unquantized(name) for name in touched if name.startswith(schema.layer_prefix)):
         try:
             TypeAdapter(QuantizationConfig).validate_python(schema.quantization_config)
         except ValidationError as error:
             raise UserError(f"{schema.path}: {describe_error(error)}") from None
 
 
-def _touches_quantized(base: HfCheckpoint, schema: ModelSchema, adapter: AdapterWeights, quantize: Quantize) -> bool:
+def _touches_quantized(base: HfCheckpoint, schema: ModelSchema, touched: list[str], quantize: Quantize) -> bool:
     if schema.quantization_config and not schema.quantization:  # an unsupported format, which can only be copied
         return False
     view = base.dequantized()
-    touched = group_by_weight(adapter) if quantize in ("auto", "none") else schema.projections
-    found = filter(None, (view.find(name, schema.projections[name].is_stacked) for name in touched))
+    changed = touched if quantize in ("auto", "none") else schema.projections
+    found = filter(None, (view.find(name, schema.projections[name].is_stacked) for name in changed))
     return any(isinstance(view.tensors[stored.tensors[0].format(expert=0)], StoredQuantized) for stored in found)
 
 
@@ -132,11 +142,11 @@ def _fake_quantizers(
     """Yields each tensor that loading with `quantize` rounds, with a function that rounds it in the same way."""
     if quantize in ("auto", "none"):
         return
-    for weight in (ProjectionInfo(schema.embedding_name, (), "unembed"), *schema.projections.values()):
+    for weight in schema.projections.values():
         if not (found := base.find(weight.name, weight.is_stacked)):
             continue
         role: WeightRole = "projection" if weight.kind == "projection" else "router"
-        if weight.group == "unembed":
+        if weight.name in schema.table_names:
             role = "embedding" if schema.rounds_embeddings else "router"
         for template, expert in product(found.tensors, range(weight.shape[0] if weight.is_stacked else 1)):
             name = template.format(expert=expert)
@@ -159,11 +169,10 @@ def _untied_sources(base: HfCheckpoint, schema: ModelSchema) -> dict[str, str]:
     return {copy: name for name in base.tensors for copy in ([name, *missing] if name == present else [name])}
 
 
-def _locate_updates(
-    base: HfCheckpoint, schema: ModelSchema, adapter: AdapterWeights, sources: dict[str, str]
-) -> dict[str, list[_WeightUpdate]]:
-    """Splits the adapter into updates of single matrices, listed by the checkpoint tensor that each goes into."""
-    updates = defaultdict(list)
+def _lora_updates(
+    base: HfCheckpoint, schema: ModelSchema, adapter: AdapterWeights
+) -> Iterator[tuple[str, _WeightUpdate]]:
+    """Splits the adapter into updates of single matrices, each with the checkpoint tensor that it goes into."""
     for name, parts in group_by_weight(adapter).items():
         weight = schema.projections[name]
         stored = base.find(name, weight.is_stacked) or schema.checkpoint_tensors(name, weight.is_stacked)[0]
@@ -175,14 +184,26 @@ def _locate_updates(
                 rows = weight.rows(part)
             lora = expand_shared(weight, lora)
             for expert in range(weight.shape[0]) if weight.is_stacked else [None]:
-                tensor = template.format(expert=expert)
-                update = _WeightUpdate(
-                    MatrixLocation(None if "{expert}" in template else expert, stored.is_transposed, rows),
-                    lora if expert is None else LoraWeights(lora.a[expert], lora.b[expert], lora.alpha),
-                )
-                _check_update(base, sources.get(tensor), tensor, update)
-                updates[tensor].append(update)
-    return updates
+                is_transposed = stored.is_transposed != (weight.kind == "embedding")
+                location = MatrixLocation(None if "{expert}" in template else expert, is_transposed, rows)
+                own = lora if expert is None else LoraWeights(lora.a[expert], lora.b[expert], lora.alpha)
+                yield template.format(expert=expert), _WeightUpdate(location, own, (len(own.b), own.a.shape[1]))
+
+
+def _copy_updates(
+    base: HfCheckpoint, schema: ModelSchema, copies: TrainedCopies
+) -> Iterator[tuple[str, _WeightUpdate]]:
+    for name, copy in copies.items():
+        # A tied checkpoint may store the embedding, the head or both.
+        owners = schema.table_names if copy.is_tied else (name.removesuffix(".weight"),)
+        is_bare = not name.endswith(".weight")
+        found = list(filter(None, (base.find(owner, is_bare) for owner in owners)))
+        for stored in found or schema.checkpoint_tensors(owners[0], is_bare)[:1]:
+            blocks, (height, *columns) = locate_row_blocks(stored, name), schema.copyable[name]
+            assert copy.values is not None
+            for (tensor, rows), values in zip(blocks, copy.values.chunk(len(blocks)), strict=True):
+                location = MatrixLocation(None, stored.is_transposed, rows)
+                yield tensor, _WeightUpdate(location, replace(copy, values=values), (height // len(blocks), *columns))
 
 
 def _check_update(base: HfCheckpoint, source: str | None, name: str, update: _WeightUpdate) -> None:
@@ -192,20 +213,37 @@ def _check_update(base: HfCheckpoint, source: str | None, name: str, update: _We
         raise UserError(f"{name} is quantized, and cannot be merged into. Use unquantized weights.")
     shape, expert = base.tensors[source].shape, update.location.expert
     if (
-        len(shape) != (2 if expert is None else 3)
+        len(shape) != len(update.shape) + (expert is not None)
         or (expert or 0) >= shape[0]
-        or update.location.view(torch.empty(shape, device="meta")).shape != (len(update.lora.b), update.lora.a.shape[1])
+        or update.location.view(torch.empty(shape, device="meta")).shape != update.shape
     ):
         raise UserError(f"{name} has shape {shape}, which is not what config.json gives.")
 
 
-def _add_update(base: Tensor, merged: Tensor, lora: LoraWeights) -> Tensor:
-    """Adds in fp32 and casts once into `merged`. Returns the squared norms of the update and of the rounding error."""
+def _apply(base: Tensor, merged: Tensor, change: LoraWeights | TrainedCopy) -> Tensor:
+    """Computes in fp32 and casts once into `merged`. Returns the squared norms of the update and of its rounding."""
     squared_norms = torch.zeros(2, dtype=torch.float64)
-    height = max(1, _BLOCK_ELEMENTS // base.shape[1])
-    for before, after, b in zip(base.split(height), merged.split(height), lora.b.split(height), strict=True):
-        update = (b @ lora.a).mul_(lora.scale)
-        exact = update + before
-        after.copy_(exact)
-        squared_norms += torch.stack([update.norm(), exact.sub_(after).norm()]).square()
+    if isinstance(change, TrainedCopy):
+        assert change.values is not None
+        token_ids, count = torch.tensor(change.tokens or range(len(change.values))), len(change.values)
+    else:
+        token_ids, count = None, len(base)
+    height = max(1, _BLOCK_ELEMENTS // math.prod(base.shape[1:]))
+    for block in (slice(start, start + height) for start in range(0, count, height)):
+        rows = block if token_ids is None else token_ids[block]
+        before = base[rows].float()
+        exact = _changed_rows(before, change, block)
+        update_norm = (exact - before).norm()  # first, since `merged` may be the same tensor as `base`
+        merged[rows] = rounded = exact.to(merged.dtype)
+        squared_norms += torch.stack([update_norm, (exact - rounded).norm()]).square()
     return squared_norms
+
+
+def _changed_rows(before: Tensor, change: LoraWeights | TrainedCopy, block: slice) -> Tensor:
+    if isinstance(change, TrainedCopy):
+        assert change.values is not None
+        return change.values[block]
+    rows = (change.b[block] @ change.a).mul_(change.scale).add_(before)
+    if change.magnitude is None:
+        return rows
+    return F.normalize(rows, dim=1, eps=torch.finfo(rows.dtype).tiny).mul_(change.magnitude[block, None])

@@ -147,4 +147,6 @@ def _python_usage(contents: Contents) -> str:
     base = public_name(contents.settings.model)
     revision = f', revision="{base.revision}"' if base.revision else ""
     lines.append(f"base = {auto}.from_pretrained({json.dumps(base.name)}{revision}{trust})")
+    if contents.schema.added_rows:
+        lines.append(f"base.resize_token_embeddings({contents.schema.vocab_size})  # the adapter has new tokens")
     return "\n".join(["from peft import PeftModel", *lines, 'model = PeftModel.from_pretrained(base, "PATH")'])

@@ -19,6 +19,7 @@ from graftwork.checkpoint import inkling
 from graftwork.checkpoint import lora_transforms as transforms
 from graftwork.checkpoint.gguf_export import write_gguf
 from graftwork.checkpoint.lora_transforms import LoraParts, common_rank_and_scale, pad_and_rescale, zero_lora
+from graftwork.checkpoint.peft_copies import peft_copies
 from graftwork.checkpoint.peft_files import (
     CONFIG_FILE,
     DROPOUT_METADATA,
@@ -32,6 +33,7 @@ from graftwork.checkpoint.peft_layouts import checkpoint_module_name, is_interle
 from graftwork.config.sections.lora import LoraSettings
 from graftwork.errors import UserError
 from graftwork.hub import canonical_model_name, public_name
+from graftwork.lora.copies import TrainedCopies
 from graftwork.lora.projections import ProjectionInfo
 from graftwork.lora.weights import WHOLE, AdapterWeights, LoraWeights
 from graftwork.models.schema import ModelSchema
@@ -59,7 +61,13 @@ class ExportOptions:
         layout = schema.names.default_layout if lora.export == "auto" or lora.export == "gguf" else lora.export
         return cls(layout, lora.uniform_rank, canonical_model_name(model), dropout, quantize, lora.export == "gguf")
 
-    def check(self, schema: ModelSchema) -> None:
+    def check(self, schema: ModelSchema, is_plain_lora: bool) -> None:
+        if (self.with_gguf or self.layout == "inkling") and not is_plain_lora:
+            form = "gguf" if self.with_gguf else "inkling"
+            raise UserError(
+                f"lora.export={form} holds only plain LoRA, and this adapter has DoRA, token rows or modules that are "
+                "trained in full. Remove lora.export, and merge the adapter with `graftwork adapter merge`."
+            )
         if self.layout == "inkling" and not schema.names.has_inkling_layout:
             raise UserError(f"lora.export=inkling is Inkling's own format, and this model is {schema.model_type}.")
         if self.layout == "fused" and not schema.names.in_transformers:
@@ -84,19 +92,26 @@ class _PatternEntry(NamedTuple):
 
 
 @torch.no_grad()
-def write_adapter(folder: Path, schema: ModelSchema, adapter: AdapterWeights, options: ExportOptions) -> None:
-    options.check(schema)
+def write_adapter(
+    folder: Path, schema: ModelSchema, adapter: AdapterWeights, copies: TrainedCopies, options: ExportOptions
+) -> None:
+    is_dora = any(lora.magnitude is not None for lora in adapter.values())
+    options.check(schema, is_plain_lora=not (is_dora or copies))
     if options.with_gguf:
         write_gguf(folder, schema, adapter, options.base_model)
     by_weight = transforms.group_by_weight(adapter)
     if options.layout == "inkling":
         tensors, config = _inkling_files(schema, by_weight)
     else:
-        modules = list(_exported_modules(schema, _fill_with_zeros(schema, by_weight), options.layout))
+        filled = by_weight if is_dora else _fill_with_zeros(schema, by_weight)  # no server loads DoRA
+        filled = {name: parts for name, parts in filled.items() if f"{name}.weight" not in copies}
+        modules = list(_exported_modules(schema, filled, options.layout))
         if options.uniform_rank:
             rank, scale = common_rank_and_scale([module.lora for module in modules])
             modules = [module._replace(lora=pad_and_rescale(module.lora, rank, scale)) for module in modules]
         tensors, config = _peft_tensors(schema, modules, options.layout), _peft_config(schema, modules, options)
+    copy_tensors, copy_config = peft_copies(schema, copies)
+    tensors, config = tensors | copy_tensors, config | copy_config | ({"use_dora": True} if is_dora else {})
     base = public_name(options.base_model)
     common = {"peft_type": "LORA", "task_type": "CAUSAL_LM", "base_model_name_or_path": base.name, "bias": "none"}
     common |= {"revision": base.revision} if base.revision else {}
@@ -152,11 +167,16 @@ def _exported_modules(
 
 def _peft_tensors(schema: ModelSchema, modules: list[_ExportedModule], layout: AdapterLayout) -> dict[str, Tensor]:
     pairs: dict[str, tuple[Tensor, Tensor]] = {}
+    tensors: dict[str, Tensor] = {}
     depths = Counter(module.weight.block for module in modules if module.weight.is_stacked)
     for weight, name, lora in modules:
         a, b = lora.a, lora.b
         block, _, leaf = name.rpartition(".")
-        if not weight.is_stacked or layout == "shared_outer":
+        if lora.magnitude is not None:
+            tensors[f"{KEY_PREFIX}{name}.lora_magnitude_vector"] = lora.magnitude
+        if weight.kind == "embedding":
+            tensors |= {f"{KEY_PREFIX}{name}.lora_embedding_A": a, f"{KEY_PREFIX}{name}.lora_embedding_B": b}
+        elif not weight.is_stacked or layout == "shared_outer":
             pairs[name.removesuffix(".weight")] = a, b
         elif layout == "per_expert":
             pairs |= {f"{block}.{expert}.{leaf}": pair for expert, pair in enumerate(zip(a, b, strict=True))}
@@ -164,7 +184,6 @@ def _peft_tensors(schema: ModelSchema, modules: list[_ExportedModule], layout: A
             depths[block] -= 1
             b = transforms.interleave_rows(b) if is_interleaved_in_hf(schema, weight) else b
             pairs[block + ".base_layer" * depths[block]] = a.flatten(0, 1), b.permute(1, 2, 0).flatten(1)
-    tensors: dict[str, Tensor] = {}
     for name, (a, b) in pairs.items():
         tensors |= {f"{KEY_PREFIX}{name}.lora_A.weight": a, f"{KEY_PREFIX}{name}.lora_B.weight": b}
     return tensors

@@ -8,7 +8,16 @@ from functools import cache, cached_property
 from pathlib import Path
 from typing import Any, Literal, NoReturn, Self, TypeVar
 
-from pydantic import AliasPath, BaseModel, ConfigDict, Field, PositiveInt, ValidationError, model_validator
+from pydantic import (
+    AliasPath,
+    BaseModel,
+    ConfigDict,
+    Field,
+    NonNegativeInt,
+    PositiveInt,
+    ValidationError,
+    model_validator,
+)
 from torch import Tensor
 
 from graftwork.checkpoint.tensor_files import open_tensors, write_tensors
@@ -26,12 +35,9 @@ QUANTIZE_METADATA = "graftwork_quantize"
 DROPOUT_METADATA = "graftwork_dropout"  # for when the config cannot hold it, since PEFT refuses dropout on experts
 NUMBERED_NAME = dict(zip(HF_EXPERT_NAMES, NUMBERED_EXPERT_NAMES, strict=True))  # "gate_proj" -> "w1"
 
-# Options that make an adapter something other than W + scale * B @ A.
+# Options that make an adapter something other than LoRA or DoRA with trained copies.
 _VARIANTS = (
-    "use_dora",
     "lora_bias",
-    "modules_to_save",
-    "trainable_token_indices",
     "layer_replication",
     "alora_invocation_tokens",
     "use_qalora",
@@ -44,13 +50,13 @@ _INITS_THAT_EDIT_THE_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga", "ast
 # What a state dict has in its keys and PEFT's own save leaves out: the adapter's name, and the wrappers of
 # torch.compile, activation checkpointing, FSDP and DDP.
 WRAPPER_NAMES = re.compile(
-    r"(?<=\.lora_[AB])\.[^.]+(?=\.weight$)|\b_(orig_mod|checkpoint_wrapped_module|fsdp_wrapped_module)\.|^module\."
+    r"(?<=\.lora_[AB])\.[^.]+(?=\.weight$)|(?<=\.lora_embedding_[AB])\.[^.]+$|(?<=\.lora_magnitude_vector)\..+$|"
+    r"(?<=\.trainable_tokens_delta)\.[^.]+$|\b_(orig_mod|checkpoint_wrapped_module|fsdp_wrapped_module)\.|^module\."
 )
-_MERGE_ELSEWHERE = "Merge the adapter in the tool that trained it, and give the result as model="
+MERGE_ELSEWHERE = "Merge the adapter in the tool that trained it, and give the result as model="
 _UNSUPPORTED_KEYS = {
-    ".lora_embedding_": "adapts the embedding",
-    ".lora_magnitude_vector": "belongs to DoRA",
-    ".modules_to_save": "belongs to modules_to_save",
+    ".lora_embedding_": "adapts another table than the token embedding",
+    ".lora_magnitude_vector": "is a magnitude of DoRA without use_dora, or on a weight that cannot have one",
     ".bias": "is a trained bias",
     ".experts.lora_gate_and_up_": "is in NeMo Automodel's own layout for this family",
 }
@@ -97,6 +103,9 @@ class PeftConfig(BaseModel):
     lora_alpha: float = 8
     lora_dropout: float | None = 0.0
     use_rslora: bool | None = False
+    use_dora: bool | None = False
+    modules_to_save: list[str] | None = None
+    trainable_token_indices: list[NonNegativeInt] | dict[str, list[NonNegativeInt]] | None = None
     ensure_weight_tying: bool | None = None
     init_lora_weights: bool | str | None = True
     rank_pattern: dict[str, PositiveInt] | None = None
@@ -118,7 +127,7 @@ class PeftConfig(BaseModel):
     def _refuse_variants(cls, config: dict[str, Any]) -> dict[str, Any]:
         for option in _VARIANTS:
             if config.get(option):
-                raise ValueError(f"{option} is set, and only plain LoRA adapters load. {_MERGE_ELSEWHERE}")
+                raise ValueError(f"{option} is set, and only LoRA and DoRA adapters load. {MERGE_ELSEWHERE}")
         if str(init := config.get("init_lora_weights")).lower().startswith(_INITS_THAT_EDIT_THE_BASE):
             raise ValueError(f"init_lora_weights={init} changes the base; convert the adapter to plain LoRA in PEFT")
         if config.get("lora_alpha") == 0:
@@ -178,7 +187,11 @@ class PeftConfig(BaseModel):
         layers = [self.layers_to_transform] if isinstance(self.layers_to_transform, int) else self.layers_to_transform
         in_layers = not layers or split_layer_index(name)[0] in layers
         is_listed = self._matches("target_modules", name) or (in_all_linear and self.target_modules == "all-linear")
-        return in_layers and is_listed and not self._matches("exclude_modules", name)
+        return in_layers and is_listed and not self._matches("exclude_modules", name) and not self.saves(name)
+
+    def saves(self, name: str) -> bool:
+        """Whether `modules_to_save` has this module or parameter, or a block around it."""
+        return any(f".{strip_prefixes(entry)}." in f".{name}." for entry in self.modules_to_save or ())
 
     def _matches(self, field: str, name: str) -> bool:
         """As in PEFT, a string is a regular expression, and a list holds suffixes of names."""
@@ -216,7 +229,8 @@ def write_adapter_tensors(path: Path, tensors: Mapping[str, Tensor], metadata: M
 class AdapterTensors:
     """The tensors of an adapter file, each of which must be taken exactly once. A `side` is "A" or "B".
 
-    Lookups ignore prefixes such as `base_model.model.`, and treat Tinker's `unembed_tokens` as `lm_head`.
+    Lookups ignore prefixes such as `base_model.model.`, and treat Tinker's `unembed_tokens` as `lm_head`. The
+    embedding's `lora_embedding_A` goes by `lora_A.weight`, as any other module's does.
     """
 
     def __init__(self, path: Path) -> None:
@@ -227,6 +241,7 @@ class AdapterTensors:
             self.metadata: dict[str, str] = file.metadata() or {}
             for key in self.keys:
                 name = re.sub(r"^unembed_tokens\.", "lm_head.", strip_prefixes(WRAPPER_NAMES.sub("", key)))
+                name = re.sub(r"\.lora_embedding_([AB])$", r".lora_\1.weight", name)
                 if name in self.unread:
                     self.fail(f"{key} and {self.unread[name][0]} are the same tensor")
                 self.unread[name] = key, file.get_tensor(key)
@@ -251,9 +266,11 @@ class AdapterTensors:
     def take(self, module: str, side: str, *shapes: tuple[int, ...]) -> Tensor:
         return self.take_named(f"{module}.lora_{side}.weight", *shapes)
 
-    def take_named(self, full_name: str, *shapes: tuple[int, ...]) -> Tensor:
-        """Removes a tensor, which must have one of `shapes`, and returns it in fp32."""
+    def take_named(self, full_name: str, *shapes: tuple[int, ...], option: str = "") -> Tensor:
+        """Removes a tensor, which must have one of `shapes`, and returns it in fp32. `option` is what calls for it."""
         if (name := strip_prefixes(full_name)) not in self.unread:
+            if option:
+                self.fail(f"{KEY_PREFIX}{full_name} is missing, and {option} in {CONFIG_FILE} calls for it")
             self.fail(f"{KEY_PREFIX}{full_name} is missing{self._misspelling_hint(name)}")
         key, tensor = self.unread.pop(name)
         if tensor.shape not in shapes:
@@ -271,14 +288,16 @@ class AdapterTensors:
             if modules.search(module):
                 key, b = self.unread.pop(f"{module}.lora_B.weight")
                 if b.any():
-                    self.fail(f"{key} changes {description}, which is not supported. {_MERGE_ELSEWHERE}")
+                    self.fail(f"{key} changes {description}, which is not supported. {MERGE_ELSEWHERE}")
                 self.unread.pop(f"{module}.lora_A.weight", None)
 
-    def require_all_taken(self) -> None:
+    def require_all_taken(self, config: PeftConfig) -> None:
         keys = [key for key, _ in self.unread.values()]
         for key in keys:
+            if config.saves(key):
+                self.fail(f"{key} is in modules_to_save, and cannot be trained in full here. {MERGE_ELSEWHERE}")
             if reason := next((reason for marker, reason in _UNSUPPORTED_KEYS.items() if marker in key), None):
-                self.fail(f"{key} {reason}, which is not supported. {_MERGE_ELSEWHERE}")
+                self.fail(f"{key} {reason}, which is not supported. {MERGE_ELSEWHERE}")
         if keys:
             more = f" ({len(keys) - 1} more like it)" if len(keys) > 1 else ""
             self.fail(f"{keys[0]} fits no projection of the text model{more}. Check that model= is the adapter's base")

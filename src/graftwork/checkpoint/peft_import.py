@@ -10,12 +10,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from graftwork.checkpoint import inkling
 from graftwork.checkpoint.adapter_folder import is_checkpoint, resolve_adapter_folder
-from graftwork.checkpoint.hf_checkpoint import HfCheckpoint
 from graftwork.checkpoint.lora_transforms import LoraParts, group_by_weight, undo_export
+from graftwork.checkpoint.peft_copies import peft_vocab_size, read_copies, with_saved_tables
 from graftwork.checkpoint.peft_files import (
     CONFIG_FILE,
     DROPOUT_METADATA,
@@ -27,13 +25,16 @@ from graftwork.checkpoint.peft_files import (
 )
 from graftwork.checkpoint.peft_layouts import LoraReader, StoredLayout
 from graftwork.checkpoint.saved_lora import read_saved_lora
+from graftwork.checkpoint.state import SavedState
 from graftwork.config.settings import Settings
 from graftwork.errors import UserError
 from graftwork.files.manifest import verify_folder
 from graftwork.hub import canonical_model_name
+from graftwork.lora.copies import TrainedCopies
 from graftwork.lora.projections import strip_prefixes
 from graftwork.lora.weights import AdapterWeights
 from graftwork.models.schema import ModelSchema
+from graftwork.models.source import ModelSource
 
 log = logging.getLogger(__name__)
 
@@ -44,6 +45,7 @@ _RESIDUAL_SCORERS = re.compile(r"(self_attention|mlp|output_attn)_res_proj$")  #
 class LoadedAdapter:
     folder: Path  # that `adapter=` resolves to
     adapter: AdapterWeights  # as it was trained: without zero padding, and with one copy of each shared matrix
+    copies: TrainedCopies
     dropout: float  # that it was trained with
     quantize: str | None  # the `quantize` setting that it was trained with, if that changed the base's values
     export_defaults: dict[str, Any]  # `lora.*` settings that `adapter convert` uses unless it is given others
@@ -61,6 +63,18 @@ class LoadedAdapter:
         if self.quantize and self.quantize != settings.quantize:
             message = "adapter=%s was trained with quantize=%s. Set that too, to get exactly the trained model."
             log.warning(message, settings.adapter, self.quantize)
+
+
+def open_base(settings: Settings) -> ModelSource:
+    """`model=`, with rows for any tokens that `adapter=` adds. For a hub id, every rank must call this."""
+    source = ModelSource.open(settings)
+    if not settings.adapter:
+        return source
+    if is_checkpoint(folder := resolve_adapter_folder(settings.adapter)):
+        size = SavedState.open(folder).engine.get("vocab_size", 0)
+    else:
+        size = peft_vocab_size(folder, source.schema)
+    return source.with_vocab_size(size, f"adapter={settings.adapter}")
 
 
 def read_adapter(settings: Settings, schema: ModelSchema) -> LoadedAdapter:
@@ -83,10 +97,11 @@ def check_base_fingerprint(folder: Path | None, saved: str | None, actual: str) 
 
 
 def _read_checkpoint(folder: Path, settings: Settings, schema: ModelSchema) -> LoadedAdapter:
-    adapter, recorded, base_fingerprint = read_saved_lora(folder, settings.model, schema)
+    adapter, copies, recorded, base_fingerprint = read_saved_lora(folder, settings.model, schema)
     return LoadedAdapter(
         folder=folder,
         adapter=adapter,
+        copies=copies,
         dropout=recorded.dropout,
         quantize=recorded.quantize if recorded.quantize in ("nf4", "mxfp4") else None,
         export_defaults={"export": recorded.export, "uniform_rank": recorded.uniform_rank},
@@ -104,8 +119,8 @@ def _read_peft(folder: Path, settings: Settings, schema: ModelSchema) -> LoadedA
     is_inkling = inkling.is_native(tensors, schema)
     stored = inkling.read_native(tensors, config, schema) if is_inkling else reader.read_all()
     _drop_tensors_without_effect(tensors, schema)
-    _check_saved_embeddings(tensors, schema, settings.model)
-    tensors.require_all_taken()
+    copies = with_saved_tables(read_copies(tensors, config, schema), {*stored}, tensors, schema, settings.model)
+    tensors.require_all_taken(config)
     if not is_inkling:
         reader.check_targets(stored)
     adapter: AdapterWeights = {}
@@ -129,10 +144,13 @@ def _read_peft(folder: Path, settings: Settings, schema: ModelSchema) -> LoadedA
     return LoadedAdapter(
         folder=folder,
         adapter=adapter,
+        copies=copies,
         dropout=config.lora_dropout or automodel.dropout or float(tensors.metadata.get(DROPOUT_METADATA, 0)),
         quantize=tensors.metadata.get(QUANTIZE_METADATA),
         export_defaults={"export": "inkling"} if is_inkling else {},
-        training_differences=list(_training_differences(config, automodel)),
+        training_differences=list(
+            _training_differences(config, automodel, schema.embedding_name in stored and schema.is_tied)
+        ),
         stored=stored,
         config=config,
         layouts={"inkling"} if is_inkling else reader.layouts,
@@ -141,7 +159,9 @@ def _read_peft(folder: Path, settings: Settings, schema: ModelSchema) -> LoadedA
     )
 
 
-def _training_differences(config: PeftConfig, automodel: AutomodelConfig) -> Iterator[str]:
+def _training_differences(config: PeftConfig, automodel: AutomodelConfig, adapts_tied_embedding: bool) -> Iterator[str]:
+    if config.ensure_weight_tying and adapts_tied_embedding:
+        yield "with one LoRA for the embedding and the head, and a warm start trains one for each"
     if config.init_lora_weights == "mica":
         yield "with B frozen (MiCA), and a warm start trains B too"
     if automodel.dropout and automodel.dropout_position == "post":
@@ -158,25 +178,6 @@ def _drop_tensors_without_effect(tensors: AdapterTensors, schema: ModelSchema) -
     tensors.drop_untrained(_RESIDUAL_SCORERS, "the scorer of an attention residual")
     for name in [name for name in tensors.unread if ".lora_velora_embed" in name]:
         del tensors.unread[name]  # VeLoRA uses it only in its backward pass
-
-
-def _check_saved_embeddings(tensors: AdapterTensors, schema: ModelSchema, model: str) -> None:
-    """PEFT also saves the head and the embedding if one is a target or was resized. They must be unchanged."""
-    head, embedding = schema.head_name, schema.embedding_name
-    for name, module in ((f"{head}.base_layer", head), (head, head), (embedding, embedding)):
-        if not (found := tensors.unread.pop(f"{strip_prefixes(name)}.weight", None)):
-            continue
-        (key, saved), base = found, HfCheckpoint(model, schema).read_embedding(module)
-        rows = base[: saved.shape[0]] if saved.ndim else base
-        # The trainer may have loaded the base in a narrower dtype, and widened the embedding afterwards.
-        dtypes = (saved.dtype, torch.bfloat16, torch.float16)
-        if not any(torch.equal(saved, rows.to(dtype).to(saved.dtype)) for dtype in dtypes):
-            tensors.fail(
-                f"{key} differs from the base's weight, and an adapter cannot replace it. If it was trained or tokens "
-                "were added, merge the adapter in PEFT, and give the result as model="
-            )
-        if len(rows) < len(base):  # resizing to the tokenizer's length drops a vocabulary's padding
-            log.warning("%s has only the first %d of the base's %d rows. All are used.", key, len(rows), len(base))
 
 
 def _warn_if_base_differs(config: PeftConfig, settings: Settings, schema: ModelSchema) -> None:

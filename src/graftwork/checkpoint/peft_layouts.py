@@ -7,11 +7,13 @@ from itertools import product
 from typing import Literal
 
 import torch
+from torch import Tensor
 
 from graftwork.checkpoint.lora_transforms import LoraParts, deinterleave_rows
 from graftwork.checkpoint.peft_files import (
     AUTOMODEL_FILE,
     CONFIG_FILE,
+    MERGE_ELSEWHERE,
     NUMBERED_NAME,
     AdapterTensors,
     AutomodelConfig,
@@ -63,6 +65,10 @@ class LoraReader:
         stored = {}
         for weight in self._weights:
             if parts := self._read_experts(weight) if weight.is_stacked else self._read_linear(weight):
+                if self._config.use_dora and (weight.is_stacked or weight.kind in ("router", "embedding")):
+                    self._tensors.fail(
+                        f"use_dora is set, and DoRA on {weight.name} is not supported. {MERGE_ELSEWHERE}"
+                    )
                 stored[weight.name] = parts
         return stored
 
@@ -104,8 +110,13 @@ class LoraReader:
                 rank, alpha = self._config.rank_and_alpha([name + suffix for name in self._tensors.aliases(module)])
                 a_shape, b_shape = weight.lora_shapes(WHOLE, rank)
                 a, b = self._tensors.take(module, "A", a_shape), self._tensors.take(module, "B", b_shape)
-                return {WHOLE: LoraWeights(a, b, alpha)}
+                return {WHOLE: LoraWeights(a, b, alpha, self._read_magnitude(weight, module))}
         return {}
+
+    def _read_magnitude(self, weight: ProjectionInfo, module: str) -> Tensor | None:
+        if not self._config.use_dora:
+            return None
+        return self._tensors.take_named(f"{module}.lora_magnitude_vector", weight.shape[:1], option="use_dora")
 
     def _read_experts(self, weight: ProjectionInfo) -> LoraParts:
         if weight.name in self._fused:

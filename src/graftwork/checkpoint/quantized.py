@@ -15,6 +15,7 @@ from typing import NamedTuple, Self
 import torch
 from torch import Tensor
 
+from graftwork.checkpoint.added_rows import StoredWithAddedRows
 from graftwork.checkpoint.tensor_files import StoredTensor
 from graftwork.distributed.sharding import Index
 from graftwork.errors import UserError
@@ -199,7 +200,7 @@ class StoredTransposed(NamedTuple):
 
 
 StoredQuantized = StoredQuantizedMatrix | StoredTransposed
-StoredWeight = StoredTensor | StoredQuantized
+StoredWeight = StoredTensor | StoredQuantized | StoredWithAddedRows
 
 
 def stored_parts(weight: StoredWeight) -> tuple[StoredTensor, ...]:

@@ -3,9 +3,10 @@
 import json
 import shlex
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple, NoReturn, Self
+from typing import Any, NamedTuple, NoReturn, Self
 
 import torch
 from pydantic import BaseModel, Field, ValidationError
@@ -13,6 +14,7 @@ from torch import Tensor
 
 from graftwork.checkpoint.state import SavedState
 from graftwork.errors import UserError
+from graftwork.lora.copies import TrainedCopies, TrainedCopy
 from graftwork.lora.weights import AdapterWeights, LoraTarget, LoraWeights
 from graftwork.models.schema import ModelSchema
 
@@ -36,6 +38,7 @@ class RecordedSettings(BaseModel):
 
 class SavedLora(NamedTuple):
     adapter: AdapterWeights
+    copies: TrainedCopies
     settings: RecordedSettings
     base_fingerprint: str
 
@@ -56,7 +59,7 @@ def read_saved_lora(folder: Path, model: str, schema: ModelSchema) -> SavedLora:
 
     # In format 1, a checkpoint may have only one of `alphas` and `sites`.
     sites = state.engine.get("sites", ())
-    alphas = state.engine.get("alphas") or {LoraTarget(name, part).name: alpha for name, part, _, alpha, _ in sites}
+    alphas = state.engine.get("alphas") or {LoraTarget(name, part).name: alpha for name, part, _, alpha, *_ in sites}
     if not alphas:
         advice = how_to_export_model(folder, model)
         raise UserError(f"adapter={folder} is a checkpoint of tuning=full, which has no adapter. {advice}")
@@ -65,11 +68,32 @@ def read_saved_lora(folder: Path, model: str, schema: ModelSchema) -> SavedLora:
         if not (target := targets.get(name)):
             refuse(f"this one has no {name}")
         a, b = (_assemble(state, f"weights/{parameter}") for parameter in target.parameter_names)
-        adapter[target] = lora = LoraWeights(a, b, alpha)
+        magnitude = f"weights/{target.magnitude_name}"
+        adapter[target] = lora = LoraWeights(
+            a, b, alpha, _assemble(state, magnitude) if magnitude in state.shapes else None
+        )
         expected = schema.projections[target.projection].lora_shapes(target.part, lora.rank, lora.is_shared)
         if (a.shape, b.shape) != expected:
             refuse(f"{name} has another shape in this one")
-    return SavedLora(adapter, recorded, state.engine["model"])
+    copies = saved_copies(state)
+    for name, copy in copies.items():
+        values, shape = _assemble(state, f"weights/{copy.parameter_name(name)}"), schema.copyable.get(name)
+        if not shape or values.shape != copy.shape(shape) or max(copy.tokens, default=0) >= shape[0]:
+            refuse(f"{name} has another shape in this one")
+        copies[name] = replace(copy, values=values)
+    return SavedLora(adapter, copies, recorded, state.engine["model"])
+
+
+def copies_metadata(copies: TrainedCopies, schema: ModelSchema) -> dict[str, Any]:
+    """What a checkpoint records of an adapter's copies, and of the vocabulary if it has grown."""
+    described = {name: {"tokens": copy.tokens, "is_tied": copy.is_tied} for name, copy in copies.items()}
+    return ({"copies": described} if copies else {}) | ({"vocab_size": schema.vocab_size} if schema.added_rows else {})
+
+
+def saved_copies(state: SavedState) -> TrainedCopies:
+    """Without their values."""
+    described = state.engine.get("copies", {})
+    return {name: TrainedCopy(tuple(entry["tokens"]), entry["is_tied"]) for name, entry in described.items()}
 
 
 def _assemble(state: SavedState, name: str) -> Tensor:

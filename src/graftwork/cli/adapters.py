@@ -14,7 +14,7 @@ from graftwork.checkpoint.lora_transforms import update_norm
 from graftwork.checkpoint.merge import merge_adapter
 from graftwork.checkpoint.model_card import Contents, ModelCard
 from graftwork.checkpoint.peft_export import ExportOptions, write_adapter
-from graftwork.checkpoint.peft_import import LoadedAdapter, check_base_fingerprint, read_adapter
+from graftwork.checkpoint.peft_import import LoadedAdapter, check_base_fingerprint, open_base, read_adapter
 from graftwork.checkpoint.tensor_files import atomic_folder
 from graftwork.cli import next_steps
 from graftwork.cli.terminal import status_line
@@ -25,6 +25,7 @@ from graftwork.engine import ModelConfig
 from graftwork.errors import UserError
 from graftwork.files import user_path
 from graftwork.hub import pinned_revisions
+from graftwork.lora.copies import describe_copies
 from graftwork.lora.projections import split_layer_index
 from graftwork.lora.selection import selection_names
 from graftwork.lora.spec import describe_lora_specs, lora_specs_of
@@ -43,7 +44,7 @@ def convert(settings: Settings) -> None:
     export = ExportOptions.from_settings(lora, schema, settings.model, loaded.dropout, loaded.quantize)
     processor = _processor(settings, loaded)
     with atomic_folder(output) as scratch:
-        write_adapter(scratch, schema, loaded.adapter, export)
+        write_adapter(scratch, schema, loaded.adapter, loaded.copies, export)
         processor.save(scratch)
         if export.with_gguf:
             write_modelfile(scratch, processor, GGUF_FILE)
@@ -60,12 +61,20 @@ def merge(settings: Settings) -> None:
     if loaded.base_fingerprint:
         with status_line("Checking the base model"):
             of_model = settings.model_dump(include={"model", "backend", "trust_remote_code"})
-            base = ModelConfig(Settings(**of_model, kernels="torch"), trainable=False).base
+            base = ModelConfig(Settings(**of_model, kernels="torch"), trainable=False, source=open_base(settings)).base
             check_base_fingerprint(loaded.folder, loaded.base_fingerprint, base.fingerprint())
     dtype = None if settings.dtype == "auto" else getattr(torch, settings.dtype)
     processor = _processor(settings, loaded)
     with atomic_folder(output) as scratch, status_line("Merging"):
-        merge_adapter(scratch, HfCheckpoint(settings.model, schema), schema, loaded.adapter, dtype, settings.quantize)
+        merge_adapter(
+            scratch,
+            HfCheckpoint(settings.model, schema),
+            schema,
+            loaded.adapter,
+            loaded.copies,
+            dtype,
+            settings.quantize,
+        )
         processor.save(scratch)
         if processor.files.tokenizer_files.exists:
             write_modelfile(scratch, processor)
@@ -79,14 +88,20 @@ def inspect(settings: Settings, as_json: bool) -> None:
     specs, squared_norms = lora_specs_of(loaded.adapter), defaultdict[str, float](float)
     for target, weights in loaded.adapter.items():
         layer = split_layer_index(target.name)[0]
-        squared_norms["head" if layer is None else str(layer)] += update_norm(weights) ** 2
+        outside = "embed" if target.projection == schema.embedding_name else "head"
+        squared_norms[outside if layer is None else str(layer)] += update_norm(weights) ** 2
+    tensors = [tensor for lora in loaded.adapter.values() for tensor in (lora.a, lora.b, lora.magnitude)]
+    tensors += [copy.values for copy in loaded.copies.values()]
     report: dict[str, Any] = {
         "layout": ", ".join(sorted(loaded.layouts)) or "no experts",
-        "parameters": sum(weights.a.numel() + weights.b.numel() for weights in loaded.adapter.values()),
+        "parameters": sum(tensor.numel() for tensor in tensors if tensor is not None),
         "targets": {
             target.name: {"rank": spec.rank, "scale": spec.scale, "shared_outer": spec.is_shared}
             for target, spec in specs.items()
         },
+        "dora": any(spec.is_dora for spec in specs.values()),
+        "modules_to_save": [name for name, copy in loaded.copies.items() if not copy.tokens],
+        "token_rows": {name: copy.tokens for name, copy in loaded.copies.items() if copy.tokens},
         "update_norms": {layer: total**0.5 for layer, total in squared_norms.items()},
         "readers": {
             verdict.reader: {
@@ -104,7 +119,7 @@ def inspect(settings: Settings, as_json: bool) -> None:
         print(json.dumps(report))
         return
     print(f"Layout: {report['layout']}\nParameters: {report['parameters']:,}\n{describe_lora_specs(specs)}")
-    print("\nLayer  Update (Frobenius norm)")
+    print(*describe_copies(loaded.copies), "", "Layer  Update (Frobenius norm)", sep="\n")
     print(*(f"{layer:>5}  {norm:.4g}" for layer, norm in report["update_norms"].items()), "", sep="\n")
     for reader, verdict in report["readers"].items():
         print(f"{reader}: {'loads it' if verdict['loads'] else 'will NOT load it correctly'} ({verdict['evidence']})")
@@ -128,12 +143,12 @@ def _fix_command(settings: Settings, schema: ModelSchema, verdict: Compatibility
 def _open(settings: Settings) -> tuple[ModelSchema, LoadedAdapter]:
     if settings.adapter is None:
         raise UserError("adapter is not set. Give an adapter's folder or hub id.")
-    schema = ModelSource.open(settings).schema
+    schema = open_base(settings).schema
     return schema, read_adapter(settings, schema)
 
 
 def _processor(settings: Settings, loaded: LoadedAdapter) -> TextProcessor:
-    source = ModelSource.open(settings)
+    source = open_base(settings)
     of_model = TextProcessor(source.folder, settings.data, check=False)
     processor = of_model.for_adapter(loaded.folder, source.family.effective_vocab_size)
     processor.log_differences()

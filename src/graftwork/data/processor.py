@@ -15,6 +15,7 @@ from graftwork.data.chat.jinja_renderer import JinjaRenderer
 from graftwork.data.chat.k3_renderer import K3Renderer, has_k3_format
 from graftwork.data.chat.template import freeze_clock, read_template_file, select_templates, variables_read
 from graftwork.data.messages import Conversation, Message, to_json_types
+from graftwork.data.row_formats import MaskedTokens
 from graftwork.data.text_files import ChatFormat, TextFiles
 from graftwork.data.tokenizer import Tokenizer
 from graftwork.errors import UserError
@@ -40,7 +41,7 @@ class TextProcessor:
         # The file is read once, so that a result gets the text that it was trained with, whatever is edited meanwhile.
         self._given_templates = {"default": read_template_file(settings.template)} if self._has_template_file else {}
         self.chat = self._choose_chat_format()
-        self._is_for_chats = self._has_template_file  # or it has rendered one
+        self.is_for_chats = self._has_template_file  # or it has rendered one
         if check:
             self.check_settings()
 
@@ -49,6 +50,15 @@ class TextProcessor:
         other = self._copy()
         other.files = self.files.with_adapter(folder, vocab_size)
         other.chat = other._choose_chat_format()
+        return other
+
+    def with_new_tokens(self) -> Self:
+        """Return the processor whose tokenizer has `data.new_tokens`, which is this one if it has them already."""
+        if not self.settings.new_tokens or self.tokenizer.added_tokens.keys() >= {*self.settings.new_tokens}:
+            return self
+        other = self._copy()
+        other.files = copy(self.files)
+        other.files.tokenizer_files = self.files.tokenizer_files.with_tokens(self.settings.new_tokens)
         return other
 
     def with_template_args(self, template_args: dict[str, Any], now: datetime) -> Self:
@@ -65,7 +75,7 @@ class TextProcessor:
     def check_adapter(self) -> None:
         """Load at once what another tool saved with its adapter, to refuse a misfit and to learn its stop tokens."""
         if self.files.is_from_another_tool and self.optional_tokenizer:
-            self._is_for_chats |= self.has_template and self.chat.templates != self.files.model.chat.templates
+            self.is_for_chats |= self.has_template and self.chat.templates != self.files.model.chat.templates
 
     def load(self) -> None:
         """Load the tokenizer and the template now. Whatever is saved from then on has the template's stop tokens."""
@@ -75,7 +85,7 @@ class TextProcessor:
         """Raise before the work whatever would make `save` fail after it."""
         if self.files.tokenizer_files.exists:
             self.check_settings()
-            if self._is_for_chats:
+            if self.is_for_chats:
                 self.load()
 
     def log_differences(self) -> None:
@@ -101,7 +111,7 @@ class TextProcessor:
         The template's stop tokens are added only if it is in use, so that a run on token ids loads no tokenizer.
         """
         stop_ids = self.stop_ids if self.uses_template else ()
-        turn_end = self._new_eos_id() if self._is_for_chats and self.optional_tokenizer else None
+        turn_end = self._new_eos_id() if self.is_for_chats and self.optional_tokenizer else None
         self.files.write(folder, self.chat, stop_ids, turn_end, pool)
 
     @property
@@ -116,7 +126,7 @@ class TextProcessor:
     @property
     def uses_template(self) -> bool:
         """Whether anything so far has needed the chat template."""
-        return self._is_for_chats or "_renderers" in vars(self)
+        return self.is_for_chats or "_renderers" in vars(self)
 
     @property
     def has_template(self) -> bool:
@@ -133,13 +143,21 @@ class TextProcessor:
 
     def renderer_for(self, conversation: Conversation) -> Renderer:
         renderer = self.renderer(with_tools=bool(conversation.tools))
-        self._is_for_chats = True
+        self.is_for_chats = True
         return renderer
 
     def renderer(self, *, with_tools: bool) -> Renderer:
         if not self._renderers:
             raise UserError(f"messages, history and tools need a chat template, and {self._why_no_template}.")
         return self._renderers[-1 if with_tools else 0]
+
+    def sample_chat(self) -> MaskedTokens | None:
+        """A question and its trained answer, or None if the template refuses them."""
+        turns = Message("user", "Question"), Message("assistant", "Answer", trained=True)
+        for prefix in ((), (Message("system", "System"),)):  # a template may insist on a system message
+            with suppress(UserError):
+                return self.renderer(with_tools=False).render_branches(Conversation((*prefix, *turns)))[-1]
+        return None
 
     def encode_document(self, text: str) -> list[int]:
         """Encode a text for the model to continue: with the tokenizer's BOS, and with no chat template or EOS."""
@@ -187,13 +205,10 @@ class TextProcessor:
         """The token that ends a turn, if the tokenizer should name it as its EOS: llama.cpp reads no other."""
         if any("eos_token" in variables_read(text, self._template_origin) for text in self.chat.templates.values()):
             return None  # the template would then write other text than in training
-        turns = Message("user", "Question"), Message("assistant", "Answer", trained=True)
-        for prefix in ((), (Message("system", "System"),)):  # a template may insist on a system message
-            with suppress(UserError):
-                branch = self.renderer(with_tools=False).render_branches(Conversation((*prefix, *turns)))[-1]
-                *_, last = compress(branch.ids, branch.loss_mask)
-                return None if last in self.tokenizer.eos_ids else last
-        return None
+        if not (chat := self.sample_chat()):
+            return None
+        *_, last = compress(chat.ids, chat.loss_mask)
+        return None if last in self.tokenizer.eos_ids else last
 
     @property
     def _template_origin(self) -> str:

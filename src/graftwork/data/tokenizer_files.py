@@ -3,7 +3,8 @@
 import json
 import logging
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from copy import deepcopy
 from functools import cached_property
 from hashlib import sha256
 from pathlib import Path
@@ -25,6 +26,8 @@ TOKENIZER_FILES = (*_VOCABULARY, *_CONFIGS)
 # We never read these, and copy them for other tools: Kimi's tokenizer code, and Mistral's own form of the vocabulary.
 _EXTRAS = ("tokenization_*.py", "encoding_*.py", "tokenizer.model.*")
 _ADVICE = "To use the model's tokenizer, remove the tokenizer's files from the adapter's folder."
+# Parsers of reasoning and tool calls read these in the decoded text, from which special tokens are left out.
+_REPLY_TAGS = ("<think>", "</think>", "<tool_call>", "</tool_call>")
 
 File = Path | bytes
 
@@ -37,6 +40,7 @@ class TokenizerFiles:
         self.files: Mapping[str, File] = _existing(folder, TOKENIZER_FILES)
         # A tokenizer takes seconds to load and much memory to hold, so adapters with equal files share one.
         self._of_adapters = WeakValueDictionary[object, AdapterTokenizerFiles]()
+        self._with_tokens: dict[tuple[str, ...], TokenizerFiles] = {}
 
     @property
     def exists(self) -> bool:
@@ -57,7 +61,9 @@ class TokenizerFiles:
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
-        return Tokenizer(self.folder, self.text_eos_id)
+        if all(isinstance(file, Path) for file in self.files.values()):
+            return Tokenizer(self.folder, self.text_eos_id)
+        return self._load_from_memory(self.folder)
 
     def config(self, name: str = TOKENIZER_CONFIG) -> dict[str, Any]:
         file = self.files.get(name, b"{}")
@@ -92,6 +98,46 @@ class TokenizerFiles:
         new = AdapterTokenizerFiles(self, adapter, files, text_eos_id, vocab_size)
         return self._of_adapters.setdefault((frozenset(digests), text_eos_id), new)
 
+    def with_tokens(self, texts: Sequence[str]) -> "TokenizerFiles":
+        """These files with further special tokens, which take the next ids."""
+        if (key := tuple(texts)) not in self._with_tokens:
+            extended = self._with_tokens[key] = TokenizerFiles(self.folder, self.text_eos_id)
+            extended.files = {**self.files, **self._files_with_tokens(texts)}
+        return self._with_tokens[key]
+
+    def _files_with_tokens(self, texts: Sequence[str]) -> dict[str, bytes]:
+        from tokenizers import AddedToken
+
+        if not isinstance(backend := self.tokenizer.backend, TransformersBackend):
+            raise UserError(
+                "data.new_tokens cannot extend a tiktoken vocabulary. Name some of its reserved tokens in the "
+                "added_tokens_decoder of a copy of its tokenizer_config.json, and list them in lora.train_tokens."
+            )
+        if blank := [text for text in texts if not text.strip()]:
+            raise UserError(f"data.new_tokens has {blank[0]!r}, which is only whitespace. Remove it.")
+        core = deepcopy(backend.hf_tokenizer.backend_tokenizer)
+        new = [text for text in texts if text not in self.tokenizer.added_tokens]
+        core.add_tokens([AddedToken(text, normalized=False, special=text not in _REPLY_TAGS) for text in new])
+        files, config = {"tokenizer.json": core.to_str().encode()}, self.config()
+        if "added_tokens_decoder" in config:  # transformers then goes by this list
+            entries = (
+                entry for entry in json.loads(files["tokenizer.json"])["added_tokens"] if entry["content"] in new
+            )
+            config["added_tokens_decoder"] |= {str(entry.pop("id")): entry for entry in entries}
+            files[TOKENIZER_CONFIG] = (json.dumps(config, indent=2) + "\n").encode()
+        return files
+
+    def _load_from_memory(self, origin: Path) -> Tokenizer:
+        # The model's configs go beside these files, since transformers chooses a tokenizer's class by them.
+        files = {**_existing(self.folder, ("config.json", "generation_config.json")), **self.files}
+        with TemporaryDirectory() as scratch:
+            for name, file in files.items():
+                Path(scratch, name).write_bytes(_read(file))
+            try:
+                return Tokenizer(Path(scratch), self.text_eos_id)
+            except UserError as error:
+                raise UserError(str(error).replace(scratch, str(origin))) from error
+
     def write(self, folder: Path, pool: Path | None) -> None:
         """With a `pool`, the vocabulary is stored there once, and `folder` gets hard links to it."""
         extras = {path.name: path for pattern in _EXTRAS for path in self.folder.glob(pattern)}
@@ -113,15 +159,10 @@ class AdapterTokenizerFiles(TokenizerFiles):
     def tokenizer(self) -> Tokenizer:
         if not self.exists:
             return self._model.tokenizer  # which raises, since the model has none either
-        # The model's configs go beside these files, since transformers chooses a tokenizer's class by them.
-        files = {**_existing(self.folder, ("config.json", "generation_config.json")), **self.files}
-        with TemporaryDirectory() as scratch:
-            for name, file in files.items():
-                Path(scratch, name).write_bytes(_read(file))
-            try:
-                tokenizer = Tokenizer(Path(scratch), self.text_eos_id)
-            except UserError as error:
-                raise UserError(f"{str(error).replace(scratch, str(self._adapter))} {_ADVICE}") from error
+        try:
+            tokenizer = self._load_from_memory(self._adapter)
+        except UserError as error:
+            raise UserError(f"{error} {_ADVICE}") from error
         if self._model.exists and self.has_own_vocabulary:
             self._check_same_vocabulary(tokenizer, self._model.tokenizer)
         self._check_size(tokenizer)

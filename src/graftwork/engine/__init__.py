@@ -3,6 +3,7 @@
 from graftwork.batch.example import Example, LossUnit, Replay, examples_of
 from graftwork.checkpoint.adapter_folder import ADAPTER_FILES, resolve_adapter_folder
 from graftwork.checkpoint.model_card import Contents, ModelCard, code_block, code_span
+from graftwork.checkpoint.peft_import import open_base
 from graftwork.checkpoint.state import NewerFormatError, SavedState
 from graftwork.engine.adapter_config import AdapterConfig
 from graftwork.engine.adapters import BASE_ADAPTER, DEFAULT_ADAPTER, START_ADAPTER

@@ -3,6 +3,7 @@
 import hashlib
 import logging
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
@@ -11,11 +12,12 @@ from graftwork.checkpoint.gguf_export import check_gguf
 from graftwork.checkpoint.inkling import check_inkling_targets
 from graftwork.checkpoint.peft_export import ExportOptions
 from graftwork.checkpoint.peft_import import LoadedAdapter, check_base_fingerprint, read_adapter
-from graftwork.checkpoint.saved_lora import how_to_export_model
+from graftwork.checkpoint.saved_lora import how_to_export_model, saved_copies
 from graftwork.checkpoint.state import SavedState
 from graftwork.config.parse import with_overrides
 from graftwork.config.settings import Settings
 from graftwork.errors import UserError
+from graftwork.lora.copies import TrainedCopies, TrainedCopy, copied_modules, select_modules
 from graftwork.lora.spec import (
     LoraSpec,
     check_warm_start,
@@ -41,6 +43,7 @@ class AdapterConfig:
     trainable: bool = True
     folder: Path | None = None  # that `adapter=` resolves to; None for a fresh adapter
     base_fingerprint: str | None = None  # of the model that it was trained on, if it is from a checkpoint
+    copies: TrainedCopies = field(default_factory=dict)  # with values only if they come from a warm start
 
     @classmethod
     def from_settings(cls, settings: Settings, schema: ModelSchema, trainable: bool = True) -> Self:
@@ -50,7 +53,7 @@ class AdapterConfig:
             loaded = read_adapter(settings, schema)
             config = cls._from_loaded(loaded, settings, schema, trainable)
             if trainable:
-                check_warm_start(schema, settings.lora, config.warm_start)
+                check_warm_start(schema, settings.lora, config.warm_start, config.copies)
                 for difference in loaded.training_differences:
                     log.warning("adapter=%s was trained %s.", settings.adapter, difference)
                 config = replace(config, settings=_warm_start_settings(settings, loaded))
@@ -62,7 +65,12 @@ class AdapterConfig:
 
     @classmethod
     def fresh(cls, settings: Settings, schema: ModelSchema) -> Self:
-        return cls(settings, schema, resolve_lora_specs(schema, settings.lora))
+        return cls(
+            settings,
+            schema,
+            resolve_lora_specs(schema, settings.lora),
+            copies=select_modules(schema, settings.lora.modules_to_save),
+        )
 
     @classmethod
     def from_peft(cls, settings: Settings, schema: ModelSchema, trainable: bool) -> Self:
@@ -73,20 +81,79 @@ class AdapterConfig:
     def _from_loaded(cls, loaded: LoadedAdapter, settings: Settings, schema: ModelSchema, trainable: bool) -> Self:
         loaded.warn_if_quantization_differs(settings)
         weights = drop_untrainable_targets(schema, loaded.adapter) if trainable else loaded.adapter
-        return cls(settings, schema, lora_specs_of(weights), weights, trainable, loaded.folder, loaded.base_fingerprint)
+        return cls(
+            settings,
+            schema,
+            lora_specs_of(weights),
+            weights,
+            trainable,
+            loaded.folder,
+            loaded.base_fingerprint,
+            loaded.copies,
+        )
 
     @classmethod
     def from_checkpoint(cls, settings: Settings, schema: ModelSchema, folder: Path) -> Self:
         """A fresh adapter of the shape that `Engine.save` recorded, into which that checkpoint can be loaded."""
-        saved = SavedState.open(folder).engine["sites"]
-        return cls(settings, schema, {LoraTarget(*entry[:2]): LoraSpec(*entry[2:]) for entry in saved})
+        state = SavedState.open(folder)
+        specs = {LoraTarget(*entry[:2]): LoraSpec(*entry[2:]) for entry in state.engine["sites"]}
+        return cls(settings, schema, specs, copies=saved_copies(state))
 
     def with_missing_targets(self) -> Self:
         """Adds fresh weights, of this adapter's largest rank, on those of `lora.targets` that it lacks."""
-        wanted = resolve_lora_specs(self.schema, with_overrides(self.settings, {"lora.rank": self.max_rank}).lora)
-        adapted = {target.projection for target in self.specs}
+        like_this = with_overrides(self.settings, {"lora.rank": self.max_rank, "lora.dora": self.is_dora})
+        wanted = resolve_lora_specs(self.schema, like_this.lora)
+        adapted = {target.projection for target in self.specs} | copied_modules(self.schema, self.copies)
         fresh = {target: spec for target, spec in wanted.items() if target.projection not in adapted}
         return replace(self, specs=self.specs | fresh)
+
+    def with_token_rows(self, tokens: Sequence[int]) -> Self:
+        """Also trains these rows, in those of the embedding and the head that PEFT can have them in.
+
+        It cannot beside LoRA or a whole copy on that table, or on the one that is tied to it.
+        """
+        schema, copies = self.schema, dict(self.copies)
+        for table in schema.table_names:
+            name, others = f"{table}.weight", schema.table_names if schema.is_tied else (table,)
+            is_taken = any(LoraTarget(other) in self.specs or f"{other}.weight" in copies for other in others)
+            if name in copies:
+                copies[name] = copies[name].with_tokens(tokens)
+            elif not is_taken and all(f"{other}.weight" in schema.copyable for other in others):
+                copies[name] = TrainedCopy(tuple(dict.fromkeys(tokens)), schema.is_tied)
+        return self.with_copies(copies)
+
+    def with_saved_token_rows(self, state: SavedState) -> Self:
+        """Which rows are trained depends on the data, and on the version. So a checkpoint's own choice stands."""
+        whole = {name: copy for name, copy in self.copies.items() if not copy.tokens}
+        rows = {name: copy for name, copy in saved_copies(state).items() if copy.tokens and name not in whole}
+        for name, copy in self.copies.items():  # a warm start's rows come first, and keep their values
+            if copy.tokens and copy.values is not None and name in rows:
+                count = len(copy.values)
+                if rows[name].tokens[:count] == copy.tokens[:count]:
+                    rows[name] = replace(rows[name], values=copy.values)
+        return self.with_copies(whole | rows)
+
+    def with_copies(self, copies: TrainedCopies) -> Self:
+        """Returns this very object if they are of the shapes that it has."""
+        shapes = [{name: copy.tokens for name, copy in some.items()} for some in (self.copies, copies)]
+        if shapes[0] == shapes[1]:
+            return self
+        changed = replace(self, copies=copies)
+        changed.export_options.check(self.schema, changed.is_plain_lora)
+        return changed
+
+    def without_weights(self) -> Self:
+        """For when the layers hold the one copy of them."""
+        copies = {name: replace(copy, values=None) for name, copy in self.copies.items()}
+        return replace(self, warm_start={}, copies=copies)
+
+    @property
+    def is_dora(self) -> bool:
+        return any(spec.is_dora for spec in self.specs.values())
+
+    @property
+    def is_plain_lora(self) -> bool:
+        return not (self.is_dora or self.copies)
 
     @property
     def max_rank(self) -> int:
@@ -99,11 +166,11 @@ class AdapterConfig:
 
     @property
     def num_parameters(self) -> int:
-        return sum(
-            math.prod(shape)
-            for target, spec in self.specs.items()
-            for shape in self.schema.projections[target.projection].lora_shapes(target.part, spec.rank, spec.is_shared)
-        )
+        shapes = [copy.shape(self.schema.copyable[name]) for name, copy in self.copies.items()]
+        for target, spec in self.specs.items():
+            a, b = self.schema.projections[target.projection].lora_shapes(target.part, spec.rank, spec.is_shared)
+            shapes += [a, b, b[:1]] if spec.is_dora else [a, b]
+        return sum(map(math.prod, shapes))
 
     @property
     def export_options(self) -> ExportOptions:
@@ -137,14 +204,17 @@ class AdapterConfig:
         digest = hashlib.sha256()
         for target, weights in self.warm_start.items():
             digest.update(f"{target.name} {weights.scale:.9g}".encode())
-            for matrix in (weights.a, weights.b):
-                digest.update(matrix.numpy().tobytes())
+            for matrix in (weights.a, weights.b, weights.magnitude):
+                digest.update(b"" if matrix is None else matrix.numpy().tobytes())
+        for name, copy in sorted(self.copies.items()):
+            if copy.values is not None:
+                digest.update(name.encode() + copy.values.numpy().tobytes())
         return digest.hexdigest()
 
     def _check_export(self) -> None:
         """Refuses before training an adapter that could not be exported after it."""
         schema, options = self.schema, self.export_options
-        options.check(schema)
+        options.check(schema, self.is_plain_lora)
         if options.with_gguf:
             check_gguf(schema, self.specs)
         experts = [spec for target, spec in self.specs.items() if schema.projections[target.projection].is_stacked]

@@ -12,6 +12,7 @@ from typing import Any
 
 from graftwork.checkpoint.gguf_export import GGUF_FILE
 from graftwork.checkpoint.peft_export import write_adapter
+from graftwork.checkpoint.saved_lora import copies_metadata
 from graftwork.checkpoint.state import SavedState, write_state
 from graftwork.checkpoint.tensor_files import atomic_folder
 from graftwork.data.modelfile import write_modelfile
@@ -46,6 +47,7 @@ class NamedAdapter:
     is_exposed: bool = False  # the caller holds its parameters, and may edit them at any time
     _checksum: int | None = None
     _edits: int = 0
+    _version_of_norms: Hashable = None  # DoRA's
 
     @cached_property
     def optimizer(self) -> Optimizer:
@@ -63,6 +65,11 @@ class NamedAdapter:
         """Call before a pass. The caller's edits cannot be seen without a wait, so exposed weights are always cast."""
         if self.lora_id:
             self.model.refresh_lora(self.lora_id, None if self.is_exposed else self.version)
+        if self.lora_id and self.config.is_dora:
+            is_stale = self.is_exposed or self._version_of_norms != self.version
+            if self.parameters.world.all_reduce_max(is_stale):
+                self.model.refresh_norms(self.lora_id)
+            self._version_of_norms = self.version
 
     def detect_edits(self) -> None:
         """Changes `version` on every rank if the caller has edited any rank's shards, even through `.data` or NumPy."""
@@ -104,10 +111,11 @@ class NamedAdapter:
             "sites": [[*target, *spec] for target, spec in specs.items()],
             "steps": self.steps,
             "settings": self.config.recorded_settings,
+            **copies_metadata(self.config.copies, self.config.schema),
         }
         write_state(folder, self.optimizer.state(), metadata | dict(counters), dict(notes))
 
-    def load(self, state: SavedState, with_optimizer: bool) -> None:
+    def check_loadable(self, state: SavedState) -> None:
         """`alphas` and `steps` are optional, since a server's checkpoint in format 1 may lack them."""
         if state.engine["model"] != self.model.fingerprint:
             raise UserError(
@@ -120,6 +128,8 @@ class NamedAdapter:
                     f"{state.folder} was saved under other settings: {target.name} has alpha {saved:g}, "
                     f"not {spec.alpha:g}."
                 )
+
+    def load(self, state: SavedState, with_optimizer: bool) -> None:
         if with_optimizer:
             tensors = self.optimizer.state()
         else:
@@ -128,6 +138,7 @@ class NamedAdapter:
             state = replace(state, shapes={key: shape for key, shape in state.shapes.items() if "weights/" in key})
         self.parameters.world.run_on_all(lambda: state.copy_into(tensors))
         self.zero_grad()
+        self._version_of_norms = None
         self.steps = state.engine.get("steps", 0) if with_optimizer else 0
         if not with_optimizer:
             vars(self).pop("optimizer", None)  # the cached property then makes a fresh one
@@ -139,12 +150,17 @@ class NamedAdapter:
         weights = {}
         for target, spec in self.config.specs.items():
             a, b = map(self.parameters.gather, target.parameter_names)
+            magnitude = self.parameters.gather(target.magnitude_name) if spec.is_dora else None
             if a is not None and b is not None:
-                weights[target] = LoraWeights(a, b, spec.alpha)
+                weights[target] = LoraWeights(a, b, spec.alpha, magnitude)
+        copies = {
+            name: replace(copy, values=self.parameters.gather(copy.parameter_name(name)))
+            for name, copy in self.config.copies.items()
+        }
 
         def write() -> None:
             with explain_write_errors(folder):
-                write_adapter(folder, self.config.schema, weights, self.config.export_options)
+                write_adapter(folder, self.config.schema, weights, copies, self.config.export_options)
                 if self.config.export_options.with_gguf:
                     write_modelfile(folder, self.processor, GGUF_FILE)
 
@@ -210,14 +226,13 @@ class AdapterRegistry:
         except BaseException:
             self.model.remove_lora(lora_id)
             raise
-        # The layers hold the one copy of the weights.
-        self._register(name, replace(config, warm_start={}), lora_id, parameters, processor)
+        self._register(name, config.without_weights(), lora_id, parameters, processor)
 
     def snapshot(self, name: str, source: NamedAdapter) -> None:
         source.parameters.require_finite()  # or it could never be exported
         lora_id = next(self._lora_ids)
         parameters = self.model.copy_lora(source.lora_id, lora_id) if source.lora_id else {}
-        frozen = replace(source.config, warm_start={}, trainable=False)
+        frozen = replace(source.config.without_weights(), trainable=False)
         self._register(name, frozen, lora_id, parameters, source.processor)
 
     def remove(self, name: str) -> str:
@@ -270,9 +285,30 @@ class AdapterRegistry:
         if processor.files.adapter != state.folder:
             processor = processor.for_adapter(state.folder, self._config.vocab_size)
             processor.log_differences()
-        adapter.load(state, with_optimizer)
+        adapter.check_loadable(state)
+        if (config := adapter.config.with_saved_token_rows(state)) is adapter.config:
+            adapter.load(state, with_optimizer)
+        else:
+            self._load_reshaped(adapter, config, state, with_optimizer)
         if processor.files.has_record:
             adapter.processor = processor
+
+    def _load_reshaped(
+        self, adapter: NamedAdapter, config: AdapterConfig, state: SavedState, with_optimizer: bool
+    ) -> None:
+        """Loads into new layers, which take the place of the old ones only if that succeeds."""
+        assert adapter.lora_id
+        lora_id = next(self._lora_ids)
+        try:
+            parameters = ShardedStateDict(self._mesh.world, self.model.add_lora(lora_id, config))
+            loaded = NamedAdapter(adapter.name, config, self.model, lora_id, parameters, adapter.processor)
+            loaded.load(state, with_optimizer)
+        except BaseException:
+            self.model.remove_lora(lora_id)
+            raise
+        self.model.remove_lora(adapter.lora_id)
+        vars(adapter).clear()
+        vars(adapter).update(vars(loaded))
 
     @cached_property
     def _base(self) -> NamedAdapter:

@@ -32,6 +32,7 @@ from graftwork.engine.requests import PromptLike, Seeds, listed, make_requests
 from graftwork.engine.sampler import Sampler
 from graftwork.engine.sampler_pool import SamplerPool
 from graftwork.engine.sizing import Sizer
+from graftwork.engine.token_rows import with_named_tokens, with_untrained_tokens
 from graftwork.errors import NotFiniteError, UserError
 from graftwork.files import user_path
 from graftwork.offload.reader import ReadTotals
@@ -72,6 +73,8 @@ class Engine:
         given = ModelConfig(settings) if isinstance(settings, Settings) else settings
         self._config = given.model.config if isinstance(given, Sizer) else given
         mesh = init_mesh(self.settings)
+        if isinstance(settings, Settings):
+            self._config.choose_token_rows()
         sizer = given if isinstance(given, Sizer) else Sizer.for_this_machine(given)
         sizer.log_choice()
         self._world = mesh.world
@@ -128,7 +131,10 @@ class Engine:
         given = self.settings.lora.model_dump(exclude_unset=True, include=set(inherited) - {"fused_columns"})
         settings = self.settings.model_copy(update={"lora": LoraSettings()})
         settings = with_overrides(settings, {"adapter": path and fspath(path), "lora": given | lora})
-        self._adapters.add(name, AdapterConfig.from_settings(settings, self._config.schema))
+        config = AdapterConfig.from_settings(settings, self._config.schema)
+        if not path:  # it shares the default adapter's tokenizer and template, and so needs the same rows
+            config = with_untrained_tokens(with_named_tokens(config, self._config.processor), self._config.processor)
+        self._adapters.add(name, config)
 
     def snapshot(self, name: str, adapter: str = DEFAULT_ADAPTER) -> None:
         """Adds a frozen copy of `adapter`, which can be scored, sampled from and exported."""
@@ -369,7 +375,10 @@ class Engine:
         trained = self._adapters.trainable(adapter)
         state = folder if isinstance(folder, SavedState) else SavedState.open(user_path(folder), self._world)
         self.free_cache()
+        lora_id = trained.lora_id
         self._adapters.load(trained, state, optimizer)
+        if lora_id and lora_id != trained.lora_id and "sampler" in vars(self):
+            self.sampler.drop_adapter(lora_id)
         if adapter == DEFAULT_ADAPTER:
             self._unseeded_calls = state.engine.get("unseeded_calls", 0)
         return state.notes

@@ -22,7 +22,7 @@ from graftwork.engine.fsdp import is_fsdp_sharded
 from graftwork.engine.memory import MetaModel, PassCost
 from graftwork.engine.model_config import DEFAULT_MAX_LENGTH
 from graftwork.layers.base import ParameterInfo, parameter_infos, storage_dtype
-from graftwork.lora.weights import LoraLayer
+from graftwork.lora.weights import AdapterLayer, LoraLayer
 from graftwork.models.partition import stage_layers
 
 # An allocator holds this much more than the tensors that come and go. It was fitted to runs on a CPU.
@@ -217,7 +217,7 @@ class Estimator:
 
         base = (info for info in self._outside_infos if is_on_stage(info.name))
         in_layers = {module for layer in self.model.layers.values() for module in layer.modules()}
-        adapted = (module for name, module in decoder.projections().items() if is_on_stage(name))
+        adapted = (module for name, module in decoder.adaptable_modules().items() if is_on_stage(name))
         return self._parameter_bytes(base, nn.ModuleList(module for module in adapted if module not in in_layers))
 
     def _parameter_bytes(self, base: Iterable[ParameterInfo], lora_root: nn.Module) -> _ParameterBytes:
@@ -237,9 +237,9 @@ class Estimator:
             sizes.reference += elements * frozen_size
             if parameter.requires_grad:
                 sizes.add_trained(elements, shard)
-        for lora in (module for module in lora_root.modules() if isinstance(module, LoraLayer)):
-            sizes.weights += lora.copy_bytes
-            for matrix, shard in lora.sharded_tensors:
+        for layer in (module for module in lora_root.modules() if isinstance(module, AdapterLayer)):
+            sizes.weights += layer.copy_bytes if isinstance(layer, LoraLayer) else 0
+            for matrix, shard in layer.sharded_tensors.values():
                 sizes.weights += matrix.nbytes
                 sizes.add_trained(matrix.numel(), shard)
         return sizes

@@ -71,6 +71,15 @@ class Fsdp:
             unit.reshard()
 
     @contextmanager
+    def gathered(self, unit: Any) -> Iterator[None]:
+        """All-gathers one layer's own weights, or the root's, outside a pass."""
+        unit.unshard()
+        try:
+            yield
+        finally:
+            unit.reshard()
+
+    @contextmanager
     def unsharded(self) -> Iterator[None]:
         """Keeps all weights gathered for sampling, where replicas run different numbers of forward passes."""
         for unit in self._units:

@@ -38,7 +38,7 @@ class _LayerwisePass:
         self._model, self._streamer, self._batches, self._parking = model, streamer, batches, parking
         self._trains = torch.is_grad_enabled()
         # By micro-batch: what is on its way to the next layer, forward and backward.
-        self._states = [list(map(parking.park, model.embed(batch.tokens))) for batch in batches]
+        self._states = [list(map(parking.park, self._embed(batch))) for batch in batches]
         self._gradients: list[_ParkedGradients] = [[] for _ in batches]
         self._routings: list[dict[int, RoutingInfo]] = [{} for _ in batches]
         # By layer and micro-batch: what the backward pass needs.
@@ -67,6 +67,12 @@ class _LayerwisePass:
                     self._backward(layer, number, sweep, state)
                     self._gradients[number] = self._park_gradients(state)
                     self._expert_outputs.pop((layer, number), None)
+        for batch, gradients in zip(self._batches, self._gradients, strict=True):
+            if any(gradients):  # the adapter trains the embedding
+                _backward_from(self._embed(batch), gradients)
+
+    def _embed(self, batch: MicroBatch) -> LayerState:
+        return self._model.embed(batch.tokens, batch.forward_batch.lora)
 
     def _visit(self, layer: int, is_backward: bool) -> Iterator[tuple[range, Sweep | None]]:
         """Yields all micro-batches, or, if the layer's experts run in blocks, those that share each sweep."""
@@ -115,13 +121,16 @@ class _LayerwisePass:
         """A tensor that is handed on gets its gradient so far as a root, which autograd adds the layer's own to."""
         if sweep:
             sweep.output = self._expert_outputs[layer, number].fetch()
-        outputs, _ = self._call(layer, number, state)
-        pairs = zip(outputs, self._gradients[number], strict=True)
-        roots = [(output, gradient.fetch()) for output, gradient in pairs if gradient and output.requires_grad]
-        torch.autograd.backward([output for output, _ in roots], [gradient for _, gradient in roots])
+        _backward_from(self._call(layer, number, state)[0], self._gradients[number])
 
     def _park_gradients(self, state: Sequence[Tensor]) -> _ParkedGradients:
         return [None if tensor.grad is None else self._parking.park(tensor.grad) for tensor in state]
+
+
+def _backward_from(outputs: LayerState, gradients: _ParkedGradients) -> None:
+    pairs = zip(outputs, gradients, strict=True)
+    roots = [(output, gradient.fetch()) for output, gradient in pairs if gradient and output.requires_grad]
+    torch.autograd.backward([output for output, _ in roots], [gradient for _, gradient in roots])
 
 
 def _fetch(state: _ParkedState) -> list[Tensor]:

@@ -1,9 +1,10 @@
 """This rank's shard of the model, in memory, with the LoRA layers of any number of adapters on it."""
 
 import weakref
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
+from functools import partial
 from typing import Self, cast
 
 import torch
@@ -16,9 +17,11 @@ from graftwork.distributed.sharding import ShardedStateDict, ShardedTensor
 from graftwork.engine.adapter_config import AdapterConfig
 from graftwork.engine.fsdp import Fsdp
 from graftwork.engine.model_config import ModelConfig
+from graftwork.layers.adaptable import LoraModule
 from graftwork.layers.base import WeightFormat, is_trainable, parameter_infos, storage_dtype
 from graftwork.layers.joined import join_weights
-from graftwork.lora.weights import LoraTarget
+from graftwork.layers.linear import Linear
+from graftwork.lora.weights import AdapterLayer, LoraLayer
 from graftwork.models.backends import build_model
 from graftwork.models.decoder import Decoder
 from graftwork.offload.streamer import WeightStreamer
@@ -81,6 +84,7 @@ class LocalModel:
                 region = shard.region.with_axis(-1, unpacked.shape[-1], unpacked.spans[-1])
                 weights[f"{name}.weight"] = ShardedTensor(codes, replace(shard, region=region))
                 quantized[f"{name}.weight"] = QuantState(projection.codec, weights.pop(f"{name}.scales").tensor)
+        self._checkpoint = config.base
         self.base = ShardedStateDict(self.decoder.mesh.world, weights)
         self.fingerprint, source = config.base.load(self.base, quantized, self._offloaded)
         if streamer := self.streamer:
@@ -90,29 +94,46 @@ class LocalModel:
             weakref.finalize(self, streamer.close)
 
     def add_lora(self, lora_id: str, adapter: AdapterConfig) -> dict[str, ShardedTensor]:
-        """Puts this rank's shard of an adapter on the projections, and returns those parameters by name."""
-        projections, device = self.decoder.projections(), self.decoder.runtime.device
-        dropout, parameters = adapter.settings.lora.dropout, dict[str, ShardedTensor]()
+        """Puts this rank's shard of an adapter on the model, and returns its parameters by name. All ranks call it."""
+        modules, device = self.decoder.adaptable_modules(), self.decoder.runtime.device
+        dropout, layers, fresh = adapter.settings.lora.dropout, list[AdapterLayer](), list[LoraLayer]()
         for target in adapter.specs:
-            if projection := projections.get(target.projection):  # otherwise it is in another pipeline stage
-                home = torch.device("cpu") if projection.offloads_lora else device
-                layer = projection.add_lora(lora_id, target, adapter.initial_weights(target), dropout, home)
-                layer.requires_grad_(adapter.trainable)
-                if self.streamer and projection.offloads_lora:
+            if isinstance(module := modules.get(target.projection), LoraModule):  # or it is in another pipeline stage
+                home = torch.device("cpu") if module.offloads_lora else device
+                layers.append(layer := module.add_lora(lora_id, target, adapter.initial_weights(target), dropout, home))
+                fresh += [] if target in adapter.warm_start else [layer]
+                if self.streamer and module.offloads_lora:
                     self.streamer.host_adapters.adopt(layer)
-                parameters.update(zip(target.parameter_names, layer.sharded_tensors, strict=True))
-        return parameters
+        for name, copy in adapter.copies.items():
+            if users := [modules[owner] for owner in copy.users(name, adapter.schema) if owner in modules]:
+                layers.append(self.decoder.add_copy(lora_id, name, copy, users, partial(self._checkpoint.read, name)))
+        if adapter.is_dora:
+            self.refresh_norms(lora_id)
+            for layer in fresh:  # so that it starts as the base
+                layer.magnitude.detach().copy_(cast(torch.Tensor, layer.norms))
+        return _parameters_of([layer.requires_grad_(adapter.trainable) for layer in layers])
 
     def copy_lora(self, source_id: str, lora_id: str) -> dict[str, ShardedTensor]:
         """Adds a frozen copy of another adapter, and returns its parameters by name."""
-        parameters: dict[str, ShardedTensor] = {}
-        for name, projection in self.decoder.projections().items():
-            for part, layer in projection.lora_layers(source_id).items():
-                copy = projection.set_lora(lora_id, part, layer.snapshot())
-                if self.streamer and projection.offloads_lora:
+        frozen: dict[AdapterLayer, AdapterLayer] = {}  # a tied layer is in two modules
+        for module in self.decoder.adaptable_modules().values():
+            for key, layer in module.adapter_layers(source_id).items():
+                frozen[layer] = copy = frozen.get(layer) or layer.snapshot()
+                module.set_layer(lora_id, key, copy)
+                if self.streamer and isinstance(copy, LoraLayer) and cast(LoraModule, module).offloads_lora:
                     self.streamer.host_adapters.adopt(copy)
-                parameters.update(zip(LoraTarget(name, part).parameter_names, copy.sharded_tensors, strict=True))
-        return parameters
+        return _parameters_of(list(frozen.values()))
+
+    @torch.inference_mode(False)
+    def refresh_norms(self, lora_id: str) -> None:
+        """For DoRA, after every change of its weights. It reads each adapted weight once. All ranks call it."""
+        done: set[nn.Module] = set()
+        with self.streaming():
+            for block in self._each_block():
+                for module in block.modules():
+                    if isinstance(module, Linear) and module not in done and module.lora_layers(lora_id):
+                        module.refresh_norms(lora_id, self.decoder.runtime.dtype)
+                        done.add(module)
 
     def remove_lora(self, lora_id: str) -> None:
         self.decoder.remove_lora(lora_id)
@@ -133,3 +154,17 @@ class LocalModel:
         if self._fsdp:
             self._fsdp.move_grads_to_local()
             self._fsdp.reshard()
+
+    def _each_block(self) -> Iterator[nn.Module]:
+        """Yields each layer while its dense weights are in memory, and last the whole model, for what is outside."""
+        for index, layer in zip(self.decoder.stage, self.decoder.layers, strict=True):
+            if self.streamer:
+                self.streamer.enter(index)
+            with self._fsdp.gathered(layer) if self._fsdp else nullcontext():
+                yield layer
+        with self._fsdp.gathered(self.decoder) if self._fsdp else nullcontext():
+            yield self.decoder
+
+
+def _parameters_of(layers: list[AdapterLayer]) -> dict[str, ShardedTensor]:
+    return {name: shard for layer in layers for name, shard in layer.sharded_tensors.items()}

@@ -79,15 +79,18 @@ class MetaModel:
         """
         if not isinstance(spec := self.config.decoder.spec, DecoderSpec):  # its layers cannot be built apart
             return list(range(spec.num_layers))
-        layers, targets = spec.layers, defaultdict(list)
+        layers, targets = spec.layers, defaultdict[int | None, list[Hashable]](list)
         for target, lora_spec in self.config.adapter.specs.items():
             index, name = split_layer_index(target.projection)
             targets[index].append((name, target.part, lora_spec))
+        for weight in self.config.adapter.copies:
+            index, name = split_layer_index(weight)
+            targets[index].append((name,))
         formats = defaultdict(list)  # a quantizer may have skipped some layers
         for name in self.config.decoder.projections():
             formats[split_layer_index(name)[0]].append(self.config.expected_format(name))
         alike: dict[Hashable, list[int]] = defaultdict(list)
-        input_needs_grad, representatives = not targets, []
+        input_needs_grad, representatives = not targets or "embed_tokens" in str(targets[None]), []
         for index, layer in enumerate(layers[:-1]):
             group = alike[layer, tuple(formats[index]), tuple(targets[index]), input_needs_grad]
             group.append(index)
@@ -122,18 +125,7 @@ class MetaModel:
             parameter.data = parameter.to(storage_dtype(storage, runtime.dtype, config.tunes_base and not is_gathered))
         if not self.fsdp:
             join_weights(decoder, runtime.dtype)
-        projections, prefix = decoder.projections(), config.schema.layer_prefix
-        for target, lora_spec in config.adapter.specs.items():
-            index, name = split_layer_index(target.projection)
-            if index is None or index in built:
-                is_renumbered = index is not None and built.index(index) != index
-                projection = projections[
-                    f"{prefix}{built.index(index or 0)}.{name}" if is_renumbered else target.projection
-                ]
-                shards = projection.lora_shards(target.part, lora_spec.rank, lora_spec.is_shared)
-                a, b = (torch.empty(shard.region.shape, device=_META) for shard in shards)
-                dropout = config.adapter.settings.lora.dropout
-                projection.add_lora(DEFAULT_ADAPTER, target, LoraWeights(a, b, 1.0), dropout, _META)
+        self._add_adapter(decoder, built)
         decoder.refresh_lora(DEFAULT_ADAPTER)
         for module in decoder.modules():
             if isinstance(module, Moe) and runtime.dispatcher == "hybridep":
@@ -141,6 +133,29 @@ class MetaModel:
             if isinstance(module, Moe):
                 module.dispatch = partial(_dispatch_evenly, module.dispatch, module.spec.experts)
         return decoder
+
+    def _add_adapter(self, decoder: AnyModel, built: list[int]) -> None:
+        adapter, schema, modules = self.config.adapter, self.config.schema, decoder.adaptable_modules()
+
+        def find(module: str) -> Any:
+            """None for a layer that is not built. Those that are have other indices here."""
+            index, name = split_layer_index(module)
+            if index is not None and index not in built:
+                return None
+            is_renumbered = index is not None and built.index(index) != index
+            return modules[f"{schema.layer_prefix}{built.index(index or 0)}.{name}" if is_renumbered else module]
+
+        for target, spec in adapter.specs.items():
+            if module := find(target.projection):
+                shards = module.lora_shards(target.part, spec.rank, spec.is_shared)
+                a, b = (torch.empty(shard.region.shape, device=_META) for shard in shards)
+                weights = LoraWeights(a, b, 1.0, b[:, 0] if spec.is_dora else None)
+                module.add_lora(DEFAULT_ADAPTER, target, weights, adapter.settings.lora.dropout, _META)
+        for name, copy in adapter.without_weights().copies.items():
+            if users := list(filter(None, map(find, copy.users(name, schema)))):
+                decoder.add_copy(
+                    DEFAULT_ADAPTER, name, copy, users, lambda part: torch.empty(part.local_shape, device=_META)
+                )
 
     def _measure_or_guess(self, tokens: int, row_tokens: int, recompute: Recompute) -> list[PassCost]:
         """Code of transformers that goes by the values of tensors cannot run on the meta device."""

@@ -10,13 +10,18 @@ import numpy as np
 
 from graftwork.batch.example import Example
 from graftwork.batch.packing import Packer, TokenCost
+from graftwork.checkpoint.adapter_folder import resolve_adapter_folder
 from graftwork.checkpoint.base_weights import BaseWeights
+from graftwork.checkpoint.peft_import import open_base
+from graftwork.checkpoint.state import SavedState
 from graftwork.config.settings import Quantize, Settings
 from graftwork.data.encoder import RowEncoder
+from graftwork.data.markers import warn_of_split_markers
 from graftwork.data.processor import TextProcessor
 from graftwork.distributed import parallel_state
 from graftwork.distributed.mesh import ParallelDims
 from graftwork.engine.adapter_config import AdapterConfig
+from graftwork.engine.token_rows import with_named_tokens, with_untrained_tokens
 from graftwork.errors import UserError
 from graftwork.kernels.runtime import Runtime, choose_runtime
 from graftwork.layers.base import WeightFormat, is_trainable
@@ -49,7 +54,8 @@ class ModelConfig:
     """The settings, resolved against the model's config.json. It describes the whole model, alike on every rank.
 
     Making one finds most mistakes in seconds, whatever the model's size. `spec` replaces the model's architecture (for
-    `verify`), and `runtime` this machine's device and kernels (for `plan`).
+    `verify`), and `runtime` this machine's device and kernels (for `plan`). `source` is the model with the tokens of an
+    adapter that is added later (for `serve`).
     """
 
     def __init__(
@@ -58,10 +64,13 @@ class ModelConfig:
         trainable: bool = True,
         spec: AnySpec | None = None,
         runtime: Runtime | None = None,
+        source: ModelSource | None = None,
     ) -> None:
         self.settings, self.trainable = settings, trainable
         self.tunes_base = trainable and settings.tuning == "full"
-        self.source = ModelSource.open(settings)
+        self.source = source or open_base(settings)
+        if settings.data.new_tokens:
+            self._add_new_tokens()
         self.parallel_dims = ParallelDims.from_settings(settings.parallel)
         spec = spec or self.source.family.decoder_spec()
         if isinstance(spec, WrappedSpec):
@@ -70,6 +79,8 @@ class ModelConfig:
         check_parallel_dims(spec, self.parallel_dims, parallel_state.launched_world_size(), samples=settings.is_rl)
         self.schema = self.source.schema
         self.adapter = AdapterConfig.from_settings(settings, self.schema, trainable)  # the engine's default adapter
+        if trainable and settings.tuning == "lora" and (settings.data.new_tokens or settings.lora.listed_tokens):
+            self.adapter = with_named_tokens(self.adapter, self.processor)
         self.runtime = runtime or choose_runtime(self.adapter.settings)  # a warm start's dropout rules out HybridEP
         if settings.batch_invariant:
             spec = batch_invariant_spec(spec, self.adapter.settings, self.runtime)
@@ -82,6 +93,16 @@ class ModelConfig:
         self.offload: OffloadPlan | None = None  # `Sizer` sets this too, if weights are offloaded
         self._capacity_of = cache(partial(CacheCapacity.of, spec, self.runtime, tp=self.parallel_dims.tp))
         self.file_pool: Path | None = None  # if set, saved adapters share one copy of a vocabulary, which is kept here
+
+    def choose_token_rows(self, resumed: SavedState | None = None) -> None:
+        """Looks at the chat template's tokens, if the rows that have been read use it. Every rank must call this."""
+        warn_of_split_markers(self.processor)
+        if self.adapter.trainable and self.adapter.specs:
+            adapter = self.adapter
+            self.adapter = (
+                adapter.with_saved_token_rows(resumed) if resumed else with_untrained_tokens(adapter, self.processor)
+            )
+            vars(self).pop("trainable_parameters", None)
 
     @cached_property
     def base(self) -> BaseWeights:
@@ -154,13 +175,13 @@ class ModelConfig:
     def processor(self) -> TextProcessor:
         """The tokenizer, chat template and stop tokens of `adapter=`, or else of the model."""
         if not self.adapter.folder:
-            return self._model_processor
+            return self._model_processor.with_new_tokens()
         processor = self.processor_for(self.adapter.folder)
         processor.log_differences()
         return processor
 
     def processor_for(self, adapter: Path) -> TextProcessor:
-        return self._model_processor.for_adapter(adapter, self.vocab_size)
+        return self._model_processor.for_adapter(adapter, self.vocab_size).with_new_tokens()
 
     def row_encoder(self, processor: TextProcessor | None = None) -> RowEncoder:
         processor = processor or self.processor
@@ -221,6 +242,15 @@ class ModelConfig:
     def _model_processor(self) -> TextProcessor:
         """Its settings are not checked, since they may be meant for an adapter's template."""
         return TextProcessor(self.source.folder, self.settings.data, self.clock, check=False)
+
+    def _add_new_tokens(self) -> None:
+        """They take the ids after the tokenizer's last. Only a vocabulary with too little padding has to grow."""
+        processor, adapter = self._model_processor, self.settings.adapter
+        if adapter:
+            processor = processor.for_adapter(resolve_adapter_folder(adapter), self.vocab_size)
+        ids = processor.with_new_tokens().tokenizer.added_tokens
+        last = max(ids[text] for text in self.settings.data.new_tokens)
+        self.source = self.source.with_vocab_size(last + 1, "data.new_tokens")
 
     def _check_trainable(self) -> None:
         if dropout := self.source.family.attention_dropout:

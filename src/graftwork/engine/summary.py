@@ -2,6 +2,7 @@
 
 from graftwork.engine.model_config import ModelConfig
 from graftwork.kernels.quantization import QuantCodec
+from graftwork.lora.copies import describe_copies
 from graftwork.lora.spec import describe_lora_specs
 from graftwork.models.partition import stage_layers
 from graftwork.models.quantization import choose_weight_format, usable_checkpoint_format
@@ -18,7 +19,9 @@ def summarize(config: ModelConfig) -> dict[str, str]:
     if config.settings.adapter:
         dropout = config.adapter.settings.lora.dropout
         summary["Warm start"] = config.settings.adapter + (f", with dropout {dropout:g}" if dropout else "")
-    summary["Targets"] = describe_lora_specs(config.adapter.specs) or "every weight"
+    summary["Targets"] = "\n".join(
+        [describe_lora_specs(config.adapter.specs) or "every weight", *describe_copies(config.adapter.copies)]
+    )
     summary["Trainable"] = f"{trained:,} parameters ({trained / total:.2%} of the base)"
     return summary
 

@@ -36,6 +36,13 @@ class LogitCap(NamedTuple):
         return squashed * (self.limit / temperatures), squashed.square_().sub_(1).div_(-temperatures)
 
 
+class ReplacedLogits(NamedTuple):
+    """The logits of the tokens whose rows an adapter trains, which take the place of the frozen head's."""
+
+    columns: Tensor  # [K] among this rank's
+    logits: Tensor  # [N, K]
+
+
 def _chunks(rows: int, vocab_size: int, group: RankGroup) -> list[slice]:
     count = -(-rows * vocab_size // (CHUNK_ELEMENTS * group.size))
     size = -(-rows // count)
@@ -96,23 +103,27 @@ def frozen_head_logprobs(
     group: RankGroup = SINGLE_RANK,
     kernels: Kernels = TORCH_KERNELS,
     cap: LogitCap | None = None,
+    replaced: ReplacedLogits | None = None,
 ) -> Tensor:
     """Compute the same as `recomputed_logprobs` for a frozen LM head [V, H] without LoRA, with no recomputation.
 
     A row's logprob is a scalar, so its gradient can be computed in the forward pass while the logits exist, whatever
     the loss. The backward pass only scales it.
     """
-    with_gradient = torch.is_grad_enabled() and hidden.requires_grad
+    with_gradient = torch.is_grad_enabled() and (replaced.logits if replaced else hidden).requires_grad
     columns = group.shard_range(vocab_size)
     local, is_local = _local_targets(targets, columns)
     logprobs = hidden.new_empty(len(hidden), dtype=torch.float32)
     d_hidden = torch.empty_like(hidden) if with_gradient else None  # [N, H] the gradient of each row's -logprob
+    d_replaced = torch.empty_like(replaced.logits) if replaced and with_gradient else None
     with torch.no_grad():
         # Each chunk reads the whole head twice. A GPU keeps bf16 logits as they are, so twice the rows fit in a chunk.
         # A cap makes two fp32 tensors of them.
         row_size = 2 * vocab_size if cap else vocab_size if hidden.is_cpu else vocab_size * hidden.itemsize // 4
         for rows in _chunks(len(hidden), row_size, group):
             logits, slopes = kernels.matmul(hidden[rows], weight), None
+            if replaced:
+                logits.index_copy_(1, replaced.columns, replaced.logits[rows].to(logits.dtype))
             if cap:
                 logits, slopes = cap.with_slopes(logits, rows)
             logits = _apply_mask(logits, mask, rows, columns)
@@ -122,9 +133,17 @@ def frozen_head_logprobs(
                 logprobs[rows], d_logits = _tp_logprobs(logits, local[rows], is_local[rows], group, with_gradient)
             if d_hidden is not None:
                 d_logits = d_logits if slopes is None else d_logits.mul_(slopes)
+                if replaced and d_replaced is not None:
+                    d_replaced[rows] = d_logits.index_select(1, replaced.columns)
+                    d_logits.index_fill_(1, replaced.columns, 0)
                 d_hidden[rows] = kernels.matmul_backward(d_logits.to(weight.dtype), weight)
             del logits, d_logits, slopes  # free them before the next chunk is allocated
-    return _PrecomputedGradient.apply(hidden, logprobs, d_hidden) if with_gradient else logprobs
+    if not with_gradient:
+        return logprobs
+    logprobs = _PrecomputedGradient.apply(hidden, logprobs, d_hidden)
+    if replaced:  # this term is zero, and carries only the gradient of the replaced logits
+        logprobs = logprobs + _PrecomputedGradient.apply(replaced.logits, torch.zeros_like(logprobs), d_replaced)
+    return logprobs
 
 
 def _tp_logprobs(

@@ -46,6 +46,8 @@ class JoinedLinears:
     def _operands(self, lora: LoraContext, dtype: torch.dtype) -> ProjectionOperands | None:
         if self.weight is None or self.weight.dtype != dtype:
             return None
+        if any(linear.copy_layers(lora.adapter) for linear in self.linears):
+            return None
         layer = next(filter(None, self.lora_layers(lora.adapter)), None)
         if layer is None:
             return ProjectionOperands(self.weight)

@@ -214,6 +214,11 @@ class LatentAttention(ShardedModule):
             return matrix.unflatten(0, (q.shape[1], -1)).split([spec.qk_nope_head_dim, spec.v_head_dim], dim=1)
 
         q_nope, q_rope = q.transpose(0, 1).split([spec.qk_nope_head_dim, spec.qk_rope_head_dim], dim=2)
+        factors = None  # DoRA's, of the keys and of the values, each [N, width, B]
+        if any(map(self.kv_b_proj.needs_own_code, lora.adapters)):
+            ones = q.new_ones(len(q), self.kv_b_proj.shard.region.local_shape[0], dtype=torch.float32)
+            factors = by_head(self.kv_b_proj.apply_variants(ones, ones, lora).T)
+            q_nope = (q_nope * factors[0].mT).to(q.dtype)
         k_weight, v_weight = by_head(self.kv_b_proj.dense_weight(q.dtype))
         absorbed = q_nope @ k_weight  # [N, B, R]
         for term, scale in terms:
@@ -229,7 +234,7 @@ class LatentAttention(ShardedModule):
         values = attended @ v_weight.mT  # [N, B, V]
         for term, scale in terms:
             values += (attended @ term.a.T * scale) @ by_head(term.b)[1].mT
-        return values.transpose(0, 1)
+        return ((values * factors[1].mT).to(q.dtype) if factors else values).transpose(0, 1)
 
     def _queries(self, q_input: Tensor, batch: ForwardBatch) -> Tensor:
         spec = self.spec

@@ -19,9 +19,11 @@ from graftwork.distributed.collectives import SINGLE_RANK, RankGroup
 from graftwork.distributed.mesh import Mesh
 from graftwork.distributed.sharding import Region, ShardSpec
 from graftwork.kernels.grouped_gemm import SortedRoutes
+from graftwork.kernels.logprobs import ReplacedLogits
 from graftwork.kernels.lora import AdapterRows, LoraTerm, MultiLoraTerms, ProjectionOperands
+from graftwork.layers.adaptable import LoraModule
 from graftwork.layers.base import QuantizableModule
-from graftwork.lora.weights import WHOLE, LoraLayer, LoraTarget, LoraWeights
+from graftwork.lora.weights import WHOLE, AdapterLayer
 
 SplitStyle = Literal["column", "row"]
 
@@ -36,7 +38,7 @@ class TPSplit(NamedTuple):
 NO_SPLIT = TPSplit("column", SINGLE_RANK)
 
 
-class Projection(QuantizableModule):
+class Projection(QuantizableModule, LoraModule):
     def __init__(self, region: Region, split: TPSplit, dp_group: RankGroup, parts: Sequence[str] = ()) -> None:
         """`region` is of [out, in] or [experts, out, in], before the TP split. `parts` names equal blocks of `out`."""
         rank, size = split.group.rank // split.replicas.size, split.group.size // split.replicas.size
@@ -46,10 +48,7 @@ class Projection(QuantizableModule):
             region = region.split(-1, rank, size)
         super().__init__(ShardSpec(region, split.replicas, dp_group))
         self.parts, self.split = tuple(parts), split
-        self.adapters = nn.ModuleDict()  # adapter name -> part -> LoraLayer
-        self._lora_layers: dict[str | None, dict[str, LoraLayer]] = {}  # the same in plain dicts, which are faster
         self._multi_lora_cache: dict[tuple[str | None, ...], MultiLoraTerms] = {}  # for the last set of adapters
-        self.offloads_lora = False  # whether its adapters wait on the host
 
     def columns(self, part: str) -> slice:
         """The columns of this rank's output that belong to a part."""
@@ -60,7 +59,6 @@ class Projection(QuantizableModule):
         return slice(self.parts.index(part) * width, (self.parts.index(part) + 1) * width)
 
     def lora_shards(self, part: str, rank: int, shared: bool = False) -> tuple[ShardSpec, ShardSpec]:
-        """Derive the sharding of LoRA's A and B from that of the weight."""
         weight = self.shard
         a, b = weight.region.with_axis(-2, rank), weight.region.with_axis(-1, rank)
         if part != WHOLE:  # all parts are split in the same way, so the first one's rows serve for any
@@ -70,26 +68,13 @@ class Projection(QuantizableModule):
             return replace(weight, region=a, tp_group=self.split.group), replace(weight, region=b)
         return replace(weight, region=a), replace(weight, region=b, tp_group=self.split.group)
 
-    def add_lora(
-        self, adapter: str, target: LoraTarget, weights: LoraWeights, dropout: float, device: torch.device
-    ) -> LoraLayer:
-        """Keep this rank's shard of the unsharded `weights`, under an adapter's name."""
-        shards = self.lora_shards(target.part, weights.rank, weights.is_shared)
-        return self.set_lora(adapter, target.part, LoraLayer(target, weights, shards, dropout, device))
-
-    def set_lora(self, adapter: str, part: str, layer: LoraLayer) -> LoraLayer:
-        self._lora_layers[adapter] = self.lora_layers(adapter) | {part: layer}
-        self.adapters[adapter] = nn.ModuleDict(self._lora_layers[adapter])
+    def set_layer(self, adapter: str, key: str, layer: AdapterLayer) -> None:
+        super().set_layer(adapter, key, layer)
         self._multi_lora_cache = {}
-        return layer
 
-    def remove_lora(self, adapter: str) -> None:
-        if self._lora_layers.pop(adapter, None):
-            del self.adapters[adapter]
-            self._multi_lora_cache = {}
-
-    def lora_layers(self, adapter: str | None) -> dict[str, LoraLayer]:
-        return self._lora_layers.get(adapter, {})
+    def remove_layers(self, adapter: str) -> None:
+        super().remove_layers(adapter)
+        self._multi_lora_cache = {}
 
     def lora_terms(self, lora: LoraContext, dtype: torch.dtype) -> list[LoraTerm]:
         layers = self.lora_layers(lora.adapter)
@@ -98,6 +83,8 @@ class Projection(QuantizableModule):
     def with_lora(self, lora: LoraContext, dtype: torch.dtype) -> ProjectionOperands:
         """The operands for inputs of `dtype`. Several adapters' terms are included only if the kernels can mix them."""
         kernels = self.kernels
+        if (copy := self.copy_layers(lora.adapter).get("weight")) and copy.is_whole:
+            return ProjectionOperands(copy.values if kernels.casts_weights else copy.values.to(dtype))
         weight = self.read_weight(dtype, cast=not kernels.casts_weights)
         lora_dtype = torch.float32 if kernels.casts_weights else dtype
         if not (lora.mapping and kernels.mixes_adapters):
@@ -138,15 +125,74 @@ class Linear(Projection):
     ) -> None:
         super().__init__(Region.full([out_features, in_features]), split, mesh.dp)
         self._reduce_group = split.group if split.style == "row" else SINGLE_RANK
+        self._base_squares: Tensor | None = None  # for DoRA: each row's sum of squares, over this rank's columns
         if bias:
             self.add_parameter("bias", replace(self.shard, region=Region((out_features,), self.shard.region.spans[:1])))
 
     def forward(self, x: Tensor, lora: LoraContext) -> Tensor:
         return project(x, lora, self)[0]
 
-    def reduce_and_add_bias(self, y: Tensor) -> Tensor:
+    def needs_own_code(self, adapter: str | None) -> bool:
+        layer = self.lora_layers(adapter).get(WHOLE)
+        return layer.norms is not None if layer else adapter in self._copy_layers
+
+    def apply_variants(self, y: Tensor, x: Tensor, lora: LoraContext) -> Tensor:
+        """Applies DoRA and trained copies to `y`, this rank's product of x with the weight and any LoRA terms."""
+
+        def change(adapter: str | None, y: Tensor, x: Tensor) -> Tensor:
+            if not (copy := self.copy_layers(adapter).get("weight")):
+                return self._rescale(y, x, LoraContext(adapter, lora.dropout_keys))
+            if copy.is_whole:  # outside a mixed batch, `with_lora` has put it in the weight's place
+                return self.linear(x, copy.values) if lora.mapping else y
+            replaced = self.trained_token_logits(x, adapter)
+            return y.index_copy(1, replaced.columns, replaced.logits) if replaced else y
+
+        return self.for_each_adapter(lora, y, x, change)
+
+    def reduce_and_add_bias(self, y: Tensor, lora: LoraContext) -> Tensor:
+        def add_copy(adapter: str | None, with_base_bias: Tensor, y: Tensor) -> Tensor:
+            copy = self.copy_layers(adapter).get("bias")
+            return y + copy.values.to(y.dtype) if copy else with_base_bias
+
         y = self._reduce_group.reduce_from_tp(y)
-        return y + self.bias.to(y.dtype) if "bias" in self.shards else y
+        return self.for_each_adapter(lora, y + self.bias.to(y.dtype), y, add_copy) if "bias" in self.shards else y
+
+    def is_frozen(self, lora: LoraContext) -> bool:
+        """Whether the head is its frozen weight, apart from what `trained_token_logits` gives for the one adapter."""
+        if self.weight.requires_grad and torch.is_grad_enabled():
+            return False
+        if copy := self.copy_layers(lora.adapter).get("weight"):
+            return not copy.is_whole
+        return not any(map(self.adapter_layers, lora.adapters))
+
+    def trained_token_logits(self, x: Tensor, adapter: str | None) -> ReplacedLogits | None:
+        """The head's columns for those of this rank's tokens whose rows the adapter trains."""
+        if not (copy := self.copy_layers(adapter).get("weight")) or not copy.slot_of:
+            return None
+        return ReplacedLogits(copy.local_tokens, self.linear(x, copy.values.index_select(0, copy.local_rows)))
+
+    @torch.no_grad()
+    def refresh_norms(self, adapter: str, dtype: torch.dtype) -> None:
+        """Computes the norms of the rows of `W + scale * B @ A`, without forming it. To DoRA they are constants."""
+        layer = self.lora_layers(adapter)[WHOLE]
+        assert layer.norms is not None
+        if self._base_squares is None:
+            self._base_squares = torch.linalg.vector_norm(self.dense_weight(dtype), dim=1, dtype=torch.float32).square()
+        base_a = self.kernels.project(layer.a.to(dtype), [self.with_lora(LoraContext(), dtype)])[0].T  # W @ A.T
+        b = layer.b * layer.scale
+        squares = self._base_squares + ((2 * base_a + b @ (layer.a @ layer.a.T)) * b).sum(1)
+        layer.norms.copy_(self._reduce_group.all_reduce(squares).clamp(min=torch.finfo(squares.dtype).tiny).sqrt())
+
+    def _rescale(self, y: Tensor, x: Tensor, lora: LoraContext) -> Tensor:
+        layer = self.lora_layers(lora.adapter)[WHOLE]
+        assert layer.norms is not None
+        factors = layer.magnitude / layer.norms
+        if lora.dropout_keys is None or not layer.dropout:
+            return (y * factors).to(y.dtype)
+        # As in PEFT, what dropout takes from the input goes through the base weight, and is not rescaled.
+        (term,) = self.lora_terms(lora, x.dtype)
+        unscaled = self.kernels.project(x - term.apply_dropout(x), [self.with_lora(LoraContext(), x.dtype)])[0]
+        return ((y - unscaled) * factors + unscaled).to(y.dtype)
 
 
 class GateLinear(Linear):
@@ -161,7 +207,7 @@ def project(x: Tensor, lora: LoraContext, *linears: Linear, joined: ProjectionOp
     for linear, y in zip(linears, products, strict=True):
         if lora.mapping and not kernels.mixes_adapters:
             y = linear.add_multi_lora(y, x, lora.mapping)
-        outputs.append(linear.reduce_and_add_bias(y))
+        outputs.append(linear.reduce_and_add_bias(linear.apply_variants(y, x, lora), lora))
     return outputs
 
 

@@ -67,7 +67,7 @@ class Mlp(ShardedModule):
     def _transform(self, x: Tensor, lora: LoraContext) -> Tensor:
         gate, up = self.gate_up_proj(x, lora).chunk(2, dim=1) if self.spec.packs_gate_up else self.joined(x, lora)
         down, activation = self.down_proj, self.spec.activation
-        if lora.mapping and not self.kernels.mixes_adapters:
+        if (lora.mapping and not self.kernels.mixes_adapters) or any(map(down.needs_own_code, lora.adapters)):
             return down(self.kernels.activate(activation, gate, up), lora)
         output = down.kernels.activate_and_project(activation, gate, up, down.with_lora(lora, x.dtype))
-        return down.reduce_and_add_bias(output)
+        return down.reduce_and_add_bias(output, lora)

@@ -6,10 +6,12 @@ from dataclasses import replace
 import torch
 from torch import Tensor, nn
 
+from graftwork.batch.forward_batch import LoraContext
 from graftwork.distributed.collectives import SINGLE_RANK, RankGroup
 from graftwork.distributed.mesh import Mesh
 from graftwork.distributed.sharding import Region, ShardSpec
 from graftwork.kernels.rowwise import NormOperands
+from graftwork.layers.adaptable import AdaptableModule
 from graftwork.layers.base import ShardedModule
 
 
@@ -29,9 +31,21 @@ class RMSNorm(ShardedModule):
     def forward(self, x: Tensor) -> Tensor:
         return self.kernels.normalize(x, self.operands)
 
-    def read_stream(self, x: Tensor, update: Tensor | None = None, scale: float = 1.0) -> tuple[Tensor, Tensor]:
+
+class StreamNorm(RMSNorm, AdaptableModule):
+    """A norm before or after a block, or before the head. An adapter can train a copy of its weight."""
+
+    def normalize(self, x: Tensor, lora: LoraContext) -> Tensor:
+        return self.for_each_adapter(lora, self(x), x, self._with_copy)
+
+    def read_stream(self, x: Tensor, update: Tensor | None, scale: float, lora: LoraContext) -> tuple[Tensor, Tensor]:
         """Return the residual stream `x + scale * update`, to be used from here on in place of x, and its norm."""
-        return self.kernels.add_and_normalize(x, update, scale, self.operands)
+        x, normalized = self.kernels.add_and_normalize(x, update, scale, self.operands)
+        return x, self.for_each_adapter(lora, normalized, x, self._with_copy)
+
+    def _with_copy(self, adapter: str | None, _: Tensor, x: Tensor) -> Tensor:
+        weight = self.copy_layers(adapter)["weight"].values
+        return self.kernels.normalize(x, NormOperands(weight, self.eps, self.zero_centered))
 
 
 class UnweightedRMSNorm(ShardedModule):

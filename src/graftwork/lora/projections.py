@@ -19,7 +19,8 @@ class ProjectionInfo(NamedTuple):
     shape: Shape  # [out, in] or [experts, out, in], however the checkpoint stores it; empty in a vision tower
     group: TargetGroup | None = None
     # Wildcards match only the kind "projection". An "auxiliary" is part of an indexer, or a shared expert's gate.
-    kind: Literal["projection", "router", "auxiliary", "tower"] = "projection"
+    # The "embedding" counts as a projection of one-hot rows, so its shape is [hidden size, vocabulary].
+    kind: Literal["projection", "router", "auxiliary", "embedding", "tower"] = "projection"
     parts: tuple[str, ...] = ()  # the names of equal blocks of the output, if it packs several projections
 
     @property
@@ -82,6 +83,10 @@ class AdaptableModel(Protocol):
     is_multimodal: bool
     top_k: int
     projections: dict[str, ProjectionInfo]
+    copyable: dict[str, Shape]  # the parameters that an adapter can train a copy of
+    embedding_name: str
+    head_name: str
+    is_tied: bool
 
     @property
     def names(self) -> TargetRules: ...

@@ -10,6 +10,7 @@ import torch
 
 from graftwork.config.sections.lora import LoraSettings
 from graftwork.errors import UserError
+from graftwork.lora.copies import TrainedCopies, select_modules
 from graftwork.lora.projections import AdaptableModel, ProjectionInfo, split_layer_index
 from graftwork.lora.selection import TargetSelector
 from graftwork.lora.weights import AdapterWeights, LoraTarget, LoraWeights
@@ -23,13 +24,14 @@ _TARGET_KEYS = ("targets", "exclude")
 _EXPERT_KEYS = ("experts",)
 _RANK_KEYS = ("rank", "rank_pattern", "moe_rank_scaling")
 _ALPHA_KEYS = ("alpha", "alpha_pattern", "rslora")
-SHAPE_KEYS = (*_TARGET_KEYS, *_EXPERT_KEYS, *_RANK_KEYS, *_ALPHA_KEYS)
+SHAPE_KEYS = (*_TARGET_KEYS, *_EXPERT_KEYS, *_RANK_KEYS, *_ALPHA_KEYS, "dora", "modules_to_save")
 
 
 class LoraSpec(NamedTuple):
     rank: int
     alpha: float  # rsLoRA's factor is folded in, so that the scale is always alpha / rank
     is_shared: bool = False  # all experts share the outer matrix
+    is_dora: bool = False
 
     @property
     def scale(self) -> float:
@@ -38,9 +40,11 @@ class LoraSpec(NamedTuple):
 
 def resolve_lora_specs(model: AdaptableModel, lora: LoraSettings) -> dict[LoraTarget, LoraSpec]:
     selector = TargetSelector(model)
-    targets = selector.select(lora.targets, lora.exclude)
+    targets = _selected_targets(model, selector, lora)
     for target in targets:
         projection = model.projections[target.projection]
+        if lora.dora:
+            check_dora_target(projection)
         if projection.kind == "tower":
             raise UserError(f"{target.name} is in a tower, which is not trained. Leave it out.")
         if projection.gets_no_gradient:
@@ -50,17 +54,36 @@ def resolve_lora_specs(model: AdaptableModel, lora: LoraSettings) -> dict[LoraTa
     return _specs_for(model, selector, targets, lora)
 
 
+def check_dora_target(projection: ProjectionInfo) -> None:
+    """PEFT has no DoRA for weights that are not a module's own, so such an adapter would load nowhere else."""
+    if projection.is_stacked:
+        raise UserError(
+            f"lora.dora cannot adapt {projection.name}, since PEFT has no DoRA for experts. Leave them out, as with "
+            f"lora.targets=attn or lora.exclude='*.{projection.block.rpartition('.')[2]}.*'."
+        )
+    if projection.kind in ("router", "embedding"):
+        raise UserError(f"lora.dora cannot adapt the {projection.kind} {projection.name}. Leave it out.")
+
+
 def lora_specs_of(adapter: AdapterWeights) -> dict[LoraTarget, LoraSpec]:
-    return {target: LoraSpec(weights.rank, weights.alpha, weights.is_shared) for target, weights in adapter.items()}
+    return {
+        target: LoraSpec(weights.rank, weights.alpha, weights.is_shared, weights.magnitude is not None)
+        for target, weights in adapter.items()
+    }
 
 
 def init_lora_weights(projection: ProjectionInfo, target: LoraTarget, spec: LoraSpec, seed: int) -> LoraWeights:
-    """As in PEFT, A is uniform within 1 / sqrt(in) and B is zero. A depends only on the seed and the target's name."""
+    """As in PEFT, A is uniform within 1 / sqrt(in) and B is zero. On the embedding, A is zero and B is normal.
+
+    The values depend only on the seed and the target's name. DoRA's magnitudes are set once the base is loaded.
+    """
     a_shape, b_shape = projection.lora_shapes(target.part, spec.rank, spec.is_shared)
     generator = torch.Generator().manual_seed(derive_key(seed, "lora", target.name))
+    if projection.kind == "embedding":
+        return LoraWeights(torch.zeros(a_shape), torch.randn(b_shape, generator=generator), spec.alpha)
     bound = a_shape[-1] ** -0.5
     a = torch.empty(a_shape).uniform_(-bound, bound, generator=generator)
-    return LoraWeights(a, torch.zeros(b_shape), spec.alpha)
+    return LoraWeights(a, torch.zeros(b_shape), spec.alpha, torch.ones(b_shape[0]) if spec.is_dora else None)
 
 
 def drop_untrainable_targets(model: AdaptableModel, adapter: AdapterWeights) -> AdapterWeights:
@@ -72,7 +95,7 @@ def drop_untrainable_targets(model: AdaptableModel, adapter: AdapterWeights) -> 
     return {target: weights for target, weights in adapter.items() if target not in untrainable}
 
 
-def check_warm_start(model: AdaptableModel, lora: LoraSettings, adapter: AdapterWeights) -> None:
+def check_warm_start(model: AdaptableModel, lora: LoraSettings, adapter: AdapterWeights, copies: TrainedCopies) -> None:
     """Refuse any setting that the user gave and the loaded adapter contradicts, since it would have no effect."""
 
     def refuse(keys: Iterable[str], fact: str) -> None:
@@ -84,13 +107,21 @@ def check_warm_start(model: AdaptableModel, lora: LoraSettings, adapter: Adapter
     selector = TargetSelector(model)
     targets = [target for target in selector.targets if target in adapter]
     trained = {part for target in targets for part in selector.unpack(target)}
-    requested = {part for target in selector.select(lora.targets, lora.exclude) for part in selector.unpack(target)}
+    whole = {name for name, copy in copies.items() if not copy.tokens}
+    if different_copies := whole ^ select_modules(model, lora.modules_to_save).keys():
+        refuse(["modules_to_save"], f"its modules that are trained in full differ in {min(different_copies)}")
+    if (is_dora := any(weights.magnitude is not None for weights in adapter.values())) != lora.dora:
+        refuse(["dora"], f"it is {'DoRA' if is_dora else 'plain LoRA'}")
+    selected = (
+        target for target in selector.select(lora.targets, lora.exclude) if f"{target.name}.weight" not in whole
+    )
+    requested = {part for target in selected for part in selector.unpack(target)}
     if different := requested ^ trained:
         refuse(_TARGET_KEYS, f"its targets differ from the settings' in {min(different).name}")
     for target, spec in _specs_for(model, selector, targets, lora).items():
-        weights, whole = adapter[target], LoraTarget(target.projection)
-        parts = selector.parts(whole)
-        experts = "fused" if target == whole else "separate"
+        weights, packed = adapter[target], LoraTarget(target.projection)
+        parts = selector.parts(packed)
+        experts = "fused" if target == packed else "separate"
         if weights.is_shared != spec.is_shared:
             refuse(_EXPERT_KEYS, f"its experts are {'shared-outer' if weights.is_shared else 'not shared-outer'}")
         if parts and trained.issuperset(parts) and experts != lora.experts and not spec.is_shared:
@@ -106,12 +137,23 @@ def describe_lora_specs(specs: Mapping[LoraTarget, LoraSpec]) -> str:
     """Return a line for each rank and scale, which counts the targets that have it by their names within a block."""
     lines: dict[str, Counter[str]] = defaultdict(Counter)
     for target, spec in specs.items():
-        label = f"rank {spec.rank}, scale {spec.scale:.4g}" + (", shared-outer" if spec.is_shared else "")
+        label = (
+            f"rank {spec.rank}, scale {spec.scale:.4g}" + ", shared-outer" * spec.is_shared + ", DoRA" * spec.is_dora
+        )
         lines[label][split_layer_index(target.name)[1].split(".", 1)[-1]] += 1
     return "\n".join(
         f"{label}: {', '.join(f'{name} ({count})' for name, count in counts.items())}"
         for label, counts in lines.items()
     )
+
+
+def _selected_targets(model: AdaptableModel, selector: TargetSelector, lora: LoraSettings) -> list[LoraTarget]:
+    """As in PEFT, a module that is trained in full gets no LoRA."""
+    whole = select_modules(model, lora.modules_to_save)
+    targets = [target for target in selector.select(lora.targets, lora.exclude) if f"{target.name}.weight" not in whole]
+    if not targets:
+        raise UserError("lora.modules_to_save has all of lora.targets, which leaves nothing for LoRA. Add a target.")
+    return targets
 
 
 def _specs_for(
@@ -137,7 +179,7 @@ def _specs_for(
         rank = ranks.get(target, expert_rank if target in routed else lora.rank)
         alpha = alphas.get(target, lora.alpha) * (math.sqrt(rank) if lora.rslora else 1)
         is_shared = lora.experts == "shared_outer" and model.projections[target.projection].is_stacked
-        specs[target] = LoraSpec(rank, alpha, is_shared)
+        specs[target] = LoraSpec(rank, alpha, is_shared, lora.dora)
     return specs
 
 

@@ -1,14 +1,14 @@
-"""LoRA's A and B matrices: as whole tensors between files and models, and as sharded parameters in a projection."""
+"""LoRA's A and B, and DoRA's magnitudes: as whole tensors between files and models, and as sharded parameters."""
 
 from collections.abc import Callable
 from copy import copy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
 
-from graftwork.distributed.sharding import ShardedTensor, ShardSpec
+from graftwork.distributed.sharding import Region, ShardedTensor, ShardSpec
 from graftwork.kernels.cast_copy import use_copy
 from graftwork.kernels.lora import KeyedDropout, LoraTerm
 from graftwork.rng import derive_key, random_bits
@@ -31,14 +31,19 @@ class LoraTarget(NamedTuple):
     def parameter_names(self) -> tuple[str, str]:
         return f"{self.name}.lora_A", f"{self.name}.lora_B"
 
+    @property
+    def magnitude_name(self) -> str:
+        return f"{self.name}.lora_magnitude"
+
 
 @dataclass(frozen=True)
 class LoraWeights:
-    """The update `alpha / rank * b @ a` of one target."""
+    """The update `alpha / rank * b @ a` of one target. DoRA then scales each row of the sum to its `magnitude`."""
 
     a: Tensor  # [rank, in] or [experts, rank, in]
     b: Tensor  # [out, rank] or [experts, out, rank]
     alpha: float
+    magnitude: Tensor | None = None  # [out]
 
     @property
     def is_shared(self) -> bool:
@@ -57,8 +62,36 @@ class LoraWeights:
 AdapterWeights = dict[LoraTarget, LoraWeights]
 
 
-class LoraLayer(nn.Module):
-    """This rank's shards of one target's A and B. They are fp32. Without `copies`, each use casts them."""
+class AdapterLayer(nn.Module):
+    """This rank's shards of the fp32 parameters that an adapter has on one module."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._shards: dict[str, tuple[str, ShardSpec]] = {}  # by attribute: its name in the adapter, and its sharding
+
+    def add_shard(self, attribute: str, name: str, local: Tensor, shard: ShardSpec) -> None:
+        self.register_parameter(attribute, nn.Parameter(local.float().contiguous()))
+        self._shards[attribute] = name, shard
+
+    @property
+    def sharded_tensors(self) -> dict[str, ShardedTensor]:
+        return {name: ShardedTensor(getattr(self, key), shard) for key, (name, shard) in self._shards.items()}
+
+    def snapshot(self) -> Self:
+        """Return a frozen copy."""
+        frozen = copy(self)
+        frozen._parameters = {  # a shallow copy shares this dict with the original
+            key: nn.Parameter(getattr(self, key).detach().clone(), requires_grad=False) for key in self._shards
+        }
+        return frozen
+
+
+class LoraLayer(AdapterLayer):
+    """One target's A and B, and under DoRA its magnitudes. Without `copies`, each use casts A and B."""
+
+    a: nn.Parameter
+    b: nn.Parameter
+    magnitude: nn.Parameter
 
     def __init__(
         self,
@@ -70,9 +103,16 @@ class LoraLayer(nn.Module):
     ) -> None:
         super().__init__()
         a_shard, b_shard = shards
-        self.a = nn.Parameter(a_shard.region.extract(weights.a).to(device, torch.float32).contiguous())
-        self.b = nn.Parameter(b_shard.region.extract(weights.b).to(device, torch.float32).contiguous())
-        self.sharded_tensors = ShardedTensor(self.a, a_shard), ShardedTensor(self.b, b_shard)
+        for key, name, whole, shard in zip("ab", target.parameter_names, (weights.a, weights.b), shards, strict=True):
+            self.add_shard(key, name, shard.region.extract(whole).to(device), shard)
+        # Under DoRA, the norms of this rank's rows of the updated weight. `Linear.refresh_norms` rewrites them.
+        self.norms: Tensor | None = None
+        if weights.magnitude is not None:
+            shard = replace(b_shard, region=Region(b_shard.region.shape[:1], b_shard.region.spans[:1]))
+            self.add_shard(
+                "magnitude", target.magnitude_name, shard.region.extract(weights.magnitude).to(device), shard
+            )
+            self.norms = torch.ones_like(self.magnitude)
         self.scale, self.dropout = weights.scale, dropout
         self._dropout_key = derive_key(target.name)
         self._first_column = a_shard.region.spans[-1][0].start
@@ -89,14 +129,9 @@ class LoraLayer(nn.Module):
         return own + (self.joined_term.b.nbytes if self.joined_term else 0)
 
     def snapshot(self) -> Self:
-        """Return a frozen copy."""
-        frozen = copy(self)
-        frozen._parameters = {}  # a shallow copy shares this dict with the original
+        frozen = super().snapshot()
         frozen.copies = frozen.joined_term = None
-        frozen.a = nn.Parameter(self.a.detach().clone(), requires_grad=False)
-        frozen.b = nn.Parameter(self.b.detach().clone(), requires_grad=False)
-        a, b = self.sharded_tensors
-        frozen.sharded_tensors = ShardedTensor(frozen.a, a.shard), ShardedTensor(frozen.b, b.shard)
+        frozen.norms = None if self.norms is None else self.norms.clone()
         return frozen
 
     def term(self, columns: slice, dtype: torch.dtype, dropout_keys: Tensor | None) -> LoraTerm:

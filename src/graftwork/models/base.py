@@ -2,17 +2,21 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
 
 from graftwork.config.settings import Quantize
+from graftwork.distributed.collectives import SINGLE_RANK
 from graftwork.distributed.mesh import Mesh
-from graftwork.distributed.sharding import ShardSpec
+from graftwork.distributed.sharding import Region, ShardSpec
 from graftwork.kernels.runtime import Runtime, get_kernels
+from graftwork.layers.adaptable import AdaptableModule
 from graftwork.layers.base import QuantizableModule, ShardedModule, StorageKind, WeightFormat, parameter_infos
 from graftwork.layers.linear import Projection
 from graftwork.layers.lora_copies import LoraCopies
+from graftwork.lora.copies import CopyLayer, ReadBase, TrainedCopy
 
 
 class ShardedModel(nn.Module, ABC):
@@ -39,6 +43,27 @@ class ShardedModel(nn.Module, ABC):
     def projections(self) -> dict[str, Projection]:
         return {self._hf_name(path): module for path, module in self.named_modules() if isinstance(module, Projection)}
 
+    def adaptable_modules(self) -> dict[str, AdaptableModule]:
+        """The projections, the embedding and the norms of the residual stream, by their Hugging Face names."""
+        found = ((path, module) for path, module in self.named_modules() if isinstance(module, AdaptableModule))
+        return {self._hf_name(path): module for path, module in found}
+
+    def add_copy(
+        self, adapter: str, name: str, copy: TrainedCopy, users: Sequence[AdaptableModule], read_base: ReadBase
+    ) -> CopyLayer:
+        """Gives this stage's `users` of the base's parameter `name` this rank's shard of an adapter's copy of it."""
+        key, mesh = name.rpartition(".")[2], self.mesh
+        base = users[0].base_shard(key)
+        shard = replace(base, pp_group=mesh.tied_embedding if copy.is_tied else SINGLE_RANK)
+        if copy.tokens:
+            shard = replace(shard, region=Region.full(copy.shape(base.region.shape)), tp_group=mesh.tp)
+        values = copy.local_values(shard.region, base.region.shape, read_base)
+        values = values if values.is_meta else values.to(self.runtime.device)
+        layer = CopyLayer(name, copy, values, shard, base.region.spans[0][0])
+        for module in users:
+            module.set_layer(adapter, key, layer)
+        return layer
+
     def quantizable_modules(self) -> dict[str, QuantizableModule]:
         """The projections and the embedding, by their Hugging Face names."""
         found = ((path, module) for path, module in self.named_modules() if isinstance(module, QuantizableModule))
@@ -57,8 +82,8 @@ class ShardedModel(nn.Module, ABC):
 
     def remove_lora(self, adapter: str) -> None:
         self._lora_copies.pop(adapter, None)
-        for projection in self.projections().values():
-            projection.remove_lora(adapter)
+        for module in self.adaptable_modules().values():
+            module.remove_layers(adapter)
 
     def lora_copy_tensors(self) -> list[Tensor]:
         return [tensor for copies in self._lora_copies.values() for tensor in copies.tensors]

@@ -4,26 +4,25 @@ Shapes: T tokens, N output rows, H hidden size, V vocabulary.
 """
 
 from collections.abc import Callable, Iterator
-from dataclasses import replace
+from functools import partial
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from graftwork.batch.forward_batch import ForwardBatch, LoraContext, PaddedVocabMask, Targets
 from graftwork.config.sections.training import Recompute
 from graftwork.config.settings import Quantize
-from graftwork.distributed.collectives import SINGLE_RANK
 from graftwork.distributed.mesh import Mesh
-from graftwork.distributed.sharding import Region, ShardSpec
 from graftwork.kernels.autograd import maybe_checkpoint
 from graftwork.kernels.logprobs import LogitCap, frozen_head_logprobs, recomputed_logprobs
 from graftwork.kernels.runtime import Runtime
+from graftwork.layers.adaptable import AdaptableModule
 from graftwork.layers.base import QuantizableModule, WeightFormat
+from graftwork.layers.embedding import VocabParallelEmbedding
 from graftwork.layers.hyper_connection import HyperConnection
 from graftwork.layers.linear import GateLinear, Linear, TPSplit
 from graftwork.layers.moe import RoutingInfo
-from graftwork.layers.norm import AttentionResidual, RMSNorm
+from graftwork.layers.norm import AttentionResidual, RMSNorm, StreamNorm
 from graftwork.models.base import ShardedModel
 from graftwork.models.decoder_layer import SideInputs, build_layer, select_rows
 from graftwork.models.partition import stage_layers
@@ -32,48 +31,20 @@ from graftwork.models.quantization import WeightRole, choose_weight_format, usab
 from graftwork.models.spec import DecoderSpec
 
 
-class VocabParallelEmbedding(QuantizableModule):
-    """TP splits the vocabulary. Each rank gives zeros for the other ranks' tokens, and an all-reduce sums them."""
-
-    def __init__(self, spec: DecoderSpec, mesh: Mesh, is_short: bool = False) -> None:
-        """With `is_short`, the model has tokens past the end of this table, which get zeros too."""
-        region = Region.full([spec.vocab_size, spec.hidden_size]).split(0, mesh.tp.rank, mesh.tp.size)
-        pp_group = mesh.tied_embedding if spec.tie_word_embeddings else SINGLE_RANK
-        super().__init__(ShardSpec(region, dp_group=mesh.dp, pp_group=pp_group))
-        self.tp, self.scale = mesh.tp, spec.embedding_scale
-        self.local_ids = mesh.tp.shard_range(spec.vocab_size)
-        self.has_every_token = mesh.tp.size == 1 and not is_short
-        self.embed_norm = RMSNorm(spec.hidden_size, spec.norm_eps, mesh) if spec.normalizes_embedding else nn.Identity()
-        pad_id = None if spec.pad_token_id is None else spec.pad_token_id % spec.vocab_size
-        self.padding_row = self.local_ids.index(pad_id) if pad_id is not None and pad_id in self.local_ids else None
-        self.read_rows: Callable[[Tensor], Tensor] | None = None  # looks up rows, if the table is offloaded
-
-    def forward(self, tokens: Tensor, dtype: torch.dtype) -> Tensor:
-        offsets = rows = tokens
-        if not self.has_every_token:
-            offsets = tokens - self.local_ids.start
-            rows = offsets.clamp(0, len(self.local_ids) - 1)
-        if self.read_rows:
-            local = self.read_rows(rows)
-        else:  # in the stored dtype, so that only the selected rows are cast
-            local = F.embedding(rows, self.dense_weight(self.weight.dtype), self.padding_row)
-        local = local if self.has_every_token else local * (rows == offsets)[:, None]
-        embedded = self.tp.reduce_from_tp(local.to(torch.promote_types(local.dtype, dtype)))
-        return self.embed_norm((embedded if self.scale == 1 else embedded * self.scale).to(dtype))
-
-
 class Backbone(nn.Module):
     """Holds everything but the head, as `model` does in transformers."""
 
     def __init__(self, spec: DecoderSpec, stage: range, runtime: Runtime, mesh: Mesh) -> None:
         super().__init__()
+        norm_eps = spec.norm_eps if spec.normalizes_embedding else None
+        table = partial(VocabParallelEmbedding, mesh=mesh, pad_token_id=spec.pad_token_id, norm_eps=norm_eps)
         if mesh.is_first_stage or (mesh.is_last_stage and spec.tie_word_embeddings):
-            self.embed_tokens = VocabParallelEmbedding(spec, mesh)
+            self.embed_tokens = table(
+                spec.vocab_size, spec.hidden_size, scale=spec.embedding_scale, is_tied=spec.tie_word_embeddings
+            )
         if mesh.is_first_stage and (inputs := spec.layer_inputs):
-            width = inputs.num_layers * inputs.width
-            table = replace(spec, vocab_size=inputs.vocab_size, hidden_size=width, embedding_scale=inputs.width**0.5)
-            table, is_short = replace(table, tie_word_embeddings=False), inputs.vocab_size < spec.vocab_size
-            self.embed_tokens_per_layer = VocabParallelEmbedding(table, mesh, is_short)
+            width, is_short = inputs.num_layers * inputs.width, inputs.vocab_size < spec.vocab_size
+            self.embed_tokens_per_layer = table(inputs.vocab_size, width, scale=inputs.width**0.5, is_short=is_short)
             self.per_layer_model_projection = Linear(spec.hidden_size, width, mesh)
             self.per_layer_projection_norm = RMSNorm(inputs.width, spec.norm_eps, mesh)
         # Layers are keyed by their global index, so that a pipeline stage keeps its parameters' names.
@@ -82,7 +53,7 @@ class Backbone(nn.Module):
         if mesh.is_last_stage and (connections := spec.hyper_connections):
             self.hyper_connection_mixer = HyperConnection(connections, spec.hidden_size, spec.norm_eps, mesh, False)
         elif mesh.is_last_stage:
-            self.norm = RMSNorm(spec.hidden_size, spec.norm_eps, mesh, zero_centered=spec.zero_centered_norms)
+            self.norm = StreamNorm(spec.hidden_size, spec.norm_eps, mesh, zero_centered=spec.zero_centered_norms)
             if spec.residual_block_size:
                 self.output_residual = AttentionResidual(self, "output_attn", spec.hidden_size, spec.norm_eps, mesh)
 
@@ -129,7 +100,7 @@ class Decoder(ShardedModel):
         recompute: Recompute = "none",
         route_all: bool = False,
     ) -> tuple[Tensor, dict[int, RoutingInfo]]:
-        state, routings = self.embed(inputs), {}
+        state, routings = self.embed(inputs, batch.lora), {}
         for index in self.stage:
             state, routing = self.run_layer(index, state, batch, None if route_all else outputs, recompute)
             if routing is not None:
@@ -139,16 +110,16 @@ class Decoder(ShardedModel):
             return (torch.cat(state, dim=1) if len(state) > 1 else state[0]), routings
         return self.finish(state, batch, outputs, targets, route_all), routings
 
-    def embed(self, inputs: Tensor) -> LayerState:
+    def embed(self, inputs: Tensor, lora: LoraContext) -> LayerState:
         """A state is the residual stream, its saved values, the per-layer inputs, and stored keys and values."""
         model, dtype = self.model, self.runtime.dtype
         if not self.mesh.is_first_stage:
             widths = self.spec.stage_input_widths(self.stage.start)
             return tuple(map(Tensor.contiguous, inputs.split(widths, dim=1))) if len(widths) > 1 else (inputs,)
-        x = model.embed_tokens(inputs, dtype)
+        x = model.embed_tokens(inputs, dtype, lora)
         if self.spec.hyper_connections:
             x = x.repeat(1, self.spec.hyper_connections.streams)
-        return (x, model.embed_tokens_per_layer(inputs, dtype)) if self.spec.layer_inputs else (x,)
+        return (x, model.embed_tokens_per_layer(inputs, dtype, lora)) if self.spec.layer_inputs else (x,)
 
     def run_layer(
         self, index: int, state: LayerState, batch: ForwardBatch, outputs: Tensor | None, recompute: Recompute = "none"
@@ -183,7 +154,7 @@ class Decoder(ShardedModel):
         if self.spec.hyper_connections:
             x, _ = model.hyper_connection_mixer.read(x, lora)
         else:
-            x = model.norm(model.output_residual([*residuals, x]) if model.output_residual else x)
+            x = model.norm.normalize(model.output_residual([*residuals, x]) if model.output_residual else x, lora)
         return x if targets is None or outputs is None else self._target_logprobs(x, targets, lora)
 
     def compute_logits(self, hidden: Tensor, temperatures: Tensor | None, lora: LoraContext) -> Tensor:
@@ -191,6 +162,11 @@ class Decoder(ShardedModel):
         logits = self.mesh.tp.all_gather_columns(self.lm_head(hidden, lora), self.spec.vocab_size)
         logits = logits[:, : self.spec.vocab_size - self.spec.head_padding].float()
         return cap(logits) if cap else logits
+
+    def adaptable_modules(self) -> dict[str, AdaptableModule]:
+        """The last pipeline stage has a tied embedding only as its head's weight, and looks nothing up in it."""
+        unused = None if self.mesh.is_first_stage else getattr(self.model, "embed_tokens", None)
+        return {name: module for name, module in super().adaptable_modules().items() if module is not unused}
 
     def layer_parameters(self, index: int) -> Iterator[nn.Parameter]:
         yield from self.model.layers[str(index)].parameters()
@@ -229,9 +205,10 @@ class Decoder(ShardedModel):
             raw = head(x, lora.select(rows))
             return cap(raw, rows) if cap else raw
 
-        if any(map(head.lora_layers, lora.adapters)) or (head.weight.requires_grad and torch.is_grad_enabled()):
+        if not head.is_frozen(lora):
             return recomputed_logprobs(logits, hidden, *arguments, head.kernels)
-        return frozen_head_logprobs(hidden, head.read_weight(hidden.dtype), *arguments, head.kernels, cap)
+        weight, replaced = head.read_weight(hidden.dtype), head.trained_token_logits(hidden, lora.adapter)
+        return frozen_head_logprobs(hidden, weight, *arguments, head.kernels, cap, replaced)
 
     def _head_input(self, hidden: Tensor, temperatures: Tensor | None) -> tuple[Tensor, LogitCap | None]:
         """Without a cap the head is linear, so scaling its input does the same as scaling its much larger logits."""

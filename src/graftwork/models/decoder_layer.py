@@ -15,7 +15,7 @@ from graftwork.layers.base import ShardedModule
 from graftwork.layers.hyper_connection import HyperConnection
 from graftwork.layers.linear import Linear
 from graftwork.layers.moe import MoeSpec, RoutingInfo
-from graftwork.layers.norm import AttentionResidual, RMSNorm
+from graftwork.layers.norm import AttentionResidual, RMSNorm, StreamNorm
 from graftwork.layers.recurrent import ShortConvolution
 from graftwork.models.spec import DecoderSpec
 
@@ -49,7 +49,7 @@ class DecoderLayer(ShardedModule):
 
         def add_norms(*names: str | None) -> None:
             for name in filter(None, names):
-                self.add_module(name, RMSNorm(hidden_size, eps, mesh, zero_centered=decoder.zero_centered_norms))
+                self.add_module(name, StreamNorm(hidden_size, eps, mesh, zero_centered=decoder.zero_centered_norms))
 
         add_norms(spec.norms.before_mixer)
         cache_layer = decoder.kv_sources.get(index, index)
@@ -93,14 +93,14 @@ class DecoderLayer(ShardedModule):
             x, residuals = x.index_select(0, outputs), select_rows(residuals, outputs)
             layer_input = None if layer_input is None else layer_input.index_select(0, outputs)
         if self.mlp_residual:
-            hidden = self._normalize(spec.norms.before_feed_forward, self.mlp_residual([*residuals, x]))
+            hidden = self._normalize(spec.norms.before_feed_forward, self.mlp_residual([*residuals, x]), lora)
         else:
-            x, hidden = self._read_stream(spec.norms.before_feed_forward, x, update)
+            x, hidden = self._read_stream(spec.norms.before_feed_forward, x, update, lora)
         del update
         hidden, routing = getattr(self, spec.feed_forward.name)(hidden, lora, replayed, is_selective)
         if spec.output_conv_size:
             hidden = self.mlp_sconv(hidden, batch)
-        x = self.kernels.add(x, self._normalize(spec.norms.after_feed_forward, hidden), self.residual_scale)
+        x = self.kernels.add(x, self._normalize(spec.norms.after_feed_forward, hidden, lora), self.residual_scale)
         if self.input_spec and layer_input is not None:
             gated = self.kernels.activate(self.input_spec.activation, self.per_layer_input_gate(x, lora), layer_input)
             x = x + self.post_per_layer_input_norm(self.per_layer_projection(gated, lora))
@@ -112,19 +112,21 @@ class DecoderLayer(ShardedModule):
         """Return the residual stream, the mixer's output, and any keys and values that later layers reuse."""
         spec, mixer = self.spec, getattr(self, self.spec.mixer.name)
         if self.mixer_residual:
-            hidden = self._normalize(spec.norms.before_mixer, self.mixer_residual([*side.residuals, x]))
+            hidden = self._normalize(spec.norms.before_mixer, self.mixer_residual([*side.residuals, x]), batch.lora)
         else:
-            x, hidden = self._read_stream(spec.norms.before_mixer, x, None)
+            x, hidden = self._read_stream(spec.norms.before_mixer, x, None, batch.lora)
         hidden, kv = mixer.with_kv(hidden, batch, side.kv) if spec.kv_sharing else (mixer(hidden, batch, recompute), ())
-        return x, self._normalize(spec.norms.after_mixer, hidden), kv if spec.kv_sharing == "store" else ()
+        return x, self._normalize(spec.norms.after_mixer, hidden, batch.lora), kv if spec.kv_sharing == "store" else ()
 
-    def _normalize(self, norm: str | None, x: Tensor) -> Tensor:
-        return getattr(self, norm)(x) if norm else x
+    def _normalize(self, norm: str | None, x: Tensor, lora: LoraContext) -> Tensor:
+        return getattr(self, norm).normalize(x, lora) if norm else x
 
-    def _read_stream(self, norm: str | None, x: Tensor, update: Tensor | None) -> tuple[Tensor, Tensor]:
+    def _read_stream(
+        self, norm: str | None, x: Tensor, update: Tensor | None, lora: LoraContext
+    ) -> tuple[Tensor, Tensor]:
         """Return the residual stream with any `update` added, and the input of the next block."""
         if norm:
-            return getattr(self, norm).read_stream(x, update, 1.0 if update is None else self.residual_scale)
+            return getattr(self, norm).read_stream(x, update, 1.0 if update is None else self.residual_scale, lora)
         x = x if update is None else self.kernels.add(x, update, self.residual_scale)
         return x, x
 

@@ -8,17 +8,19 @@ from typing import Any
 
 import torch
 from pydantic import AliasChoices, BaseModel, Field, ValidationError
+from torch import nn
 
 from graftwork.config.parse import describe_error
 from graftwork.distributed.mesh import Mesh
 from graftwork.errors import UserError
 from graftwork.kernels.runtime import Runtime
+from graftwork.layers.adaptable import AdaptableModule
 from graftwork.layers.linear import GateLinear, Projection
 from graftwork.layers.moe import Router
-from graftwork.lora.projections import ProjectionInfo
+from graftwork.lora.projections import ProjectionInfo, Shape
 from graftwork.models.decoder_layer import build_layer
 from graftwork.models.registry import read_family
-from graftwork.models.schema import ModelSchema
+from graftwork.models.schema import ModelSchema, copyable_parameters
 from graftwork.models.spec import DecoderSpec, LayerSpec
 
 _SHAPELESS_FIELDS = re.compile(
@@ -53,7 +55,15 @@ class FamilySchema(ModelSchema):
         except ValidationError as error:
             raise UserError(f"{path}, in vision_config: {describe_error(error)}") from None
         towers = (ProjectionInfo(name, (), kind="tower") for name in self.names.towers(vision.depth))
-        self.projections = {info.name: info for info in (*_text_projections(spec, self.names.ungrouped), *towers)}
+        layers = _build_layers(spec)
+        embedding = ProjectionInfo(self.embedding_name, (spec.hidden_size, spec.vocab_size), kind="embedding")
+        text = _text_projections(spec, layers, self.names.ungrouped)
+        self.projections = {info.name: info for info in (embedding, *text, *towers)}
+        table = spec.vocab_size, spec.hidden_size
+        final_norm = {} if spec.hyper_connections else {f"{spec.backbone_name}.norm.weight": table[1:]}
+        in_layers = dict(_copyable_in_layers(spec, layers))
+        self.copyable = {f"{self.embedding_name}.weight": table, **in_layers, **final_norm}
+        self.copyable[f"{self.head_name}.weight"] = table
 
 
 def _drop_shapeless_fields(config: Mapping[str, Any]) -> dict[str, Any]:
@@ -65,15 +75,34 @@ def _drop_shapeless_fields(config: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
-def _text_projections(spec: DecoderSpec, ungrouped: tuple[str, ...]) -> Iterator[ProjectionInfo]:
-    """Find the projections by building each distinct kind of layer once, on the meta device."""
-    by_layer_spec: dict[LayerSpec, list[ProjectionInfo]] = {}
+def _build_layers(spec: DecoderSpec) -> dict[LayerSpec, nn.Module]:
+    """Each distinct kind of layer once, on the meta device."""
+    runtime, indices = Runtime(torch.device("cpu"), torch.float32, "loop"), dict[LayerSpec, int]()
+    for index, layer in enumerate(spec.layers):
+        indices.setdefault(layer, index)
+    with torch.device("meta"):
+        return {layer: build_layer(index, spec, runtime, Mesh()) for layer, index in indices.items()}
+
+
+def _copyable_in_layers(spec: DecoderSpec, layers: Mapping[LayerSpec, nn.Module]) -> Iterator[tuple[str, Shape]]:
+    by_layer_spec: dict[LayerSpec, dict[str, Shape]] = {layer: {} for layer in layers}
+    for layer, built in layers.items():
+        for name, module in built.named_modules():
+            if isinstance(module, AdaptableModule):
+                by_layer_spec[layer] |= copyable_parameters(name, module)
+    for index, layer in enumerate(spec.layers):
+        for name, shape in by_layer_spec[layer].items():
+            yield f"{spec.backbone_name}.layers.{index}.{name}", shape
+
+
+def _text_projections(
+    spec: DecoderSpec, layers: Mapping[LayerSpec, nn.Module], ungrouped: tuple[str, ...]
+) -> Iterator[ProjectionInfo]:
+    by_layer_spec = {layer: list(_layer_projections(layer, built, ungrouped)) for layer, built in layers.items()}
     if inputs := spec.layer_inputs:
         shape = inputs.num_layers * inputs.width, spec.hidden_size
         yield ProjectionInfo(f"{spec.backbone_name}.per_layer_model_projection", shape, "mlp")
     for index, layer in enumerate(spec.layers):
-        if layer not in by_layer_spec:
-            by_layer_spec[layer] = list(_layer_projections(spec, index, ungrouped))
         for info in by_layer_spec[layer]:
             yield info._replace(name=f"{spec.backbone_name}.layers.{index}.{info.name}")
     if connections := spec.hyper_connections:
@@ -83,9 +112,7 @@ def _text_projections(spec: DecoderSpec, ungrouped: tuple[str, ...]) -> Iterator
     yield ProjectionInfo(spec.head_name, (spec.vocab_size, spec.hidden_size), "unembed")
 
 
-def _layer_projections(spec: DecoderSpec, index: int, ungrouped: tuple[str, ...]) -> Iterator[ProjectionInfo]:
-    with torch.device("meta"):
-        layer = build_layer(index, spec, Runtime(torch.device("cpu"), torch.float32, "loop"), Mesh())
+def _layer_projections(spec: LayerSpec, layer: nn.Module, ungrouped: tuple[str, ...]) -> Iterator[ProjectionInfo]:
     for name, module in layer.named_modules():
         if not isinstance(module, Projection):
             continue
@@ -93,5 +120,5 @@ def _layer_projections(spec: DecoderSpec, index: int, ungrouped: tuple[str, ...]
         if isinstance(module, GateLinear):
             info = info._replace(kind="router" if isinstance(module, Router) else "auxiliary")
         elif not name.endswith(ungrouped):
-            info = info._replace(group="attn" if name.startswith(f"{spec.layers[index].mixer.name}.") else "mlp")
+            info = info._replace(group="attn" if name.startswith(f"{spec.mixer.name}.") else "mlp")
         yield info

@@ -108,7 +108,7 @@ class CausalLM(Protocol):
 class LayerwiseLM(CausalLM, Protocol):
     """A model that also offers the steps of a call, for a pass that takes a whole batch through each layer."""
 
-    def embed(self, inputs: Tensor) -> LayerState: ...
+    def embed(self, inputs: Tensor, lora: LoraContext) -> LayerState: ...
 
     def run_layer(
         self, index: int, state: LayerState, batch: ForwardBatch, outputs: Tensor | None

@@ -9,10 +9,21 @@ from pydantic import TypeAdapter, ValidationError
 
 from graftwork.errors import UserError
 from graftwork.files import read_json
-from graftwork.lora.projections import ProjectionInfo, split_layer_index, strip_prefixes
+from graftwork.layers.adaptable import AdaptableModule
+from graftwork.lora.projections import ProjectionInfo, Shape, split_layer_index, strip_prefixes
 from graftwork.lora.weights import WHOLE, LoraTarget
 from graftwork.models.quantization import QuantizationConfig
 from graftwork.models.tensor_names import HF_EXPERT_NAMES, MTP, CheckpointTensors, TensorNames
+
+
+def copyable_parameters(name: str, module: AdaptableModule) -> dict[str, Shape]:
+    """The parameters of a module, with their shapes, if an adapter can train it in full.
+
+    Experts cannot be, nor a router with further tensors. Sampling absorbs `kv_b_proj`, and indexers get no gradient.
+    """
+    shapes = {f"{name}.{key}": module.base_shard(key).region.shape for key in module.base_parameter_names}
+    is_plain = {*module.base_parameter_names} <= {"weight", "bias"} and max(map(len, shapes.values())) <= 2
+    return shapes if is_plain and not name.endswith(".kv_b_proj") and ".indexer." not in name else {}
 
 
 class ModelSchema:
@@ -23,6 +34,7 @@ class ModelSchema:
     model_type: str
     names: TensorNames
     projections: dict[str, ProjectionInfo]
+    copyable: dict[str, Shape]
     is_multimodal: bool
     layer_prefix: str  # of the names of the text model's layers, up to their index
     embedding_name: str
@@ -31,6 +43,7 @@ class ModelSchema:
     vocab_size: int  # without any padding of the head
     top_k: int
     num_mtp_layers = 0
+    added_rows = 0  # of the embedding and the head, beyond those that the checkpoint has
     has_conv1d = False  # whether its projections are GPT-2's, whose weights are [in, out]
     bare_matrices: tuple[str, ...] = ()  # modules with weights that PEFT can adapt and that are not projections
     rounds_embeddings = True  # whether `quantize` puts the embedding and the head in bf16
@@ -38,6 +51,11 @@ class ModelSchema:
     def for_checkpoint(self, shapes: Mapping[str, Sequence[int]]) -> "ModelSchema":
         """The schema of the checkpoint that has tensors of these names and shapes, for a backend that goes by them."""
         return self
+
+    @property
+    def table_names(self) -> tuple[str, str]:
+        """The two modules that have a row for each token."""
+        return self.embedding_name, self.head_name
 
     @property
     def quantization_config(self) -> Any:

@@ -1,7 +1,8 @@
 """A model as its config.json describes it, before any weights are downloaded."""
 
 import json
-from dataclasses import dataclass
+from copy import deepcopy
+from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any, Self
@@ -16,6 +17,8 @@ from graftwork.models.registry import has_native_family, read_family
 from graftwork.models.schema import ModelSchema
 from graftwork.models.wrapped.family import WrappedFamily
 
+MAX_ADDED_TOKENS = 2**18
+
 
 @dataclass(frozen=True)
 class ModelSource:
@@ -24,6 +27,7 @@ class ModelSource:
     config: dict[str, Any]
     is_wrapped: bool  # whether transformers runs it
     trust_remote_code: bool
+    added_rows: int = 0  # the tokens that `config` has beyond those of config.json
 
     @classmethod
     def open(cls, settings: Settings) -> Self:
@@ -46,6 +50,30 @@ class ModelSource:
             resolve_on_all_ranks(name, ("*.py",))
         return cls(name, folder, config, is_wrapped, settings.trust_remote_code)
 
+    def with_vocab_size(self, size: int, cause: str) -> Self:
+        """The same model with at least `size` rows in its embedding and head."""
+        present, config = self.schema.vocab_size, deepcopy(self.config)
+        if size <= present:
+            return self
+        sections = [part for part in (config, config.get("text_config") or {}) if part.get("vocab_size") == present]
+        is_padded = self.schema.copyable.get(f"{self.schema.head_name}.weight", ())[:1] != (present,)
+        if (
+            not sections
+            or is_padded
+            or any("per_layer_input" in key and part[key] for part in sections for key in part)
+        ):
+            raise UserError(
+                f"{cause} needs {size:,} tokens, and the vocabulary of this {self.schema.model_type} model cannot grow "
+                f"past {present:,}. Use tokens that its tokenizer has already."
+            )
+        if size - present > MAX_ADDED_TOKENS:
+            raise UserError(
+                f"{cause} adds {size - present:,} tokens to the model, and {MAX_ADDED_TOKENS:,} is the most."
+            )
+        for section in sections:
+            section["vocab_size"] = size
+        return replace(self, config=config, added_rows=self.added_rows + size - present)
+
     @cached_property
     def family(self) -> Family | WrappedFamily:
         if self.is_wrapped:
@@ -55,8 +83,11 @@ class ModelSource:
     @cached_property
     def schema(self) -> ModelSchema:
         if self.is_wrapped and isinstance(self.family, WrappedFamily):
-            return self.family.schema
-        return FamilySchema(self.config, self.folder / "config.json")
+            schema: ModelSchema = self.family.schema
+        else:
+            schema = FamilySchema(self.config, self.folder / "config.json")
+        schema.added_rows = self.added_rows
+        return schema
 
 
 @lru_cache(maxsize=2)  # a command opens its model several times

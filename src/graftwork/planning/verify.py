@@ -24,7 +24,9 @@ from graftwork.distributed.launch import run_on_ranks
 from graftwork.distributed.mesh import ParallelDims
 from graftwork.engine.engine import Engine
 from graftwork.engine.model_config import ModelConfig
+from graftwork.layers.adaptable import LoraModule
 from graftwork.layers.linear import GroupedLinear
+from graftwork.lora.copies import TrainedCopies
 from graftwork.lora.projections import split_layer_index
 from graftwork.lora.spec import LoraSpec, lora_specs_of
 from graftwork.lora.weights import AdapterWeights, LoraTarget, LoraWeights
@@ -56,6 +58,7 @@ class _Toy(NamedTuple):
     parallel: Settings
     real_dims: ParallelDims
     real_lora: Mapping[LoraTarget, LoraSpec]
+    real_copies: TrainedCopies
 
     @property
     def dims(self) -> ParallelDims:
@@ -96,7 +99,13 @@ def _toy(settings: Settings, folder: Path) -> _Toy:
     single = _toy_settings(real, str(folder), device)
     train = {"recompute": settings.train.recompute, "micro_batch_tokens": 48}
     parallel = with_overrides(single, {"parallel": settings.parallel.model_dump() | dims._asdict(), "train": train})
-    return _Toy(with_overrides(single, {"offload": "none"}), parallel, real.parallel_dims, real.adapter.specs)
+    return _Toy(
+        with_overrides(single, {"offload": "none"}),
+        parallel,
+        real.parallel_dims,
+        real.adapter.specs,
+        real.adapter.without_weights().copies,
+    )
 
 
 def _compare(toy: _Toy, expected: Mapping[str, Tensor], found: Mapping[str, Tensor]) -> VerifyResult:
@@ -175,17 +184,27 @@ def _toy_settings(real: ModelConfig, folder: str, device: str) -> Settings:
 
 def _random_adapter(decoder: AnyModel, lora_specs: Mapping[LoraTarget, LoraSpec]) -> AdapterWeights:
     """In every layer, each kind of target that the recipe adapts. B is random, since at zero A has no gradient."""
-    kinds = {
-        (split_layer_index(target.projection)[1], target.part): spec.is_shared for target, spec in lora_specs.items()
-    }
+    kinds = {(split_layer_index(target.projection)[1], target.part): spec for target, spec in lora_specs.items()}
     generator, adapter = torch.Generator().manual_seed(1), {}
-    for name, projection in decoder.projections().items():
-        for (kind, part), is_shared in kinds.items():
-            if kind == split_layer_index(name)[1]:
-                shards = projection.lora_shards(part, _RANK, is_shared)
+    for name, module in decoder.adaptable_modules().items():
+        for (kind, part), spec in kinds.items():
+            if kind == split_layer_index(name)[1] and isinstance(module, LoraModule):
+                shards = module.lora_shards(part, _RANK, spec.is_shared)
                 a, b = (0.15 * torch.randn(shard.region.shape, generator=generator) for shard in shards)
-                adapter[LoraTarget(name, part)] = LoraWeights(a, b, _RANK)
+                magnitude = 0.4 + 0.2 * torch.rand(len(b), generator=generator) if spec.is_dora else None
+                adapter[LoraTarget(name, part)] = LoraWeights(a, b, _RANK, magnitude)
     return adapter
+
+
+def _toy_copies(decoder: AnyModel, copies: TrainedCopies) -> TrainedCopies:
+    """In every layer, each kind of copy that the recipe trains. Token rows are every third of the toy's."""
+    kinds = {split_layer_index(name)[1]: copy for name, copy in copies.items()}
+    rows = tuple(range(0, decoder.spec.vocab_size, 3))
+    return {
+        name: replace(copy, tokens=copy.tokens and rows)
+        for name in decoder.base_shards()
+        if (copy := kinds.get(split_layer_index(name)[1]))
+    }
 
 
 def _measure_in_parallel(toys: Sequence[_Toy], _: Settings) -> list[dict[str, Tensor]]:
@@ -195,9 +214,14 @@ def _measure_in_parallel(toys: Sequence[_Toy], _: Settings) -> list[dict[str, Te
 def _measure(toy: _Toy, settings: Settings) -> dict[str, Tensor]:
     config = ModelConfig(settings, spec=toy.spec)
     weights = _random_adapter(config.decoder, toy.real_lora)
-    config.adapter = replace(config.adapter, specs=lora_specs_of(weights), warm_start=weights)
+    config.adapter = replace(
+        config.adapter,
+        specs=lora_specs_of(weights),
+        warm_start=weights,
+        copies=_toy_copies(config.decoder, toy.real_copies),
+    )
     if weights:  # the toy's layers are not those of the config.json that parameters are otherwise counted by
-        config.trainable_parameters = sum(lora.a.numel() + lora.b.numel() for lora in weights.values())
+        config.trainable_parameters = config.parameters
     engine, rng = Engine(config), np.random.default_rng(0)
     spec = config.decoder.spec
     tokens = spec.vocab_size - (spec.head_padding if isinstance(spec, DecoderSpec) else 0)

@@ -22,7 +22,7 @@ from graftwork.config.sections.sampling import ServeSettings
 from graftwork.config.settings import Settings
 from graftwork.data.processor import TextProcessor
 from graftwork.distributed import parallel_state
-from graftwork.engine import AdapterConfig, Engine, ModelConfig, summarize, tinker_flags
+from graftwork.engine import AdapterConfig, Engine, ModelConfig, open_base, summarize, tinker_flags
 from graftwork.errors import RunError, UserError
 from graftwork.files import user_path
 from graftwork.server.adapters import FrozenAdapter
@@ -44,7 +44,7 @@ _GRACE_SECONDS = 5  # after a signal, open requests get this long to finish, and
 
 def run_server(given: Settings) -> None:
     settings, world = _serving_settings(given), parallel_state.get_world_group()
-    key, config = _api_key(settings.serve), ModelConfig(settings)
+    key, config = _api_key(settings.serve), ModelConfig(settings, source=open_base(given))
     config.adapter = AdapterConfig(settings, config.schema, trainable=False)  # empty, since clients bring their own
     initial = AdapterConfig.from_peft(given, config.schema, trainable=False) if given.adapter else None
     # Template settings may be meant for the adapter alone, on a base that has no template.
@@ -73,7 +73,7 @@ def run_server(given: Settings) -> None:
         world.run_on_rank0(lambda: store.bind_to_model(settings.model, engine.fingerprint))
         if initial:
             engine.add_adapter(_INITIAL_ADAPTER, initial)
-            initial.warm_start.clear()  # the engine has its own copy
+            initial = None  # the engine has its own copy of the weights
         executor = EngineExecutor(engine)
         if world.rank:
             for number in (signal.SIGINT, signal.SIGTERM):

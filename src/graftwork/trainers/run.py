@@ -82,6 +82,7 @@ class TrainingRun:
 
     def fit_to_memory(self, rows: RowLengths) -> None:
         """Sizes the run, or refuses it. Call it once the data has been read, and before `training`."""
+        self.config.choose_token_rows(self._saved)
         earlier = resume.earlier_sizes(self._notes.get("sizes"), self.config)
         self.sizer = Sizer.for_this_machine(self.config, rows, earlier)
 

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
-from graftwork.config.fields import STEP_COMMANDS, TEXT_COMMANDS, Amount, PositiveCount, Section, Text, setting
+from graftwork.config.fields import STEP_COMMANDS, TEXT_COMMANDS, Amount, PositiveCount, Section, Text, Texts, setting
 from graftwork.config.sources import DataSource, Sources, resolve_sources
 
 
@@ -48,6 +48,12 @@ class DataSettings(Section, read_by=f"{STEP_COMMANDS} score generate eval data",
         "auto",
         "auto (the adapter's chat template, or the model's), model, none, chatml, llama3, plain or a Jinja file",
         read_by=TEXT_COMMANDS,
+    )
+    new_tokens: Texts = setting(
+        (),
+        "Special tokens to add to the tokenizer. Their rows of the embedding and the head are trained",
+        read_by=f"{STEP_COMMANDS} score generate eval data serve",
+        on_resume="fixed",
     )
     template_args: dict[str, Any] = setting(
         {}, "Chat template variables, such as enable_thinking", read_by=TEXT_COMMANDS

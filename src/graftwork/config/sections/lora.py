@@ -2,7 +2,17 @@
 
 from typing import Literal
 
-from graftwork.config.fields import ALL_COMMANDS, STEP_COMMANDS, Fraction, Names, PositiveAmount, Rank, Section, setting
+from graftwork.config.fields import (
+    ALL_COMMANDS,
+    STEP_COMMANDS,
+    Fraction,
+    Names,
+    PositiveAmount,
+    Rank,
+    Section,
+    Texts,
+    setting,
+)
 
 
 class LoraSettings(Section, read_by=f"{STEP_COMMANDS} serve", on_resume="adapter_shape"):
@@ -22,6 +32,17 @@ class LoraSettings(Section, read_by=f"{STEP_COMMANDS} serve", on_resume="adapter
     )
     moe_rank_scaling: bool = setting(False, "Routed experts get rank // top-k; alpha stays")
     rslora: bool = setting(False, "Scale by alpha / sqrt(rank)")
+    dora: bool = setting(False, "DoRA: also train the length of each row of an adapted weight")
+    modules_to_save: Names = setting(
+        (), "Modules to train in full beside the adapters: the embedding, the head, norms or dense projections"
+    )
+    train_tokens: Texts = setting(
+        ("auto",),
+        "Tokens whose embedding and head rows are trained; auto is those of the chat template that the base never "
+        "learnt, and none is none",
+        read_by=STEP_COMMANDS,
+        on_resume="fixed",
+    )
     rank_pattern: dict[str, Rank] = setting({}, "Other ranks by group, name or glob; the first match wins")
     alpha_pattern: dict[str, PositiveAmount] = setting({}, "Other alphas, in the same way")
     export: Literal["auto", "per_expert", "fused", "shared_outer", "inkling", "gguf"] = setting(
@@ -42,3 +63,7 @@ class LoraSettings(Section, read_by=f"{STEP_COMMANDS} serve", on_resume="adapter
         read_by=ALL_COMMANDS,
         on_resume="free",
     )
+
+    @property
+    def listed_tokens(self) -> tuple[str, ...]:
+        return () if self.train_tokens in (("auto",), ("none",)) else self.train_tokens

@@ -17,11 +17,11 @@ from torch import Tensor, nn
 from graftwork.batch.forward_batch import ForwardBatch, LoraContext, Segment
 from graftwork.errors import UserError, error_summary
 from graftwork.kernels.runtime import Runtime
-from graftwork.layers.moe import MoeSpec
+from graftwork.layers.moe import Experts, MoeSpec
 from graftwork.models.wrapped.attention import CannotPackError, use_packed_attention
 from graftwork.models.wrapped.context import ModelCall
 from graftwork.models.wrapped.model import WrappedModel
-from graftwork.models.wrapped.modules import GraftedLinear
+from graftwork.models.wrapped.modules import GeneralExperts, GraftedLinear
 from graftwork.models.wrapped.own_cache import OwnCacheRunner, cache_tensors
 from graftwork.models.wrapped.spec import OwnCacheUse, WrappedSpec
 from graftwork.models.wrapped.stand_in import StandInWeights
@@ -197,7 +197,9 @@ class ModelCheck:
             inputs = [*arguments, *keywords.values()]
             if isinstance(module, GraftedLinear):
                 self._input_rows.add(inputs[0].shape[:-1].numel())
-            elif hasattr(module, "graft"):  # stacked experts, which get the tokens and each one's choices
+            elif isinstance(
+                getattr(module, "graft", None), Experts | GeneralExperts
+            ):  # they get the tokens and each one's choices
                 self._input_rows.add(len(inputs[0]))
                 self.called.update(module.graft.children())
                 self._moe = self._moe or replace(module.graft.spec, top_k=inputs[1].shape[-1])

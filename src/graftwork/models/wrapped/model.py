@@ -6,6 +6,7 @@ backbone and starts from some of those states, so that the logits are the model'
 Shapes: T tokens, B rows of L tokens, N output rows, H hidden size, V vocabulary.
 """
 
+import inspect
 import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -31,6 +32,7 @@ from graftwork.models.base import ShardedModel
 from graftwork.models.quantization import choose_weight_format, usable_checkpoint_format
 from graftwork.models.wrapped.attention import use_packed_attention
 from graftwork.models.wrapped.context import ModelCall, current_call, during
+from graftwork.models.wrapped.copies import EmbeddingGraft, NormGraft
 from graftwork.models.wrapped.modules import GRAFT, GraftedLinear, graft_projections
 from graftwork.models.wrapped.own_cache import OwnCacheRunner
 from graftwork.models.wrapped.skeleton import quietly
@@ -69,7 +71,6 @@ class WrappedModel(ShardedModel):
         in_fp32 = {name for name in model.state_dict() if re.search(fp32_names, name)}
         kept = {module for path, module in model.named_modules() if f"{path}.weight" in in_fp32}
         graft_projections(model, kept, runtime, self.mesh)
-        self._hand_out_kernels()
         if not spec.pads_rows:
             use_packed_attention(model)
         for module in model.modules():
@@ -85,6 +86,8 @@ class WrappedModel(ShardedModel):
             own = [tensor for owner in layer.modules() for tensor in by_owner.pop(owner, ())]
             layer.forward = partial(_run_layer, layer.forward, own)
         self._outside_layers = [tensor for tensors in by_owner.values() for tensor in tensors]
+        self._graft_embedding_and_norms()
+        self._hand_out_kernels()
         # The outermost module that the model calls, of those that hold the layers, is its backbone.
         path = spec.layers_path
         while path := path.rpartition(".")[0]:
@@ -165,6 +168,21 @@ class WrappedModel(ShardedModel):
     def _hf_name(self, path: str) -> str:
         return ".".join(part for part in path.split(".")[1:] if part != GRAFT)
 
+    def _graft_embedding_and_norms(self) -> None:
+        """Only norms of the hidden states get one: those in a layer itself, and those beside the list of layers."""
+        embedding: Any = self.embedding
+        if isinstance(embedding, nn.Embedding) and _takes_one_input(embedding):
+            embedding.graft = EmbeddingGraft(embedding, embedding.shards["weight"])  # type: ignore[index,arg-type]
+        backbone = self.model.get_submodule(self.spec.layers_path.rpartition(".")[0])
+        norms: dict[Any, None] = dict.fromkeys(
+            child for parent in (*self.layers, backbone) for child in parent.children()
+        )
+        for norm in norms:
+            shards = vars(norm).get("shards", {})
+            is_plain = shards and shards.keys() <= {"weight", "bias"} and not any(norm.children())
+            if "Norm" in type(norm).__name__ and is_plain and _takes_one_input(norm):
+                norm.graft = NormGraft(norm, shards)
+
     def _adopt_tensors(self, owner: Any, path: str, in_fp32: set[str]) -> Iterator[_OwnTensor]:
         """Record how a module's own tensors are sharded and stored, as a `ShardedModule` does.
 
@@ -207,10 +225,10 @@ class WrappedModel(ShardedModel):
 
     def _target_logprobs(self, hidden: Tensor, targets: Targets, lora: LoraContext) -> Tensor:
         head, arguments = self._linear_head, (targets.tokens, self.spec.vocab_size, targets.kept)
-        is_trained = head and head.weight.requires_grad and torch.is_grad_enabled()
-        if head and not is_trained and not any(map(head.lora_layers, lora.adapters)):
+        if head and head.is_frozen(lora):
             scaled = self._scale(hidden, targets.temperatures)
-            return frozen_head_logprobs(scaled, head.read_weight(hidden.dtype), *arguments, kernels=self.kernels)
+            weight, replaced = head.read_weight(hidden.dtype), head.trained_token_logits(scaled, lora.adapter)
+            return frozen_head_logprobs(scaled, weight, *arguments, kernels=self.kernels, replaced=replaced)
 
         def logits(chunk: Tensor, rows: slice) -> Tensor:
             return self.compute_logits(chunk, targets.temperatures[rows], lora.select(rows))
@@ -231,6 +249,10 @@ class WrappedModel(ShardedModel):
 def is_layer_projection(module: str) -> bool:
     """False outside the layers, and for a module that selects or weights what others compute, such as a router."""
     return LAYER_INDEX.search(module) is not None and not _GATE_NAMES.search(module)
+
+
+def _takes_one_input(module: nn.Module) -> bool:
+    return len(inspect.signature(module.forward).parameters) == 1
 
 
 @contextmanager

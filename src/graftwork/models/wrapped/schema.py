@@ -13,7 +13,7 @@ from graftwork.errors import UserError
 from graftwork.layers.linear import Projection
 from graftwork.lora.projections import ProjectionInfo, TargetGroup
 from graftwork.lora.weights import LoraTarget
-from graftwork.models.schema import ModelSchema
+from graftwork.models.schema import ModelSchema, copyable_parameters
 from graftwork.models.tensor_names import CheckpointTensors, TensorNames
 from graftwork.models.wrapped.check import ModelCheck
 from graftwork.models.wrapped.conversions import CheckpointConversions
@@ -51,6 +51,15 @@ class WrappedSchema(ModelSchema):
             name for name, owner in owners.items() if getattr(model.model.get_submodule(owner), "is_transposed", False)
         }
         self.has_conv1d = any(not self.projections[name].is_stacked for name in self._transposed)
+        self.copyable = {}
+        for name, module in model.adaptable_modules().items():
+            if name not in self._transposed and (
+                name == self.head_name or model.model.get_submodule(name) in check.called
+            ):
+                self.copyable |= copyable_parameters(name, module)
+        if table := self.copyable.get(f"{self.embedding_name}.weight"):
+            embedding = ProjectionInfo(self.embedding_name, table[::-1], kind="embedding")
+            self.projections = {embedding.name: embedding, **self.projections}
         self.bare_matrices = tuple(
             name
             for module, name in paths.items()

@@ -1,5 +1,6 @@
 """Builds a model with transformers, without memory for its weights."""
 
+import math
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from copy import deepcopy
@@ -63,6 +64,9 @@ class Skeletons:
             )
         with self._explain_errors(), quietly():
             self.config = transformers.AutoConfig.from_pretrained(path.parent, trust_remote_code=trust_remote_code)
+        for config, given in ((self.config, fields), (self.config.get_text_config(), fields.get("text_config") or {})):
+            if given.get("vocab_size", 0) > (getattr(config, "vocab_size", None) or math.inf):  # tokens were added
+                config.vocab_size = given["vocab_size"]
         self._auto_class = self._choose_auto_class()
         with torch.device("meta"):
             self.on_meta = self._from_config(torch.float32)  # the whole model, only for its names and shapes
