@@ -78,7 +78,7 @@ def llama_server(*arguments, log):
         try:
             with httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=600, trust_env=False) as client:
                 while True:
-                    assert process.poll() is None, log.read_text(errors="replace")[-3000:]
+                    assert process.poll() is None, log.read_text(errors="replace")
                     with suppress(httpx.TransportError):
                         if client.get("/health").is_success:
                             break
@@ -167,20 +167,27 @@ def test_a_tiny_model(command, scratch, family):
     targets = ["attn", "mlp", *EXTRA_TARGETS.get(family, ()), *([] if "gemma" in family else ["unembed"])]
     experts = {"qwen3_moe": "separate", "olmoe": "shared_outer"}.get(family, "fused")
     lora = MIXED | {"targets": targets, "experts": experts} | ({"rank_pattern": {}} if family == "phi3" else {})
+    if family == "glm4_moe":
+        lora |= {"exclude": ["o_proj", "*.mlp.down_proj", "*.shared_experts.down_proj"], "alpha_pattern": {"v_proj": 3}}
     prompts = torch.randint(260, 400, (4, 12), generator=torch.Generator().manual_seed(0)).tolist()
     compare(family, command, folder, scratch, prompts, lora)
 
 
-def test_an_adapter_on_the_head_fails_to_load_on_a_tied_base(scratch):
-    """It is exported for an untied twin, since graftwork refuses it for this reason."""
-    untied, tied = (save_model(scratch / str(tie), "llama", **TINY, tie_word_embeddings=tie) for tie in (False, True))
-    add_tokenizer(tied, "llama")
-    make_engine(untied, lora={"targets": "unembed", "export": "gguf"}).export(scratch / "gguf")
-    arguments = "-m", convert(tied, scratch / "base.gguf"), "--lora", scratch / "gguf/adapter.gguf"
-    with (
-        pytest.raises(AssertionError, match=r"'output\.weight' does not exist"),
-        llama_server(*arguments, log=scratch / "log"),
-    ):
+@pytest.mark.parametrize(
+    ("family", "target", "symptom"),
+    [
+        ("llama", "unembed", "'output.weight' does not exist"),
+        ("glm4_moe", "o_proj", "GGML_OP_MUL_MAT"),
+        ("glm4_moe", "*.shared_experts.down_proj", "GGML_OP_MUL_MAT"),
+    ],
+)
+def test_llama_cpp_fails_on_what_graftwork_refuses(scratch, monkeypatch, family, target, symptom):
+    monkeypatch.setattr("graftwork.checkpoint.gguf_export.llama_cpp_failures", lambda *_: ())
+    folder = save_model(scratch / "model", family, **TINY | CHANGES.get(family, {}), tie_word_embeddings=True)
+    add_tokenizer(folder, family)
+    make_engine(folder, lora={"targets": target, "export": "gguf"}).export(scratch / "gguf")
+    arguments = "-m", convert(folder, scratch / "base.gguf"), "--lora", scratch / "gguf/adapter.gguf"
+    with pytest.raises(AssertionError, match=symptom), llama_server(*arguments, log=scratch / "log"):
         pass
 
 

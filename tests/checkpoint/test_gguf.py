@@ -96,6 +96,7 @@ def test_a_run_writes_the_file_beside_an_adapter_that_still_loads(command, model
     [
         ("train", "llama", {"tie_word_embeddings": True}, "attn,unembed", "tied head"),
         ("train", "deepseek_v3", {}, "attn", "deepseek_v3"),
+        ("train", "glm4_moe", {}, "attn", "o_proj"),
         ("train", "gemma2", {}, "unembed", "no tensor for lm_head"),
         ("serve", "llama", {}, "attn", "serve does not run"),
     ],

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from typing import NamedTuple
 
-from graftwork.checkpoint.gguf_export import GGUF_FILE, TIED_HEAD, gguf_problems
+from graftwork.checkpoint.gguf_export import GGUF_FILE, gguf_problems, llama_cpp_failures
 from graftwork.checkpoint.peft_files import KEY_PREFIX, WEIGHTS_FILE, WRAPPER_NAMES
 from graftwork.checkpoint.peft_import import LoadedAdapter
 from graftwork.errors import UserError
@@ -151,8 +151,8 @@ class _CompatibilityChecker:
         obstacles = _unique(gguf_problems(self.schema, self.file.adapter))
         if not obstacles and self._has_own_gguf():
             return Compatibility("llama.cpp", [], [f"--lora {GGUF_FILE}"], None, _LLAMA_CPP_RUN)
-        if self.has_tied_head:
-            return Compatibility("llama.cpp", [TIED_HEAD], [], None, _LLAMA_CPP_RUN)
+        if failures := _unique(llama_cpp_failures(self.schema, self.file.adapter)):
+            return Compatibility("llama.cpp", failures, [], None, _LLAMA_CPP_RUN)
         problems, needs_merge = list(self._common_problems()), []
         if self.file.layouts - {"per_expert"}:
             problems.append("its converter takes only per-expert tensors")

@@ -4,7 +4,7 @@ Each pair must follow its weight as llama.cpp's converter stores that in the bas
 its rows in that order. `make test-llama-cpp` checks every family of this file against a real llama.cpp.
 """
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +19,6 @@ from graftwork.lora.weights import WHOLE, AdapterWeights, LoraTarget, LoraWeight
 from graftwork.models.schema import ModelSchema
 
 GGUF_FILE = "adapter.gguf"
-TIED_HEAD = "llama.cpp fails to load an adapter on a tied head, since the base's GGUF has no output.weight"
 
 # The text model's `model_type` -> llama.cpp's architecture. Qwen3.5 is left out, because versions of the converter
 # differ in which projections of its linear attention they join.
@@ -47,22 +46,30 @@ _INTERLEAVED_ROPE = ("llama", "mistral3", "smollm3", "granite", "granitemoe")
 _MERGE = "Merge the adapter with `graftwork adapter merge`, and convert that model to GGUF"
 
 
-def gguf_problems(schema: ModelSchema, targets: Iterable[LoraTarget]) -> Iterator[str]:
+def llama_cpp_failures(schema: ModelSchema, targets: Iterable[LoraTarget]) -> Iterator[str]:
+    """Yields what llama.cpp fails on, whoever writes the file."""
+    for weight in (schema.projections[target.projection] for target in targets):
+        if weight.name == schema.head_name and schema.is_tied:
+            yield "llama.cpp fails to load an adapter on a tied head, since the base's GGUF has no output.weight"
+        if schema.model_type == "glm4_moe" and weight.leaf in ("o_proj", "down_proj") and not weight.is_stacked:
+            yield "on glm4_moe, llama.cpp b9222 aborts if o_proj, or down_proj outside the routed experts, is adapted"
+
+
+def gguf_problems(schema: ModelSchema, targets: Collection[LoraTarget]) -> Iterator[str]:
     """Yields what llama.cpp would load wrongly, or not at all. Merging is the way around each."""
+    yield from llama_cpp_failures(schema, targets)
     if not (architecture := _architecture(schema)):
         yield f"graftwork does not know how llama.cpp stores the weights of {schema.model_type}"
         return
     names = _TensorNames(schema, architecture)
     for target in targets:
-        if target.projection == schema.head_name and schema.is_tied:
-            yield TIED_HEAD
-        elif target.projection == schema.embedding_name:
+        if target.projection == schema.embedding_name:
             yield "graftwork does not write LoRA on the embedding in GGUF"
         elif not all(names.of(part) for part in _stored_parts(schema.projections[target.projection])):
             yield f"llama.cpp has no tensor for {target.name}"
 
 
-def check_gguf(schema: ModelSchema, targets: Iterable[LoraTarget]) -> None:
+def check_gguf(schema: ModelSchema, targets: Collection[LoraTarget]) -> None:
     if problem := next(gguf_problems(schema, targets), None):
         raise UserError(f"lora.export=gguf cannot hold this adapter: {problem}. {_MERGE}.")
 

@@ -14,6 +14,7 @@ from graftwork.hub import is_hub_id
 log = logging.getLogger(__name__)
 
 _CONVERTER = ("python", "llama.cpp/convert_hf_to_gguf.py")
+_BASE_FILES = ("*.json", "*.safetensors", "*.txt", "*.model")
 
 
 def graftwork_command(name: str, settings: Settings, keys: Mapping[str, object]) -> str:
@@ -59,8 +60,10 @@ def _adapter_steps(settings: Settings, folder: Path) -> dict[str, list[str]]:
     if not (folder / GGUF_FILE).exists():
         return _upload(folder)
     base, template = _argument(folder / BASE_GGUF), folder / "chat_template.jinja"
-    source = shlex.quote(settings.model if is_hub_id(settings.model) else _argument(user_path(settings.model)))
-    source = f'"$(hf download {source} --quiet)"' if is_hub_id(settings.model) else source
+    source = shlex.quote(_argument(user_path(settings.model)))
+    if is_hub_id(settings.model):  # a repository may also hold the weights in several other formats
+        patterns = (word for pattern in _BASE_FILES for word in ("--include", pattern))
+        source = f'"$({shlex.join(["hf", "download", settings.model, "--quiet", *patterns])})"'
     serve = ["llama-server", "-m", base, "--lora", _argument(folder / GGUF_FILE)]
     serve += ["--chat-template-file", _argument(template)] if template.exists() else []
     convert = f"{shlex.join(_CONVERTER)} {source} --outfile {shlex.quote(base)}"
