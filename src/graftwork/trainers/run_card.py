@@ -54,30 +54,31 @@ class RunCard:
 
     def text(self, history: Sequence[Metrics], step: int, rows: tuple[int, int]) -> str:
         """The card of the weights after `step`. `rows` counts those to train on and those held out."""
-        lines = [line for line in history if line["step"] <= step]
-        sections = ["## Training", self._training(lines, step, rows), *_results(lines, step), "## Settings"]
+        sections = ["## Training", self._training(history, step, rows), *_results(history, step), "## Settings"]
         sections.append("The others have graftwork's defaults. A local file or folder is given by its name alone.")
         sections.append(code_block("yaml", to_recipe(self._values)))
         metadata: dict[str, Any] = {"tags": ["graftwork", self._contents.settings.algorithm]}
         metadata |= {"datasets": list(dict.fromkeys(self._datasets))} if self._datasets else {}
         return ModelCard(metadata, below="\n\n".join(sections)).render(self._contents)
 
-    def _training(self, lines: Sequence[Metrics], step: int, rows: tuple[int, int]) -> str:
+    def _training(self, history: Sequence[Metrics], step: int, rows: tuple[int, int]) -> str:
         def sources(key: str) -> str:
             entries = self._values[key] if isinstance(self._values[key], list) else [self._values[key]]
             return ", ".join(code_span(entry["path"] if isinstance(entry, dict) else entry) for entry in entries)
 
-        length = f"{step:,} steps"
+        lines = [line for line in history if line["step"] <= step]
+        is_chosen = self._contents.settings.train.keep_best and len(lines) < len(history)
+        length = f"{step:,}" + (", where validation was best" if is_chosen else "")
         if len(lines) == step:  # the user may have removed lines from the log
             trained = sum(line["trained_tokens"] for line in lines)
-            length += f", {lines[-1]['epoch']:.3g} epochs, {trained:,.0f} trained tokens"
+            length += f" (epochs: {lines[-1]['epoch']:.3g}, trained tokens: {trained:,.0f})"
         held_out = sources("data.eval") if "data.eval" in self._values else "the training data"
         facts = {
             "Base": code_span(self._values["model"]) + (f" at commit `{self._commit}`" if self._commit else ""),
             "Method": f"`{self._contents.settings.algorithm}` in graftwork, on {self._trainable}",
             "Data": f"{rows[0]:,} rows of {sources('data.train')}",
             **({"Held out": f"{rows[1]:,} rows of {held_out}"} if rows[1] else {}),
-            "Length": length,
+            "Steps": length,
         }
         return "\n".join(f"- **{label}:** {text}" for label, text in facts.items())
 
@@ -121,10 +122,10 @@ def card_files(result: Path, card: str) -> dict[str, str]:
     return {}
 
 
-def _results(lines: Sequence[Metrics], step: int) -> list[str]:
-    if not lines or lines[-1]["step"] != step:
+def _results(history: Sequence[Metrics], step: int) -> list[str]:
+    first, last = (next((line for line in history if line["step"] == wanted), {}) for wanted in (1, step))
+    if not last:
         return []
-    first, last = lines[0] if lines[0]["step"] == 1 else {}, lines[-1]
     rows = [(key, first.get(f"initial_{key}"), last[key]) for key in last if key.startswith("eval_")]
     rows += [(key, first.get(key), last[key]) for key in _TRAINING_METRICS if key in last]
     table = [f"| Metric | At the start | At step {step:,} |", "|---|--:|--:|"]
