@@ -64,7 +64,7 @@ def test_a_step_whose_samples_are_all_cut_has_no_gradient(command, recipe, model
     found = warnings_of(outcome, recipe["output"])
     assert column(recipe["output"], "grad_norm") == [0, 0, 0]
     assert found.keys() == {"No gradient", "Cut samples" if is_masked else "Flat groups"}
-    assert "Step 1 had no gradient: 100%" in found["No gradient"]
+    assert "Step 1 learnt nothing: 100%" in found["No gradient"]
     assert "Raise sampling.max_new_tokens from 2." in found["No gradient"]
 
 

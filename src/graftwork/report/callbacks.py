@@ -122,11 +122,10 @@ class ProgressDisplay:
         return "  ".join(figures)
 
     def _print_facts(self, facts: dict[str, str]) -> None:
-        facts = {label: escape_unprintable(text, self._console.encoding) for label, text in facts.items()}
         if self._console.is_interactive:
             table = Table.grid(Column(style="bold", no_wrap=True), Column(overflow="fold"), padding=(0, 2))
             for label, text in facts.items():
-                table.add_row(Text(label), Text(text))
+                table.add_row(Text(label), Text(escape_unprintable(text, self._console.encoding)))
             self._console.print(table)
         else:
             indent = max(map(len, facts), default=0) + 2
@@ -140,6 +139,7 @@ class ProgressDisplay:
         self._print_line(f"validation {self._metric} {format_loss(values[key])} {format_when(step)}{sources}")
 
     def _print_line(self, line: str, style: str = "") -> None:
+        line = escape_unprintable(line, self._console.encoding)
         self._console.print(Text(line, style), soft_wrap=not self._console.is_interactive)
 
 

@@ -15,6 +15,7 @@ from graftwork.config.settings import Settings
 from graftwork.trainers.callbacks import HealthWarning, Metrics
 
 _LEAST_STEPS, _LEAST_GROUPS = 3, 16  # in a window, so that one odd prompt decides nothing
+_STARTING_GROUPS = 4
 _SOLVED = 0.85  # of the way from the lowest reward of any sample to the highest
 _NEARLY_ALL = 0.9
 _OPEN_ENDED_ENTROPY = 1.5  # nats for each token
@@ -73,9 +74,9 @@ class Evidence:
     def span(self) -> str:
         return f"steps {self.recent[0]['step']:,.0f} to {self.step:,}"
 
-    def at_first_step(self, key: str) -> float:
-        """Like the others, NaN for a metric that is missing, so that no comparison holds."""
-        return self.first[0].get(key, math.nan)
+    def at_start(self, key: str) -> float:
+        """Over few steps, since a collapse may be quick. A missing metric is NaN, so that no comparison holds."""
+        return _mean(self.first[: math.ceil(_STARTING_GROUPS / self.settings.train.batch_size)], key)
 
     def latest(self, key: str) -> float:
         return self.recent[-1].get(key, math.nan)
@@ -123,7 +124,7 @@ class Symptom(NamedTuple):
 
 
 def _length_collapse(run: Evidence) -> Symptom | None:
-    start, length, empty = run.at_first_step("length"), run.mean("length"), run.latest("empty_share")
+    start, length, empty = run.at_start("length"), run.mean("length"), run.latest("empty_share")
     if empty >= 1 / 3:
         figures = f"{empty:.0%} of the samples of step {run.step:,} are empty."
     elif length <= start / 4:
@@ -135,7 +136,7 @@ def _length_collapse(run: Evidence) -> Symptom | None:
 
 
 def _entropy_collapse(run: Evidence) -> Symptom | None:
-    start, entropy, repeated = run.at_first_step("entropy"), run.mean("entropy"), run.mean("repeat_share")
+    start, entropy, repeated = run.at_start("entropy"), run.mean("entropy"), run.mean("repeat_share")
     # A high reward does not excuse one answer to every prompt, or the loss of all variety in open-ended text.
     is_one_answer = repeated >= _NEARLY_ALL and run.settings.train.batch_size > 1
     if not entropy < start / 10 or (run.is_solved and not is_one_answer and start < _OPEN_ENDED_ENTROPY):
@@ -150,13 +151,14 @@ def _entropy_collapse(run: Evidence) -> Symptom | None:
 
 def _no_gradient(run: Evidence) -> Symptom | None:
     cut, is_masked = run.latest("truncated_share"), run.settings.rl.mask_truncated
-    if not (cut >= _NEARLY_ALL and run.latest("grad_norm") == 0):
+    has_only_penalties = cut == run.latest("flat_group_share") == 1  # a KL penalty has a gradient all the same
+    if not (has_only_penalties or (cut >= _NEARLY_ALL and run.latest("grad_norm") == 0)):
         return None
     if not is_masked and run.reward_level(run.latest("reward")) >= _SOLVED:  # they were right before the cut
         return None
     cause = "rl.mask_truncated leaves those out" if is_masked else "no sample beat the others of its group"
     return Symptom(
-        f"Step {run.step:,} had no gradient: {cut:.0%} of its samples were cut off at the limit, and {cause}.",
+        f"Step {run.step:,} learnt nothing: {cut:.0%} of its samples were cut off at the limit, and {cause}.",
         run.raise_the_limit,
     )
 
