@@ -38,6 +38,7 @@ CHART_SPECS = (
     ChartSpec("token_accuracy", "Token accuracy", validation_key="eval_token_accuracy"),
     ChartSpec("margin", "Margin of the chosen answer", validation_key="eval_margin"),
     ChartSpec("accuracy", "Share of margins above 0", validation_key="eval_accuracy"),
+    ChartSpec("chosen_loss", "SFT loss of the chosen answers", validation_key="eval_chosen_loss"),
     ChartSpec("kl_baseline", "KTO's KL baseline", validation_key="eval_kl_baseline"),
     ChartSpec("length", "Completion length", validation_key="eval_length"),
     ChartSpec("entropy", "Entropy"),

@@ -80,7 +80,8 @@ def _results_of(run: RecordedRun) -> Iterator[tuple[tuple[int, str], str]]:
     for step, values in (entry for line in history for entry in split_by_step(line)):
         for key in [key for key in values if key.startswith("eval_") and not key.startswith("eval_left_out")]:
             validations.setdefault(key, {})[step] = values[key]
-    for key, by_step in validations.items():
+    measures = [key.partition("/")[0] for key in validations]  # a source's metric follows its total
+    for key, by_step in sorted(validations.items(), key=lambda entry: measures.index(entry[0].partition("/")[0])):
         last = run.kept_step if run.kept_step and run.kept_step in by_step else max(by_step)
         yield (2, key), " -> ".join(format_loss(by_step[step]) for step in sorted({0, last} & by_step.keys()))
     if run.settings and (ranked := (own := Validations(run.settings, history)).ranked()):

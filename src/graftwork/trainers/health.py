@@ -208,6 +208,8 @@ def _held_out_loss_rising(run: Evidence) -> Symptom | None:
         if not loss.lowest_step:
             return Symptom(figures, f"Check that the training rows resemble those, and {run.lower_the_rate}.")
         advice = "The model is overfitting. Train for fewer steps, or on more rows."
+        if key != "eval_loss":
+            advice += " If training has few rows like that source's, give them more weight."
         if not run.settings.train.keep_best:
             advice += " train.keep_best=true keeps the best step, and train.patience stops soon after it."
         return Symptom(figures, advice)
