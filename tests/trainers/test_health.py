@@ -108,9 +108,9 @@ def test_a_router_that_always_chooses_the_same_experts_leaves_the_others_dead(co
     assert warnings_of(outcome, tmp_path / "out").keys() == ({"Dead experts"} if is_collapsed else set())
 
 
-@pytest.mark.parametrize("recipe_name", ["demo", "ages", "calculator"])
-def test_the_recorded_runs_of_the_shipped_recipes_give_no_warning(recipe_name):
+@pytest.mark.parametrize("name", ["demo", "ages", "ages-seed-1", "calculator"])
+def test_the_recorded_runs_of_the_shipped_recipes_give_no_warning(name):
     """They cut every sample, lose their entropy or have only flat groups, but because they have solved their task."""
     root = Path(__file__).parents[2]
-    history = read_rows(root / f"tests/golden/shipped_runs/{recipe_name}.jsonl")
-    assert not HealthMonitor(load_settings(root / f"recipes/{recipe_name}.yaml"), history).warnings
+    history = read_rows(root / f"tests/golden/shipped_runs/{name}.jsonl")
+    assert not HealthMonitor(load_settings(root / f"recipes/{name.partition('-')[0]}.yaml"), history).warnings

@@ -154,7 +154,8 @@ def _no_gradient(run: Evidence) -> Symptom | None:
     has_only_penalties = cut == run.latest("flat_group_share") == 1  # a KL penalty has a gradient all the same
     if not (has_only_penalties or (cut >= _NEARLY_ALL and run.latest("grad_norm") == 0)):
         return None
-    if not is_masked and run.reward_level(run.latest("reward")) >= _SOLVED:  # they were right before the cut
+    best = run.recent[-1].get("reward_max", run.latest("reward"))
+    if not is_masked and run.reward_level(best) >= _SOLVED:  # a cut sample can be right, so the cut is not at fault
         return None
     cause = "rl.mask_truncated leaves those out" if is_masked else "no sample beat the others of its group"
     return Symptom(
@@ -168,7 +169,7 @@ def _cut_samples(run: Evidence) -> Symptom | None:
     if not cut >= 0.5:
         return None
     # A run may read only the start of each sample, and so cut them all by design. That is fine while it learns.
-    if min(cut, _mean(run.first, "truncated_share")) >= _NEARLY_ALL and not run.settings.rl.mask_truncated:
+    if _mean(run.first, "truncated_share") >= _NEARLY_ALL and not run.settings.rl.mask_truncated:
         gain = run.reward_level(run.mean("reward")) - run.reward_level(_mean(run.first, "reward"))
         if run.step < 3 * run.window or gain >= 0.1 or run.is_solved:
             return None

@@ -79,9 +79,13 @@ class MetricsLog(JsonLog):
 
     def history(self) -> list[Metrics]:
         """The numbers of each step's last line, in the order of the steps."""
-        numbers = ({k: v for k, v in line.items() if isinstance(v, int | float)} for line in self.read())
-        by_step = {line["step"]: line for line in numbers if line.keys() >= set(self._keys) and line["step"] > 0}
+        numbers = ({k: v for k, v in line.items() if _is_number(v)} for line in self.read())
+        by_step = {line["step"]: line for line in numbers if line.keys() >= set(self._keys) and line.get("step", 0) > 0}
         return [by_step[step] for step in sorted(by_step)]
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, float) or (isinstance(value, int) and abs(value) < 2**53)  # JSON's integers have no limit
 
 
 def _encode(record: Mapping[str, Any]) -> bytes:
