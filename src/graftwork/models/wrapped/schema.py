@@ -54,7 +54,7 @@ class WrappedSchema(ModelSchema):
         self.copyable = {}
         for name, module in model.adaptable_modules().items():
             if name not in self._transposed and (
-                name == self.head_name or model.model.get_submodule(name) in check.called
+                name == self.head_name or model.model.get_submodule(owners.get(name, name)) in check.called
             ):
                 self.copyable |= copyable_parameters(name, module)
         if table := self.copyable.get(f"{self.embedding_name}.weight"):
