@@ -46,7 +46,7 @@ class Outcome:
 
 @pytest.fixture
 def command(capsys):
-    """Runs the command in this process, and requires the exit code `expect`."""
+    """Runs the command in this process, and requires the exit code `expect`. Its name may be a list of arguments."""
     import logging
 
     from harness.runs import as_arguments
@@ -56,7 +56,7 @@ def command(capsys):
     def run(name, *sections, expect=0):
         capsys.readouterr()
         with pytest.raises(SystemExit) as stop:
-            app([*name.split(), *as_arguments(*sections)], prog_name="graftwork")
+            app([*(name.split() if isinstance(name, str) else name), *as_arguments(*sections)], prog_name="graftwork")
         outcome = Outcome(stop.value.code, *capsys.readouterr())
         assert outcome.code == expect, outcome.err
         return outcome
