@@ -10,7 +10,7 @@ from graftwork.config.fields import TRAINING_READERS
 from graftwork.config.settings import SETTINGS
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 SETTINGS_PAGE = ROOT / "docs/settings.md"
 
 

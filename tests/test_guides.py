@@ -13,7 +13,11 @@ from harness.models import with_tokenizer
 ROOT = Path(__file__).parent.parent
 GUIDES = sorted(ROOT.glob("docs/guides/*.md"))
 # A random model learns nothing, so its runs and answers are cut short.
-SHORT = {"train": ["train.steps=2", "data.max_rows=40"], "eval": ["data.max_rows=40"], "chat": ["sampling.max_new_tokens=4"]}
+SHORT = {
+    "train": ["train.steps=2", "data.max_rows=40"],
+    "eval": ["data.max_rows=40"],
+    "chat": ["sampling.max_new_tokens=4"],
+}
 
 
 def commands_of(guide):
@@ -23,7 +27,10 @@ def commands_of(guide):
 
 @pytest.fixture(scope="module")
 def stand_ins(model, tmp_path_factory):
-    folder, source = tmp_path_factory.mktemp("guides"), model("llama", tie_word_embeddings=True, max_position_embeddings=2048)
+    folder, source = (
+        tmp_path_factory.mktemp("guides"),
+        model("llama", tie_word_embeddings=True, max_position_embeddings=2048),
+    )
     return {
         "model=HuggingFaceTB/SmolLM2-135M-Instruct": f"model={with_tokenizer(source, folder / 'instruct')}",
         "model=HuggingFaceTB/SmolLM2-135M": f"model={with_tokenizer(source, folder / 'base', template=None)}",

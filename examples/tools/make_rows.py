@@ -44,7 +44,10 @@ def main() -> None:
         chats = [tool_chat(rng, plant, tool)[:1] for plant in OTHER_PLANTS for tool in QUESTIONS]
     else:
         chats = [tool_chat(rng, plant, tool) for plant in TRAINED_PLANTS for tool in QUESTIONS for _ in range(10)]
-        plain = ([{"role": "user", "content": said}, {"role": "assistant", "content": reply}] for said, reply in SMALL_TALK.items())
+        plain = (
+            [{"role": "user", "content": said}, {"role": "assistant", "content": reply}]
+            for said, reply in SMALL_TALK.items()
+        )
         chats += 10 * list(plain)  # without these, the model would call a tool whatever it is told
     for messages in chats:
         print(json.dumps({"messages": messages, "tools": TOOLS}))

@@ -21,7 +21,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::UserWarning:peft")
 
 END, START, END_OF_TEXT = 256, 257, 0
 CHAT = [{"role": "user", "content": "2+2?"}, {"role": "assistant", "content": "4"}]
-LEARN = {"train.steps": 30, "optim.lr": 0.03, "optim.schedule": "constant", "dtype": "float32", "train.save_every": 15}
+LEARN = {"train.steps": 30, "optim.lr": 0.01, "optim.schedule": "constant", "dtype": "float32", "train.save_every": 15}
 
 
 def pretrained_only(source, folder, template=None, unused=True):
@@ -93,6 +93,19 @@ def test_rows_are_trained_only_where_a_template_needs_them(model, command, recip
         assert not rows and "may not learn to write them or to stop" in said
     assert train("listed", base, **{"lora.train_tokens": "[a, <|im_end|>]"})[0] == {"model.embed_tokens": [64, END]}
     assert train("warm start", base, adapter=tmp_path / "plain text")[0]
+
+
+@pytest.mark.parametrize(("optim", "scale"), [({}, 10), ({"token_lr_scale": 3}, 3)])
+def test_the_end_of_a_turn_starts_as_the_eos_and_rows_have_their_own_rate(model, tmp_path, optim, scale):
+    base = pretrained_only(model("llama"), tmp_path / "base")
+    engine = make_engine(base, data={"template": "chatml"}, optim=optim)
+    rows, batch = engine.trainable_parameters()["lm_head.token_rows"], engine.encode({"messages": CHAT})
+    before, scores = rows.detach().clone(), engine.score(batch)
+    assert torch.equal(before, load_oracle(base).lm_head.weight[[END_OF_TEXT, START]])
+    engine.forward_backward(batch)
+    engine.optim_step(0.001)
+    assert float((rows.detach() - before).abs().max()) == pytest.approx(0.001 * scale, rel=1e-3)
+    assert torch.equal(engine.score(batch, adapter="start")[0], scores[0])
 
 
 def test_a_checkpoint_keeps_its_own_choice_of_rows(model, command, recipe, tmp_path):

@@ -104,9 +104,8 @@ def with_saved_tables(
                 )
             rows = [copy.values] if copy and copy.values is not None else []
             values = torch.cat([*rows, saved[added].float()])
-            copies[name] = replace(
-                copy.with_tokens(added) if copy else TrainedCopy(tuple(added), is_tied), values=values
-            )
+            extended = (copy or TrainedCopy(is_tied=is_tied)).with_tokens({token: token for token in added})
+            copies[name] = replace(extended, values=values)
     return copies
 
 

@@ -86,14 +86,20 @@ def read_saved_lora(folder: Path, model: str, schema: ModelSchema) -> SavedLora:
 
 def copies_metadata(copies: TrainedCopies, schema: ModelSchema) -> dict[str, Any]:
     """What a checkpoint records of an adapter's copies, and of the vocabulary if it has grown."""
-    described = {name: {"tokens": copy.tokens, "is_tied": copy.is_tied} for name, copy in copies.items()}
+    described = {
+        name: {"tokens": copy.tokens, "is_tied": copy.is_tied, "start_as": copy.start_as}
+        for name, copy in copies.items()
+    }
     return ({"copies": described} if copies else {}) | ({"vocab_size": schema.vocab_size} if schema.added_rows else {})
 
 
 def saved_copies(state: SavedState) -> TrainedCopies:
     """Without their values."""
     described = state.engine.get("copies", {})
-    return {name: TrainedCopy(tuple(entry["tokens"]), entry["is_tied"]) for name, entry in described.items()}
+    return {
+        name: TrainedCopy(tuple(entry["tokens"]), entry["is_tied"], start_as=tuple(entry["start_as"]))
+        for name, entry in described.items()
+    }
 
 
 def _assemble(state: SavedState, name: str) -> Tensor:

@@ -3,7 +3,7 @@
 import hashlib
 import logging
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
@@ -107,19 +107,19 @@ class AdapterConfig:
         fresh = {target: spec for target, spec in wanted.items() if target.projection not in adapted}
         return replace(self, specs=self.specs | fresh)
 
-    def with_token_rows(self, tokens: Sequence[int]) -> Self:
-        """Also trains these rows, in those of the embedding and the head that PEFT can have them in.
+    def with_token_rows(self, sources: Mapping[int, int]) -> Self:
+        """Also trains the rows of the keys, which start as those of the values, in the embedding and the head.
 
-        It cannot beside LoRA or a whole copy on that table, or on the one that is tied to it.
+        PEFT cannot have rows beside LoRA or a whole copy on that table, or on the one that is tied to it.
         """
         schema, copies = self.schema, dict(self.copies)
         for table in schema.table_names:
             name, others = f"{table}.weight", schema.table_names if schema.is_tied else (table,)
             is_taken = any(LoraTarget(other) in self.specs or f"{other}.weight" in copies for other in others)
-            if name in copies:
-                copies[name] = copies[name].with_tokens(tokens)
+            if name in copies and copies[name].tokens:
+                copies[name] = copies[name].with_tokens(sources)
             elif not is_taken and all(f"{other}.weight" in schema.copyable for other in others):
-                copies[name] = TrainedCopy(tuple(dict.fromkeys(tokens)), schema.is_tied)
+                copies[name] = TrainedCopy(is_tied=schema.is_tied).with_tokens(sources)
         return self.with_copies(copies)
 
     def with_saved_token_rows(self, state: SavedState) -> Self:
@@ -146,6 +146,11 @@ class AdapterConfig:
         """For when the layers hold the one copy of them."""
         copies = {name: replace(copy, values=None) for name, copy in self.copies.items()}
         return replace(self, warm_start={}, copies=copies)
+
+    @property
+    def starts_as_base(self) -> bool:
+        """A fresh LoRA has B = 0."""
+        return not self.warm_start and all(copy.starts_as_base for copy in self.copies.values())
 
     @property
     def is_dora(self) -> bool:

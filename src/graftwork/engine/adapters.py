@@ -320,8 +320,7 @@ class AdapterRegistry:
 
     @cached_property
     def _start(self) -> NamedAdapter:
-        """A fresh adapter has B = 0, so without a warm start this is the base."""
-        if not self._config.adapter.warm_start:
+        if self._config.adapter.starts_as_base:
             return self._base
         frozen = replace(self._config.adapter, trainable=False)
         parameters = ShardedStateDict(self._mesh.world, self.model.add_lora(START_ADAPTER, frozen))

@@ -13,6 +13,7 @@ from graftwork.engine.gradients import gradient_norm
 from graftwork.errors import NotFiniteError
 from graftwork.kernels.base import TORCH_KERNELS, Kernels
 from graftwork.kernels.cuda.self_check import CheckedKernels, ProbeInputs
+from graftwork.lora.copies import TOKEN_ROWS
 
 _SELF_CHECK = CheckedKernels()  # the optimizer is fused on a GPU whatever the model's kernels are
 
@@ -21,9 +22,11 @@ class Optimizer:
     def __init__(self, parameters: ShardedStateDict, settings: OptimSettings) -> None:
         self._parameters = parameters
         self._tensors = [shard.tensor for shard in parameters.local.values()]
-        # Weight decay applies to the first group alone: matrices, and not norms or biases.
+        rows = {shard.tensor for name, shard in parameters.local.items() if name.endswith(TOKEN_ROWS)}
+        # Weight decay applies to the first two groups: matrices and token rows, and not norms or biases.
         groups: list[dict[str, Any]] = [
-            {"params": [tensor for tensor in self._tensors if tensor.ndim > 1]},
+            {"params": [tensor for tensor in self._tensors if tensor.ndim > 1 and tensor not in rows]},
+            {"params": [tensor for tensor in self._tensors if tensor in rows]},
             {"params": [tensor for tensor in self._tensors if tensor.ndim <= 1], "weight_decay": 0.0},
         ]
         self._torch: torch.optim.Optimizer
@@ -52,7 +55,9 @@ class Optimizer:
                 self._scale_gradients(scale)
             for group in self._torch.param_groups:
                 group.update(lr=lr, betas=settings.betas, eps=settings.eps)
-            self._torch.param_groups[0]["weight_decay"] = settings.weight_decay
+            matrices, rows, _ = self._torch.param_groups
+            matrices["weight_decay"] = rows["weight_decay"] = settings.weight_decay
+            rows["lr"] = lr * _token_lr_scale(settings)
             self._torch.step()
         finally:
             self._torch.zero_grad()
@@ -76,6 +81,13 @@ class Optimizer:
     def _scale_gradients(self, scale: float) -> None:
         if gradients := [tensor.grad for tensor in self._tensors if tensor.grad is not None]:
             torch._foreach_mul_(gradients, scale)
+
+
+def _token_lr_scale(settings: OptimSettings) -> float:
+    """AdamW moves each element by about the rate, however far it has to go. An unlearnt token's row has far to go."""
+    if settings.token_lr_scale is not None:
+        return settings.token_lr_scale
+    return 10.0 if settings.name == "adamw" else 1.0
 
 
 def probe_fused_adamw(kernels: Kernels, inputs: ProbeInputs) -> Sequence[Tensor]:

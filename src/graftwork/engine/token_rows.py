@@ -26,7 +26,9 @@ def with_named_tokens(adapter: AdapterConfig, processor: TextProcessor) -> Adapt
         tokens = [_token_id(processor, text, schema.vocab_size) for text in texts]
         # PEFT makes up its own values for added rows, so an adapter must hold all of those whole.
         added = range(schema.vocab_size - schema.added_rows, schema.vocab_size)
-        adapter = adapter.with_token_rows([*tokens, *added])
+        own = (processor.files.model.tokenizer_files.tokenizer.has_token(token) for token in tokens)
+        new = [token for token, is_own in zip(tokens, own, strict=True) if not is_own]
+        adapter = adapter.with_token_rows({token: token for token in (*tokens, *added)} | _unlearnt(new, processor))
         for table in schema.table_names:
             has_lora = LoraTarget(table) in adapter.specs
             if not _has_copy(adapter, table) and (added or not has_lora):
@@ -46,7 +48,8 @@ def with_untrained_tokens(adapter: AdapterConfig, processor: TextProcessor) -> A
     if not (tokens := world.run_on_rank0(lambda: untrained_tokens(checkpoint.stored_embedding(head), doubtful))):
         return adapter
     texts = ", ".join(processor.tokenizer.decode([token]) for token in tokens)
-    extended = adapter.with_token_rows(tokens) if adapter.settings.lora.train_tokens == ("auto",) else adapter
+    is_auto = adapter.settings.lora.train_tokens == ("auto",)
+    extended = adapter.with_token_rows(_unlearnt(tokens, processor)) if is_auto else adapter
     if extended is not adapter:
         log.info(
             "The base has never learnt %s, and LoRA cannot teach it a token, so those rows are trained too. PEFT loads "
@@ -54,10 +57,15 @@ def with_untrained_tokens(adapter: AdapterConfig, processor: TextProcessor) -> A
             texts,
         )
     if not _has_copy(extended, head) and LoraTarget(head) not in extended.specs:
-        is_off = adapter.settings.lora.train_tokens != ("auto",)
-        cause = "lora.train_tokens leaves them out" if is_off else _why_no_rows(adapter, head)
+        cause = _why_no_rows(adapter, head) if is_auto else "lora.train_tokens leaves them out"
         log.warning("The base has never learnt %s, and may not learn to write them or to stop: %s.", texts, cause)
     return extended
+
+
+def _unlearnt(tokens: Sequence[int], processor: TextProcessor) -> dict[int, int]:
+    """Each token, and the one whose row it starts as. One that ends a turn starts as the EOS, which ends a document."""
+    eos = next((token for token in processor.files.model.eos_ids if token not in tokens), None)
+    return {token: token if eos is None or token not in processor.stop_ids else eos for token in tokens}
 
 
 def _has_copy(adapter: AdapterConfig, table: str) -> bool:

@@ -16,6 +16,7 @@ from graftwork.errors import UserError, suggest
 from graftwork.lora.projections import AdaptableModel, Shape, split_layer_index
 from graftwork.lora.weights import AdapterLayer
 
+TOKEN_ROWS = ".token_rows"  # ends the name of such a parameter
 ReadBase = Callable[[Region], Tensor]  # gives a region of the base's weight
 
 
@@ -24,26 +25,37 @@ class TrainedCopy:
     tokens: tuple[int, ...] = ()  # if there are any, it has only these rows of the embedding or the head
     is_tied: bool = False  # it is the embedding's, and the head uses it too
     values: Tensor | None = None  # its first rows, or all. The others start as the base has them
+    start_as: tuple[int, ...] = ()  # for each of `tokens`, the token whose row of the base it starts as, if not itself
 
     def shape(self, base: Shape) -> Shape:
         return (len(self.tokens), *base[1:]) if self.tokens else base
 
     def parameter_name(self, weight: str) -> str:
-        return f"{weight.removesuffix('.weight')}.token_rows" if self.tokens else weight
+        return weight.removesuffix(".weight") + TOKEN_ROWS if self.tokens else weight
 
     def users(self, weight: str, model: AdaptableModel) -> tuple[str, ...]:
         """The modules in which it stands in for the base's parameter."""
         return (model.embedding_name, model.head_name) if self.is_tied else (weight.rpartition(".")[0],)
 
-    def with_tokens(self, tokens: Iterable[int]) -> Self:
-        """Adds rows after the present ones. A whole copy has them already."""
-        return replace(self, tokens=tuple(dict.fromkeys([*self.tokens, *tokens]))) if self.tokens else self
+    @property
+    def sources(self) -> dict[int, int]:
+        """Each token, and the one whose row it starts as."""
+        return dict(zip(self.tokens, self.start_as or self.tokens, strict=True))
+
+    @property
+    def starts_as_base(self) -> bool:
+        return self.values is None and self.start_as in ((), self.tokens)
+
+    def with_tokens(self, sources: Mapping[int, int]) -> Self:
+        """Adds rows after the present ones, which stay as they are."""
+        joined = {**self.sources, **sources, **self.sources}
+        return replace(self, tokens=tuple(joined), start_as=tuple(joined.values()))
 
     def local_values(self, region: Region, base_shape: Shape, read_base: ReadBase) -> Tensor:
         """The initial values of a region of the copy."""
         if self.values is not None and self.values.shape == region.shape:
             return region.extract(self.values)
-        rows = tuple(range(token, token + 1) for token in self.tokens)
+        rows = tuple(range(token, token + 1) for token in self.sources.values())
         local = read_base(Region.full(base_shape).with_axis(0, base_shape[0], rows) if rows else region)
         if self.values is not None:
             for index, local_index in region.overlaps(tuple(map(range, self.values.shape))):

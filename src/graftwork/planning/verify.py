@@ -201,7 +201,7 @@ def _toy_copies(decoder: AnyModel, copies: TrainedCopies) -> TrainedCopies:
     kinds = {split_layer_index(name)[1]: copy for name, copy in copies.items()}
     rows = tuple(range(0, decoder.spec.vocab_size, 3))
     return {
-        name: replace(copy, tokens=copy.tokens and rows)
+        name: replace(copy, tokens=copy.tokens and rows, start_as=())
         for name in decoder.base_shards()
         if (copy := kinds.get(split_layer_index(name)[1]))
     }

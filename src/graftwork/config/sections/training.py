@@ -58,6 +58,9 @@ class OptimSettings(Section, read_by=STEP_COMMANDS, on_resume="logged"):
     lr: Amount | None = setting(
         None, "Peak learning rate. Unset: 2e-4 for LoRA, 1e-5 for full tuning; less for ipo, simpo, orpo and kto"
     )
+    token_lr_scale: Amount | None = setting(
+        None, "The rate of trained token rows, as a multiple of optim.lr. Unset: 10 for adamw, 1 for sgd"
+    )
     schedule: Literal["constant", "cosine", "linear"] = setting("cosine", "How the rate falls after warm-up")
     warmup_steps: Count | None = setting(None, "Steps of linear warm-up. Unset: 5% of the run, at most 100")
     clip: Amount = setting(1.0, "Largest gradient norm; 0 is off")
