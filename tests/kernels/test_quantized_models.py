@@ -118,7 +118,7 @@ def test_an_adapter_remembers_its_quantized_base(command, model, tmp_path):
     keys = {"model": model("llama"), "adapter": tmp_path / "again"}
     assert "quantize=nf4" in command("adapter merge", keys, {"output": tmp_path / "plain"}).err
     said = command("adapter merge", keys, {"output": tmp_path / "rounded", "quantize": "nf4"}).err
-    assert "quantize" not in said.partition("Talk to it")[0]  # the commands from there on hold this test's name
+    assert "quantize" not in said.partition("Run it in")[0]  # the commands from there on hold this test's name
     rows = write_rows(tmp_path / "rows.jsonl", BATCH)
     assert "quantize=nf4" in command("score", keys, {"data.eval": rows}).err
 

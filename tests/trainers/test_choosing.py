@@ -99,6 +99,13 @@ def test_rl_keeps_the_highest_reward_even_if_the_run_fails(command, rl_recipe, t
     torch.testing.assert_close(*adapters, atol=0, rtol=0)
 
 
+def test_a_run_says_if_its_best_step_is_worse_than_its_start(command, recipe, tmp_path):
+    said = "The model was better before training"
+    assert said not in command("train", recipe, {"train.steps": 4}).err
+    harmful = {"train.eval_every": 20, "tuning": "full", "output": tmp_path / "full"}
+    assert said in command("train", recipe, harmful).err
+
+
 @pytest.mark.parametrize("key", ["train.keep_best", "train.patience"])
 def test_choosing_needs_validation_rows(command, recipe, key):
     without = {"data.eval": None, "train.eval_every": None, "train.keep_best": None}

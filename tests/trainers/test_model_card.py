@@ -85,6 +85,21 @@ def test_every_result_has_a_card_that_loads_it_and_no_local_path(command, recipe
         expected = logits(load_oracle(base, out / "adapter"))
         torch.testing.assert_close(logits(load_as_the_card_says(folder)), expected, atol=2e-4, rtol=0)
     assert "At step 1 " in (private / "early/README.md").read_text()
+    assert "graftwork chat " in said and (out / "adapter/chat_template.jinja").exists()
+    assert "adapter.gguf --chat-template-file chat_template.jinja" in (out / "adapter/README.md").read_text()
+
+
+def test_chat_is_suggested_only_with_a_template_and_a_sources_name_stays_text(command, recipe, chat_model, tmp_path):
+    card, name = tmp_path / "out/adapter/README.md", "a|<img src=x>"
+    sources = json.dumps([{"path": str(recipe["data.train"]), "name": name}])
+    said = command("train", recipe, {"data.train": sources}).err + card.read_text()
+    assert not re.search("graftwork (chat|generate)|AutoTokenizer", said)  # this model has no tokenizer
+    assert "<code>eval_loss/a|&lt;img src=x&gt;</code>" in MarkdownIt().enable("table").render(card.read_text())
+
+    plain = {"model": chat_model, "data.template": "none", "output": tmp_path / "plain"}
+    said = command("train", recipe, plain).err
+    assert "graftwork generate " in code(tmp_path / "plain/adapter", "sh") and "graftwork chat" not in said
+    command(shlex.split(re.search("graftwork (generate .*)", said)[1]), {"sampling.max_new_tokens": 1})
 
 
 def test_a_card_has_no_secret_and_no_path_of_a_reward(command, rl_recipe, chat_model, tmp_path):

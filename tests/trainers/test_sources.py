@@ -19,7 +19,7 @@ from graftwork import UserError, load_settings
 from graftwork.data.dataset import ExampleDataset, PromptDataset
 from graftwork.trainers.mixing import holdout_counts, interleave, shares_of
 from graftwork.trainers.rewards.answers import AnswerFinder
-from graftwork.trainers.splits import DataSplit
+from graftwork.trainers.splits import DataSplit, Mixture
 
 SHORT, LONG = random_examples((6, 3, 9)), random_examples((40, 21, 33, 17, 25), seed=1)
 
@@ -86,10 +86,19 @@ def test_a_source_repeats_only_once_all_of_it_is_taken(split_of):
 
 def test_a_row_that_is_held_out_of_a_mix_is_never_trained(split_of):
     split = split_of(train=[{"path": "a.jsonl", "weight": 3}, "b.jsonl"], holdout=9)
-    held_out, trained = set(numbers(split.held_out, 9)), set(numbers(split.train, 200))
+    held_out, trained = set(numbers(Mixture(split.held_out.parts), 9)), set(numbers(split.train, 200))
     assert Counter(number < 100 for number in held_out) == {True: 1, False: 8}
     assert len(trained) == 36 and not trained & held_out
     assert split.facts["Validation"] == "9 of those rows, held out: 1 of a, 8 of b"
+    assert split.held_out.repeats == pytest.approx([9 * 3 / 4, 9 / 4 / 8])  # validation is weighed as training is
+
+
+def test_a_held_out_row_that_another_source_trains_on_is_warned_of(split_of, caplog):
+    split_of(train=["a.jsonl", "b.jsonl"], holdout=9)
+    assert not caplog.text
+    split = split_of(train=["ab.jsonl", "b.jsonl"], holdout=9)
+    leaked = set(numbers(split.held_out, 9)) & set(numbers(split.train, 76))
+    assert leaked and f"also holds {len(leaked)} of the" in caplog.text
 
 
 @pytest.fixture
@@ -150,6 +159,8 @@ def test_pairs_are_validated_by_source(command, chat_model, tmp_path):
     assert line["eval_margin/a"] != line["eval_margin/b"]
     splitting = {"data.train": whole, "data.overflow": "split", "output": tmp_path / "other"}
     assert "split is for documents" in command("train", recipe, splitting, expect=2).err
+    naming = {"data.train": [{"path": str(whole), "completion": "chosen"}], "output": tmp_path / "other"}
+    assert "completion has no effect" in command("train", recipe, naming, expect=2).err
 
 
 def test_a_row_is_graded_by_the_answer_column_of_its_own_source(tmp_path):

@@ -7,7 +7,7 @@ that part anew, and carry over the rest from their input's card, with whatever t
 import json
 import re
 import shlex
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -37,6 +37,8 @@ class Contents(NamedTuple):
     settings: Settings
     schema: ModelSchema
     export: ExportOptions | None  # None for a whole model
+    has_tokenizer: bool
+    templates: Sequence[str]  # the names of the chat templates in use
     is_merged: bool = False
 
 
@@ -88,6 +90,11 @@ class ModelCard:
         (folder / CARD_FILE).write_text(self.render(contents), encoding="utf-8")
 
 
+def trial_command(templates: Sequence[str]) -> tuple[str, dict[str, str]]:
+    """The command with which to try a result, and its settings besides the model. Without a template it cannot chat."""
+    return ("chat", {}) if templates else ("generate", {"prompt": "TEXT"})
+
+
 def code_span(text: str) -> str:
     """Markdown that shows `text` as it is, on one line."""
     ticks, text = _backticks(text, 1), _printable(text)
@@ -118,13 +125,15 @@ def _describe(contents: Contents) -> str:
 
 
 def _usage(contents: Contents) -> list[str]:
-    settings, schema, export, _ = contents
+    settings, schema, export = contents.settings, contents.schema, contents.export
     base = _printable(public_name(settings.model).name)
     words = [f"model={base}", "adapter=PATH"] if export else ["model=PATH"]
     words += [f"quantize={export.quantize}"] if export and export.quantize else []
     words += ["trust_remote_code=true"] if settings.trust_remote_code else []
     parts = ["## Use", "`PATH` stands for this folder, or for its id on the hub."]
-    parts.append(code_block("sh", shlex.join(["graftwork", "chat", *words])))
+    if contents.has_tokenizer:
+        name, more = trial_command(contents.templates)
+        parts.append(code_block("sh", shlex.join(["graftwork", name, *words, *map("=".join, more.items())])))
 
     has_experts = any(weight.is_stacked for weight in schema.projections.values())
     if export and has_experts and export.layout not in ("fused", schema.names.default_layout):
@@ -133,6 +142,8 @@ def _usage(contents: Contents) -> list[str]:
         parts.append(code_block("python", _python_usage(contents)))
     if export and export.with_gguf:
         command = f"llama-server -m base.gguf --lora {GGUF_FILE}"
+        if list(contents.templates) == ["default"]:  # the base's GGUF may have another. Several have no such file
+            command += " --chat-template-file chat_template.jinja"
         parts += ["In llama.cpp, with the base model converted to `base.gguf`:", code_block("sh", command)]
     return parts
 
@@ -140,8 +151,9 @@ def _usage(contents: Contents) -> list[str]:
 def _python_usage(contents: Contents) -> str:
     auto = "AutoModelForMultimodalLM" if contents.schema.is_multimodal else "AutoModelForCausalLM"
     trust = ", trust_remote_code=True" if contents.settings.trust_remote_code else ""
-    lines = [f"from transformers import {auto}, AutoTokenizer", ""]
-    lines.append(f'tokenizer = AutoTokenizer.from_pretrained("PATH"{trust})')
+    lines = [f"from transformers import {auto}{', AutoTokenizer' if contents.has_tokenizer else ''}", ""]
+    if contents.has_tokenizer:
+        lines.append(f'tokenizer = AutoTokenizer.from_pretrained("PATH"{trust})')
     if not contents.export:
         return "\n".join([*lines, f'model = {auto}.from_pretrained("PATH"{trust})'])
     base = public_name(contents.settings.model)

@@ -48,7 +48,9 @@ def convert(settings: Settings) -> None:
         processor.save(scratch)
         if export.with_gguf:
             write_modelfile(scratch, processor, GGUF_FILE)
-        ModelCard.of_adapter(loaded.folder).write(scratch, Contents(settings, schema, export))
+        has_tokenizer = processor.files.tokenizer_files.exists
+        contents = Contents(settings, schema, export, has_tokenizer, processor.chat.names_in_use)
+        ModelCard.of_adapter(loaded.folder).write(scratch, contents)
     next_steps.after_conversion(settings, output)
     print(output)
 
@@ -76,10 +78,11 @@ def merge(settings: Settings) -> None:
             settings.quantize,
         )
         processor.save(scratch)
-        if processor.files.tokenizer_files.exists:
+        if has_tokenizer := processor.files.tokenizer_files.exists:
             write_modelfile(scratch, processor)
-        ModelCard.of_adapter(loaded.folder).write(scratch, Contents(settings, schema, None, is_merged=True))
-    next_steps.after_model(settings, output)
+        contents = Contents(settings, schema, None, has_tokenizer, processor.chat.names_in_use, is_merged=True)
+        ModelCard.of_adapter(loaded.folder).write(scratch, contents)
+    next_steps.after_model(settings, output, processor)
     print(output)
 
 

@@ -118,7 +118,7 @@ def train(settings: Settings) -> None:
                 examples = DataSplit.open(settings, inputs.examples)
                 run.fit_to_memory(inputs.training_lengths(examples.train))
                 trainer(settings, run, examples).train()
-    next_steps.after_training(settings, run.result)
+    next_steps.after_training(settings, run.result, config.processor)
     print(run.result)
 
 

@@ -6,8 +6,10 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from graftwork.checkpoint.gguf_export import GGUF_FILE
+from graftwork.checkpoint.model_card import trial_command
 from graftwork.config.settings import Settings
 from graftwork.data.modelfile import BASE_GGUF, MODEL_GGUF, MODELFILE
+from graftwork.data.processor import TextProcessor
 from graftwork.files import folders, user_path
 from graftwork.hub import is_hub_id
 
@@ -25,14 +27,13 @@ def graftwork_command(name: str, settings: Settings, keys: Mapping[str, object])
     return shlex.join(["graftwork", *name.split(), *words])
 
 
-def after_training(settings: Settings, result: Path) -> None:
+def after_training(settings: Settings, result: Path, processor: TextProcessor) -> None:
     if settings.tuning == "full":
-        after_model(settings, result)
+        after_model(settings, result, processor)
         return
     keys = {"adapter": result, **settings.model_dump(include={"quantize"}, exclude_defaults=True)}
     merged = folders.free_name(result.with_name("merged"))
-    steps = {
-        "Talk to it": [graftwork_command("chat", settings, keys)],
+    steps = _trial(settings, keys, processor) | {
         "Merge it, for GGUF or another tool": [graftwork_command("adapter merge", settings, keys | {"output": merged})],
     }
     _show(steps | _adapter_steps(settings, result))
@@ -42,10 +43,9 @@ def after_conversion(settings: Settings, folder: Path) -> None:
     _show(_adapter_steps(settings, folder))
 
 
-def after_model(settings: Settings, folder: Path) -> None:
+def after_model(settings: Settings, folder: Path, processor: TextProcessor) -> None:
     gguf = _argument(folder / MODEL_GGUF)
-    steps = {
-        "Talk to it": [graftwork_command("chat", settings, {"model": folder})],
+    steps = _trial(settings, {"model": folder}, processor) | {
         "Run it in llama.cpp": [
             shlex.join([*_CONVERTER, _argument(folder), "--outfile", gguf]),
             shlex.join(["llama-server", "-m", gguf]),
@@ -54,6 +54,13 @@ def after_model(settings: Settings, folder: Path) -> None:
     if (folder / MODELFILE).exists():
         steps["Then in Ollama"] = [shlex.join(["ollama", "create", "NAME", "-f", _argument(folder / MODELFILE)])]
     _show(steps | _upload(folder))
+
+
+def _trial(settings: Settings, keys: Mapping[str, object], processor: TextProcessor) -> dict[str, list[str]]:
+    if not processor.files.tokenizer_files.exists:
+        return {}
+    name, more = trial_command(processor.chat.names_in_use)
+    return {"Try it": [graftwork_command(name, settings, {**keys, **more})]}
 
 
 def _adapter_steps(settings: Settings, folder: Path) -> dict[str, list[str]]:

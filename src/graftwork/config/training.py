@@ -54,7 +54,11 @@ def for_training(settings: Settings) -> Settings:
     for key, value in given.items():
         if value != defaults[key] and not training_reads(settings, key):
             raise UserError(f"{key} has no effect in training with {algorithm}. Remove it, or change that.")
-    if settings.data.overflow == "split" and settings.algorithm != "sft":
+    data = settings.data
+    names_answer = data.completion or any(source.completion for source in (*data.train_sources, *data.eval_sources))
+    if names_answer and not training_reads(settings, "data.completion"):
+        raise UserError(f"A source's completion has no effect with {algorithm}, which reads pairs. Remove it.")
+    if data.overflow == "split" and settings.algorithm != "sft":
         raise UserError(f"data.overflow=split is for documents, which {algorithm} does not train on. Set it to drop.")
     if settings.algorithm == "kto" and settings.train.batch_size == 1:
         raise UserError(
@@ -79,8 +83,6 @@ def for_training(settings: Settings) -> Settings:
         raise UserError(
             f"rl.overlong_tokens={rl.overlong_tokens} is more than a completion's {settings.token_limit} tokens."
         )
-    data = settings.data
-    names_answer = data.completion or any(source.completion for source in (*data.train_sources, *data.eval_sources))
     if names_answer and not {"exact_match", "number", "math"} & set(rl.reward):
         raise UserError("data.completion names the answer for a built-in reward, and rl.reward has none. Remove it.")
 

@@ -30,6 +30,10 @@ class ChatFormat(NamedTuple):
     args: dict[str, Any]
     is_off: bool = False  # text prompts are not rendered, as after training with data.template=none
 
+    @property
+    def names_in_use(self) -> tuple[str, ...]:
+        return () if self.is_off else tuple(self.templates)
+
 
 class _TextRecord(BaseModel):
     format_version: int = FORMAT_VERSION

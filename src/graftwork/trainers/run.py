@@ -341,8 +341,10 @@ class TrainingRun:
         if checkpoint and kept != self.steps_done:
             self._engine.load(checkpoint, optimizer=False)
             self.loaded_step = kept
-        if checkpoint or not kept:  # otherwise the result is all that is left of the best step
+        if checkpoint or not kept:
             self._engine.export(self.result, overwrite=True, files=self._card_files(kept or self.steps_done))
+        else:
+            log.info("Only %s holds step %d, so its files are left as they are.", self.result, kept)
         self._kept_step = kept
         choice = {"kept_step": kept, "stopped_early": self.stopped_early}
         has_chosen_anew = self._origin and self._origin.model_dump(include={*choice}) != choice

@@ -36,7 +36,10 @@ class RunCard:
         self, settings: Settings, config: ModelConfig, warm_start: str | None, revisions: Mapping[str, str]
     ) -> None:
         """`revisions` has the commit of each model or adapter that came from the hub."""
-        self._contents = Contents(settings, config.schema, None if config.tunes_base else config.adapter.export_options)
+        export, text = None if config.tunes_base else config.adapter.export_options, config.processor
+        self._contents = Contents(
+            settings, config.schema, export, text.files.tokenizer_files.exists, text.chat.names_in_use
+        )
         self._trainable = summarize(config)["Trainable"]
         self._commit = revisions.get(settings.model) or public_name(settings.model).revision
         self._datasets: list[str] = []
@@ -129,8 +132,8 @@ def _results(history: Sequence[Metrics], step: int) -> list[str]:
     rows = [(key, first.get(f"initial_{key}"), last[key]) for key in last if key.startswith("eval_")]
     rows += [(key, first.get(key), last[key]) for key in _TRAINING_METRICS if key in last]
     table = [f"| Metric | At the start | At step {step:,} |", "|---|--:|--:|"]
-    table += [
-        f"| {code_span(key)} | {'' if start is None else f'{start:.4g}'} | {end:.4g} |" for key, start, end in rows
-    ]
+    for key, start, end in rows:
+        label = code_span(key).replace("|", "\\|")  # a bar in a source's name would end the cell, and its code span
+        table.append(f"| {label} | {'' if start is None else f'{start:.4g}'} | {end:.4g} |")
     note = "A metric that begins with `eval_` is of the held-out rows. The others are of one training batch each."
     return ["## Results", "\n".join(table), note]

@@ -6,7 +6,7 @@ from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
-from itertools import accumulate, chain, count
+from itertools import accumulate, chain, compress, count
 from typing import Generic, Protocol, Self, TypeVar
 
 import numpy as np
@@ -39,6 +39,7 @@ class IndexedDataset(Protocol[Item]):
     def trainable(self) -> NDArray[np.int64]: ...
     @property
     def fingerprint(self) -> str: ...
+    def __len__(self) -> int: ...
     def __getitem__(self, row: int) -> Item: ...
     def source_row(self, row: int) -> int: ...
     def digests(self) -> Iterator[int]: ...
@@ -63,6 +64,11 @@ class Subset(Generic[Item]):
 
     def __getitem__(self, index: int) -> Item:
         return self.dataset[int(self.indices[index])]
+
+    def digests(self) -> Iterator[int]:
+        chosen = np.zeros(len(self.dataset), bool)
+        chosen[self.indices] = True
+        return compress(self.dataset.digests(), chosen)
 
     def windows(self, limit: int, size: Callable[[Item], int]) -> Iterator[dict[int, Item]]:
         """Yields the rows by number and in order, in windows whose sizes add up to about `limit`."""
@@ -179,7 +185,10 @@ class DataSplit(Generic[Item]):
                 log.warning(
                     "data.holdout=%g takes no row of %s, so it is not validated.", data.holdout, part.dataset.label
                 )
-        return cls(Mixture(train, rows.shares), Mixture(held), is_holdout=True)
+        _warn_of_rows_on_both_sides(train, held)
+        # Validation is weighed as training is, or a small source with a large weight would not count in keep_best.
+        held_shares = shares_of([part.dataset.entry.weight for part in held])
+        return cls(Mixture(train, rows.shares), Mixture(held, held_shares), is_holdout=True)
 
     @property
     def fingerprints(self) -> dict[str, str]:
@@ -205,6 +214,21 @@ def evaluation_rows(settings: Settings, open_dataset: OpenDataset[Item]) -> Mixt
     if settings.data.holdout and (rows := DataSplit.open(settings, open_dataset).held_out):
         return rows
     raise UserError("data.eval is not set. Give a file, a glob or a hub data set.")
+
+
+def _warn_of_rows_on_both_sides(train: Sequence[Subset[Item]], held: Sequence[Subset[Item]]) -> None:
+    """Sources may overlap, as a folder and one of its files do, and each has its own rows held out."""
+    if len(train) < 2:
+        return
+    held_in = {digest: part.dataset for part in held for digest in part.digests()}
+    leaked = {key for part in train for key in part.digests() if held_in.get(key, part.dataset) is not part.dataset}
+    if leaked:
+        log.warning(
+            "Another source of data.train also holds %d of the %d distinct rows that are held out, so those are "
+            "trained on. Give sources that do not overlap, or validate on data.eval.",
+            len(leaked),
+            len(held_in),
+        )
 
 
 def _order(size: int, seed: int | None, position: int) -> Iterator[int]:
