@@ -4,7 +4,7 @@ import json
 
 import pytest
 import torch
-from harness.engines import make_engine
+from harness.engines import make_engine, randomized
 from harness.files import edit_json, edit_tensors
 from harness.models import CHATML, with_tokenizer
 from harness.oracles import assert_same_scores, load_oracle
@@ -162,6 +162,33 @@ def test_new_tokens_are_learnt_and_load_in_peft_and_transformers(
     assert tuned.config.vocab_size == (260 if config else VOCABULARY)
     assert answer(tuned, result) == "4<|eot|>" and 259 in tuned.generation_config.eos_token_id
     assert tokenizer.decode([258, 259], skip_special_tokens=True) == "<think>"
+
+
+def test_a_grown_model_is_the_same_base_to_other_adapters(model, tmp_path):
+    base = pretrained_only(model("llama", vocab_size=258), tmp_path / "base", unused=False)
+    plain = randomized(make_engine(base, lora={"targets": "q_proj,lm_head"}))
+    plain.save(tmp_path / "plain")
+    make_engine(base).save(tmp_path / "layers")
+    grown = make_engine(base, adapter=tmp_path / "layers", data={"new_tokens": "<|eot|>"})
+    assert grown.fingerprint == plain.fingerprint and grown.config.vocab_size == 259
+    grown.save(tmp_path / "grown")
+    with pytest.raises(UserError, match="grew to 259"):
+        plain.load(tmp_path / "grown")
+
+    engine = make_engine(base, adapter=tmp_path / "grown")
+    engine.add_adapter("fresh")
+    assert "lm_head.token_rows" in engine.trainable_parameters("fresh")
+    engine.add_adapter("with LoRA on the head", tmp_path / "plain")
+    engine.export(tmp_path / "exported", adapter="with LoRA on the head")
+    assert_same_scores(plain, load_oracle(base, tmp_path / "exported"), [Example([5, 257, 7])])
+    engine.add_adapter("again", tmp_path / "exported")
+
+
+def test_an_engine_warns_when_it_first_meets_a_chat_that_needs_rows(model, tmp_path, caplog):
+    engine = make_engine(pretrained_only(model("llama"), tmp_path / "base", CHATML))
+    for _ in range(2):
+        engine.encode({"messages": CHAT})
+    assert caplog.text.count("List them in lora.train_tokens") == 1
 
 
 def test_a_marker_that_the_tokenizer_splits_is_pointed_out(model, command, recipe, tmp_path):

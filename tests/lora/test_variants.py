@@ -41,6 +41,11 @@ CASES = {  # a family or wrapped model, changes to its config, and PEFT's option
         {},
         {"trainable_token_indices": {"embed_tokens": TOKENS, "lm_head": TOKENS[1:]}},
     ),
+    "a padded head": (
+        "inkling_text",
+        {},
+        {"target_modules": ["q_proj"], "target_parameters": None, "modules_to_save": ["lm_head"]},
+    ),
     "LoRA on the embedding": ("gemma2", TIED, {"target_modules": ["embed_tokens", "v_proj"]}),
     "wrapped DoRA and norms": (
         "gpt2",
@@ -206,11 +211,14 @@ def test_what_cannot_be_trained_is_refused_by_name(model, lora, named):
         make_engine(model("qwen3_moe"), lora=lora)
 
 
-def test_a_warm_start_keeps_its_variant_and_another_saved_module_is_refused(model, tmp_path):
+def test_a_warm_start_keeps_its_variant_and_what_cannot_be_held_is_refused(model, tmp_path):
     base = model("qwen3")
     save_peft_adapter(tmp_path / "plain", base)
     for lora in ({"dora": True}, {"modules_to_save": "lm_head"}):
         with pytest.raises(UserError, match=f"Remove lora.{next(iter(lora))}"):
             make_engine(base, adapter=tmp_path / "plain", lora=lora)
+    tied, both = model("qwen3", **TIED), {"target_modules": ["lm_head"], "trainable_token_indices": TOKENS}
+    with pytest.raises(UserError, match="lm_head has both LoRA and trained rows"):
+        make_engine(tied, adapter=save_peft_adapter(tmp_path / "both", tied, **both))
     with pytest.raises(UserError, match=r"q_norm.weight is in modules_to_save"):
         make_engine(base, adapter=save_peft_adapter(tmp_path / "norm", base, modules_to_save=["q_norm"]))

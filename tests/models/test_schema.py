@@ -44,7 +44,9 @@ def test_names_and_shapes_are_those_of_transformers(model, tmp_path, family, siz
     shapes = {name: shape for name, shape in shapes.items() if not NOT_LISTED.search(name)}
     schema = ModelSource.open(Settings(model=str(folder))).schema
     projections, parameters = dict(schema.projections), dict(reference.named_parameters(remove_duplicate=False))
-    assert projections.pop(schema.embedding_name).shape == reference.get_input_embeddings().weight.shape[::-1]
+    embedding = reference.get_input_embeddings()
+    if not any(embedding.children()):  # Inkling's has a norm, and takes no adapter
+        assert projections.pop(schema.embedding_name).shape == embedding.weight.shape[::-1]
     assert schema.copyable == {name: parameters[name].shape for name in schema.copyable}
     assert projections.keys() == shapes.keys()
     for name, info in projections.items():

@@ -61,6 +61,6 @@ class StoredWithAddedRows:
 
     @cached_property
     def _mean(self) -> Tensor:
-        """Summed in fp64, so that it rounds to the same values on any machine: they are part of the fingerprint."""
+        """Summed in fp64, so that it rounds to the same values on every rank and machine."""
         total = torch.stack([block.double().sum(0) for block in row_blocks(self.table)]).sum(0)
         return (total / self.table.shape[0]).to(FLOAT_DTYPES[self.dtype_name])

@@ -85,7 +85,7 @@ class BaseWeights:
         return self._digest(checksums)
 
     def _digest(self, checksums: Counter[str]) -> str:
-        config = {key: value for key, value in self._source.config.items() if key not in _UNHASHED_CONFIG}
+        config = {key: value for key, value in self._source.stored_config.items() if key not in _UNHASHED_CONFIG}
         return hashlib.sha256(json.dumps([config, checksums], sort_keys=True).encode()).hexdigest()
 
     def export(self, folder: Path, weights: ShardedStateDict) -> None:

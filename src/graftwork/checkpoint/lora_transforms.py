@@ -44,6 +44,18 @@ def pad_and_rescale(lora: LoraWeights, rank: int, scale: float) -> LoraWeights:
     return LoraWeights(F.pad(lora.a, (0, 0, 0, padding)), F.pad(b, (0, padding)), scale * rank, lora.magnitude)
 
 
+def with_vocab_size(weight: ProjectionInfo, lora: LoraWeights, size: int) -> LoraWeights:
+    """Cuts LoRA on the embedding or the head to `size` tokens, or pads it with zeros.
+
+    It may share an engine with an adapter that has added tokens, and must load without that one too.
+    """
+    if weight.kind == "embedding":
+        return replace(lora, a=F.pad(lora.a, (0, size - lora.a.shape[1])))
+    missing = size - len(lora.b)
+    magnitude = None if lora.magnitude is None else F.pad(lora.magnitude, (0, missing), value=1)
+    return replace(lora, b=F.pad(lora.b, (0, 0, 0, missing)), magnitude=magnitude)
+
+
 def common_rank_and_scale(loras: Collection[LoraWeights]) -> tuple[int, float]:
     """Returns the largest rank and the most frequent scale."""
     return max(lora.rank for lora in loras), Counter(lora.scale for lora in loras).most_common(1)[0][0]

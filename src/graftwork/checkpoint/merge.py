@@ -26,6 +26,7 @@ from graftwork.errors import UserError
 from graftwork.kernels.quantization import QuantCodec
 from graftwork.layers.base import WeightFormat
 from graftwork.lora.copies import TrainedCopies, TrainedCopy, copied_modules
+from graftwork.lora.projections import ProjectionInfo
 from graftwork.lora.weights import AdapterWeights, LoraWeights
 from graftwork.models.quantization import QuantizationConfig, WeightRole, choose_weight_format
 from graftwork.models.schema import ModelSchema
@@ -142,7 +143,8 @@ def _fake_quantizers(
     """Yields each tensor that loading with `quantize` rounds, with a function that rounds it in the same way."""
     if quantize in ("auto", "none"):
         return
-    for weight in schema.projections.values():
+    embedding = {schema.embedding_name: ProjectionInfo(schema.embedding_name, ())}  # even if it takes no adapter
+    for weight in (embedding | schema.projections).values():
         if not (found := base.find(weight.name, weight.is_stacked)):
             continue
         role: WeightRole = "projection" if weight.kind == "projection" else "router"

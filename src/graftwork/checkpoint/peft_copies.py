@@ -42,12 +42,14 @@ def peft_copies(schema: ModelSchema, copies: TrainedCopies) -> tuple[dict[str, T
 
 
 def peft_vocab_size(folder: Path, schema: ModelSchema) -> int:
-    """The rows that the adapter needs in the embedding and the head, or 0 if it does not say."""
+    """The rows that the adapter needs in the embedding and the head, or 0 if the model has enough."""
     tables = {f"{strip_prefixes(table)}{inner}.weight" for table in schema.table_names for inner in _TABLE_WRAPPERS}
     header = read_header(folder / WEIGHTS_FILE)
     saved = (stored.shape[0] for key, stored in header.items() if strip_prefixes(key) in tables and stored.shape)
     tokens = _token_indices(PeftConfig.read(folder), schema).values()
-    return max([*saved, *(max(ids) + 1 for ids in tokens), 0])
+    needed = max([*saved, *(max(ids) + 1 for ids in tokens), 0])
+    padded_size = schema.copyable.get(f"{schema.head_name}.weight", (schema.vocab_size,))[0]
+    return needed if needed > padded_size else 0
 
 
 def read_copies(tensors: AdapterTensors, config: PeftConfig, schema: ModelSchema) -> TrainedCopies:

@@ -35,7 +35,7 @@ from graftwork.errors import UserError
 from graftwork.hub import canonical_model_name, public_name
 from graftwork.lora.copies import TrainedCopies
 from graftwork.lora.projections import ProjectionInfo
-from graftwork.lora.weights import WHOLE, AdapterWeights, LoraWeights
+from graftwork.lora.weights import WHOLE, AdapterWeights, LoraTarget, LoraWeights
 from graftwork.models.schema import ModelSchema
 from graftwork.models.tensor_names import AdapterLayout
 
@@ -97,6 +97,9 @@ def write_adapter(
 ) -> None:
     is_dora = any(lora.magnitude is not None for lora in adapter.values())
     options.check(schema, is_plain_lora=not (is_dora or copies))
+    for target in adapter.keys() & map(LoraTarget, schema.table_names if schema.added_rows else ()):
+        weight, size = schema.projections[target.projection], schema.vocab_size - schema.added_rows
+        adapter = adapter | {target: transforms.with_vocab_size(weight, adapter[target], size)}
     if options.with_gguf:
         write_gguf(folder, schema, adapter, options.base_model)
     by_weight = transforms.group_by_weight(adapter)

@@ -17,6 +17,7 @@ from graftwork.checkpoint.peft_copies import peft_vocab_size, read_copies, with_
 from graftwork.checkpoint.peft_files import (
     CONFIG_FILE,
     DROPOUT_METADATA,
+    MERGE_ELSEWHERE,
     QUANTIZE_METADATA,
     WEIGHTS_FILE,
     AdapterTensors,
@@ -30,7 +31,7 @@ from graftwork.config.settings import Settings
 from graftwork.errors import UserError
 from graftwork.files.manifest import verify_folder
 from graftwork.hub import canonical_model_name
-from graftwork.lora.copies import TrainedCopies
+from graftwork.lora.copies import TrainedCopies, copied_modules
 from graftwork.lora.projections import strip_prefixes
 from graftwork.lora.weights import AdapterWeights
 from graftwork.models.schema import ModelSchema
@@ -121,6 +122,8 @@ def _read_peft(folder: Path, settings: Settings, schema: ModelSchema) -> LoadedA
     _drop_tensors_without_effect(tensors, schema)
     copies = with_saved_tables(read_copies(tensors, config, schema), {*stored}, tensors, schema, settings.model)
     tensors.require_all_taken(config)
+    if both := stored.keys() & copied_modules(schema, copies):
+        tensors.fail(f"{min(both)} has both LoRA and trained rows or a copy, which is not supported. {MERGE_ELSEWHERE}")
     if not is_inkling:
         reader.check_targets(stored)
     adapter: AdapterWeights = {}

@@ -9,7 +9,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from graftwork.checkpoint.lora_transforms import LoraParts, deinterleave_rows
+from graftwork.checkpoint.lora_transforms import LoraParts, deinterleave_rows, with_vocab_size
 from graftwork.checkpoint.peft_files import (
     AUTOMODEL_FILE,
     CONFIG_FILE,
@@ -108,15 +108,17 @@ class LoraReader:
             if self._tensors.has_module(module):
                 suffix = ".weight" if self._config.targets_parameter(f"{module}.weight") else ""
                 rank, alpha = self._config.rank_and_alpha([name + suffix for name in self._tensors.aliases(module)])
-                a_shape, b_shape = weight.lora_shapes(WHOLE, rank)
-                a, b = self._tensors.take(module, "A", a_shape), self._tensors.take(module, "B", b_shape)
-                return {WHOLE: LoraWeights(a, b, alpha, self._read_magnitude(weight, module))}
+                as_stored = self._schema.as_stored(weight)
+                a_shapes, b_shapes = zip(*(form.lora_shapes(WHOLE, rank) for form in (as_stored, weight)), strict=True)
+                a, b = self._tensors.take(module, "A", *a_shapes), self._tensors.take(module, "B", *b_shapes)
+                lora = LoraWeights(a, b, alpha, self._read_magnitude(module, len(b)))
+                return {WHOLE: lora if as_stored is weight else with_vocab_size(weight, lora, self._schema.vocab_size)}
         return {}
 
-    def _read_magnitude(self, weight: ProjectionInfo, module: str) -> Tensor | None:
+    def _read_magnitude(self, module: str, rows: int) -> Tensor | None:
         if not self._config.use_dora:
             return None
-        return self._tensors.take_named(f"{module}.lora_magnitude_vector", weight.shape[:1], option="use_dora")
+        return self._tensors.take_named(f"{module}.lora_magnitude_vector", (rows,), option="use_dora")
 
     def _read_experts(self, weight: ProjectionInfo) -> LoraParts:
         if weight.name in self._fused:

@@ -12,8 +12,10 @@ import torch
 from pydantic import BaseModel, Field, ValidationError
 from torch import Tensor
 
+from graftwork.checkpoint.lora_transforms import with_vocab_size
 from graftwork.checkpoint.state import SavedState
 from graftwork.errors import UserError
+from graftwork.files import read_json
 from graftwork.lora.copies import TrainedCopies, TrainedCopy
 from graftwork.lora.weights import AdapterWeights, LoraTarget, LoraWeights
 from graftwork.models.schema import ModelSchema
@@ -72,13 +74,18 @@ def read_saved_lora(folder: Path, model: str, schema: ModelSchema) -> SavedLora:
         adapter[target] = lora = LoraWeights(
             a, b, alpha, _assemble(state, magnitude) if magnitude in state.shapes else None
         )
-        expected = schema.projections[target.projection].lora_shapes(target.part, lora.rank, lora.is_shared)
-        if (a.shape, b.shape) != expected:
+        weight = schema.projections[target.projection]
+        forms = schema.as_stored(weight), weight
+        if (a.shape, b.shape) not in [form.lora_shapes(target.part, lora.rank, lora.is_shared) for form in forms]:
             refuse(f"{name} has another shape in this one")
+        if forms[0] is not weight:
+            adapter[target] = with_vocab_size(weight, lora, schema.vocab_size)
     copies = saved_copies(state)
     for name, copy in copies.items():
         values, shape = _assemble(state, f"weights/{copy.parameter_name(name)}"), schema.copyable.get(name)
-        if not shape or values.shape != copy.shape(shape) or max(copy.tokens, default=0) >= shape[0]:
+        spare = schema.added_rows if name.rpartition(".")[0] in schema.table_names else 0  # they may be newer than it
+        fits = shape and values.shape[1:] == shape[1:] and 0 <= copy.shape(shape)[0] - len(values) <= spare
+        if not (shape and fits) or max(copy.tokens, default=0) >= shape[0]:
             refuse(f"{name} has another shape in this one")
         copies[name] = replace(copy, values=values)
     return SavedLora(adapter, copies, recorded, state.engine["model"])
@@ -118,7 +125,9 @@ def how_to_export_model(folder: Path, model: str) -> str:
     """For a checkpoint of full tuning. The text ends with a command, on a line of its own."""
     literal = partial(json.dumps, ensure_ascii=False)  # in double quotes, which need no escaping in the shell's
     template = folder / "chat_template.jinja"
-    data = f", data={literal({'template': str(template)})}" if template.exists() else ""
+    settings = read_json(folder / "state.json")["engine"].get("settings", {})
+    keys = {"template": template.exists() and str(template), "new_tokens": settings.get("data.new_tokens")}
+    data = f", data={literal(given)}" if (given := {key: value for key, value in keys.items() if value}) else ""
     script = (
         f'import graftwork; settings = graftwork.load_settings(model={literal(model)}, tuning="full"{data}); '
         f"engine = graftwork.Engine(settings); engine.load({literal(str(folder))}, optimizer=False); "

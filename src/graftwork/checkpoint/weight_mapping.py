@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from graftwork.checkpoint.added_rows import StoredWithAddedRows
 from graftwork.checkpoint.quantized import (
     StoredQuantized,
     StoredQuantizedMatrix,
@@ -67,6 +68,7 @@ class MatrixReader:
         height, *rest = self._stored.shape[::-1] if self._is_transposed else self._stored.shape
         self._rows = range(height)[location.rows]
         self.shape = len(self._rows), *rest
+        self.num_stored_rows = len(self._rows) - (stored.num_added if isinstance(stored, StoredWithAddedRows) else 0)
 
     def read(self, index: Index) -> Tensor:
         span = self._stored_span(index[0]), *index[1:]

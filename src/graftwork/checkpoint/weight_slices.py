@@ -59,6 +59,9 @@ def load_quantized(
 
 def checksum(reader: MatrixReader, index: Index, values: Tensor | None = None) -> int:
     """A sum over a slice's stored bytes, so that those of disjoint slices add up. `values` saves reading it again."""
-    blocks = reader.read_raw(index) if reader.codec else [reader.read(index) if values is None else values]
+    if reader.codec:
+        blocks = reader.read_raw(index)
+    else:  # without the rows of added tokens, which do not make it another model
+        blocks = [(reader.read(index) if values is None else values)[: max(0, reader.num_stored_rows - index[0].start)]]
     words = (block.contiguous().view(torch.uint8 if block.itemsize == 1 else torch.int16) for block in blocks)
     return sum(int(block.numpy().sum(dtype=np.int64)) for block in words)

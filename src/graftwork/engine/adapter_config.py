@@ -110,7 +110,7 @@ class AdapterConfig:
     def with_token_rows(self, sources: Mapping[int, int]) -> Self:
         """Also trains the rows of the keys, which start as those of the values, in the embedding and the head.
 
-        PEFT cannot have rows beside LoRA or a whole copy on that table, or on the one that is tied to it.
+        There can be none beside LoRA or a whole copy on that table, or on the one that is tied to it.
         """
         schema, copies = self.schema, dict(self.copies)
         for table in schema.table_names:
@@ -187,8 +187,14 @@ class AdapterConfig:
     def recorded_settings(self) -> dict[str, Any]:
         """What a checkpoint keeps, so that it can later be used as `adapter=`. `RecordedSettings` reads it."""
         lora, options = self.settings.lora, self.export_options
+        tokens = self.settings.data.new_tokens
         exported = {"lora.dropout": lora.dropout, "lora.export": lora.export, "lora.uniform_rank": lora.uniform_rank}
-        return {"model": options.base_model, "quantize": options.quantize, **exported}
+        return {
+            "model": options.base_model,
+            "quantize": options.quantize,
+            **exported,
+            **({"data.new_tokens": tokens} if tokens else {}),
+        }
 
     def check_base(self, fingerprint: str) -> None:
         check_base_fingerprint(self.folder, self.base_fingerprint, fingerprint)

@@ -121,6 +121,8 @@ class NamedAdapter:
             raise UserError(
                 f"{state.folder} was trained on another model: the config or weights of model= have changed."
             )
+        if (size := state.engine.get("vocab_size", 0)) > self.config.schema.vocab_size:
+            raise UserError(f"{state.folder} has a vocabulary that grew to {size:,}. Give its data.new_tokens too.")
         for target, spec in self.config.specs.items():
             saved = state.engine.get("alphas", {}).get(target.name, spec.alpha)
             if not math.isclose(saved, spec.alpha):
@@ -281,11 +283,11 @@ class AdapterRegistry:
 
     def load(self, adapter: NamedAdapter, state: SavedState, with_optimizer: bool) -> None:
         """The adapter also takes the checkpoint's template, tokenizer and stop tokens, if it has them."""
+        adapter.check_loadable(state)
         processor = adapter.processor
         if processor.files.adapter != state.folder:
             processor = processor.for_adapter(state.folder, self._config.vocab_size)
             processor.log_differences()
-        adapter.check_loadable(state)
         if (config := adapter.config.with_saved_token_rows(state)) is adapter.config:
             adapter.load(state, with_optimizer)
         else:

@@ -32,7 +32,7 @@ from graftwork.engine.requests import PromptLike, Seeds, listed, make_requests
 from graftwork.engine.sampler import Sampler
 from graftwork.engine.sampler_pool import SamplerPool
 from graftwork.engine.sizing import Sizer
-from graftwork.engine.token_rows import with_named_tokens, with_untrained_tokens
+from graftwork.engine.token_rows import warn_of_untrained_tokens, with_named_tokens, with_untrained_tokens
 from graftwork.errors import NotFiniteError, UserError
 from graftwork.files import user_path
 from graftwork.offload.reader import ReadTotals
@@ -132,8 +132,10 @@ class Engine:
         settings = self.settings.model_copy(update={"lora": LoraSettings()})
         settings = with_overrides(settings, {"adapter": path and fspath(path), "lora": given | lora})
         config = AdapterConfig.from_settings(settings, self._config.schema)
-        if not path:  # it shares the default adapter's tokenizer and template, and so needs the same rows
+        if not config.folder:  # it shares the default adapter's tokenizer and template, and so needs the same rows
             config = with_untrained_tokens(with_named_tokens(config, self._config.processor), self._config.processor)
+        elif settings.data.new_tokens or settings.lora.listed_tokens:
+            config = with_named_tokens(config, self._config.processor_for(config.folder))
         self._adapters.add(name, config)
 
     def snapshot(self, name: str, adapter: str = DEFAULT_ADAPTER) -> None:
@@ -168,8 +170,12 @@ class Engine:
 
     def encode(self, row: Mapping[str, Any], *, adapter: str = DEFAULT_ADAPTER) -> list[Example]:
         """Tokenizes a row of any format that data files take, into one example for each branch of its conversation."""
-        encoder = self._encoder_for(self.processor(adapter))
-        return [example for kept in encoder.rows_of(encoder.encode(Row(dict(row), "The row"))) for example in kept]
+        config, processor = self._adapters[adapter].config, self.processor(adapter)
+        encoder, was_for_chats = self._encoder_for(processor), processor.is_for_chats
+        encoded = encoder.encode(Row(dict(row), "The row"))
+        if processor.is_for_chats and not was_for_chats and config.trainable and config.specs and self.rank == 0:
+            warn_of_untrained_tokens(config, processor)
+        return [example for kept in encoder.rows_of(encoded) for example in kept]
 
     def forward_backward(
         self,

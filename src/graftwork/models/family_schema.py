@@ -64,6 +64,8 @@ class FamilySchema(ModelSchema):
         in_layers = dict(_copyable_in_layers(spec, layers))
         self.copyable = {f"{self.embedding_name}.weight": table, **in_layers, **final_norm}
         self.copyable[f"{self.head_name}.weight"] = table
+        if spec.normalizes_embedding:  # transformers has that norm inside the embedding, so PEFT would adapt its output
+            del self.projections[self.embedding_name], self.copyable[f"{self.embedding_name}.weight"]
 
 
 def _drop_shapeless_fields(config: Mapping[str, Any]) -> dict[str, Any]:

@@ -57,6 +57,13 @@ class ModelSchema:
         """The two modules that have a row for each token."""
         return self.embedding_name, self.head_name
 
+    def as_stored(self, weight: ProjectionInfo) -> ProjectionInfo:
+        """The embedding or the head without the rows of added tokens, and any other projection as it is."""
+        if not self.added_rows or weight.name not in self.table_names:
+            return weight
+        size, (outputs, inputs) = self.vocab_size - self.added_rows, weight.shape
+        return weight._replace(shape=(outputs, size) if weight.kind == "embedding" else (size, inputs))
+
     @property
     def quantization_config(self) -> Any:
         text = self.config["text_config"] if self.is_multimodal else {}

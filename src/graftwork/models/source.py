@@ -74,6 +74,11 @@ class ModelSource:
             section["vocab_size"] = size
         return replace(self, config=config, added_rows=self.added_rows + size - present)
 
+    @property
+    def stored_config(self) -> dict[str, Any]:
+        """Without any added tokens."""
+        return read_json(self.folder / "config.json") if self.added_rows else self.config
+
     @cached_property
     def family(self) -> Family | WrappedFamily:
         if self.is_wrapped:

@@ -52,7 +52,7 @@ class DataSettings(Section, read_by=f"{STEP_COMMANDS} score generate eval data",
     new_tokens: Texts = setting(
         (),
         "Special tokens to add to the tokenizer. Their rows of the embedding and the head are trained",
-        read_by=f"{STEP_COMMANDS} score generate eval data serve",
+        read_by=f"{STEP_COMMANDS} score generate eval data chat",
         on_resume="fixed",
     )
     template_args: dict[str, Any] = setting(

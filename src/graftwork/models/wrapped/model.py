@@ -171,7 +171,7 @@ class WrappedModel(ShardedModel):
     def _graft_embedding_and_norms(self) -> None:
         """Only norms of the hidden states get one: those in a layer itself, and those beside the list of layers."""
         embedding: Any = self.embedding
-        if isinstance(embedding, nn.Embedding) and _takes_one_input(embedding):
+        if isinstance(embedding, nn.Embedding) and _takes_one_input(embedding) and not any(embedding.children()):
             embedding.graft = EmbeddingGraft(embedding, embedding.shards["weight"])  # type: ignore[index,arg-type]
         backbone = self.model.get_submodule(self.spec.layers_path.rpartition(".")[0])
         norms: dict[Any, None] = dict.fromkeys(
