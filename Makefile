@@ -36,7 +36,7 @@ test-families: $(VENV)/.installed-dev
 
 # Also runs the parallel layouts that `make test` covers only as parts of larger ones.
 test-layouts: $(VENV)/.installed-dev
-	LAYOUTS=all $(BIN)/pytest -q tests/distributed/test_gradients.py
+	LAYOUTS=all $(BIN)/pytest -q tests/distributed/test_gradients.py tests/distributed/test_kimi.py
 
 # Runs every family in both dtypes on the tests' second device. `make test` runs the distinct ones in one.
 test-second-device: $(VENV)/.installed-dev

@@ -177,7 +177,7 @@ def test_peft_options_that_leave_a_plain_lora_load(model, tmp_path, options):
     assert_same_scores(make_engine(folder, adapter=tmp_path), reference)
 
 
-def test_an_embedding_copy_may_be_rounded_or_shortened_but_not_extended(model, tmp_path, caplog):
+def test_an_embedding_copy_may_be_rounded_or_shortened_or_extended_but_not_changed(model, tmp_path, caplog):
     folder = model("llama")
     reference = load_oracle(folder, save_peft_adapter(tmp_path, folder))
     embedding = reference.get_input_embeddings().weight.detach()
@@ -188,8 +188,10 @@ def test_an_embedding_copy_may_be_rounded_or_shortened_but_not_extended(model, t
 
     assert_same_scores(with_copy(embedding.bfloat16().float()[:-2]), reference)
     assert "has only the first" in caplog.text
-    with pytest.raises(UserError, match="tokens were added"):
-        with_copy(torch.cat([embedding, embedding[:1]]))
+    extended = with_copy(torch.cat([embedding, embedding[:1]]))
+    assert torch.equal(extended.trainable_parameters()["model.embed_tokens.token_rows"], embedding[:1])
+    with pytest.raises(UserError, match="differs from the base"):
+        with_copy(torch.cat([embedding[1:], embedding[:2]]))
 
 
 def test_an_adapter_is_found_inside_another_trainers_checkpoint(model, tmp_path):

@@ -76,11 +76,12 @@ def test_ctrl_c_stops_the_answer_and_not_the_program(chat, chat_model, monkeypat
         encoding = "utf-8"
 
     monkeypatch.setattr(sys, "stdout", out := Interrupting())
+    handler = signal.getsignal(signal.SIGINT)
     said = chat(["One", "/clear", "Two"], {"sampling.max_new_tokens": 30})
     whole, second = (printed(oracle(chat_model)(text, tokens=30)) for text in ("One", "Two"))
     begun = out.getvalue().removesuffix(second).removesuffix("\n")
     assert out.getvalue().endswith(second) and whole.startswith(begun) and 0 < len(begun) < len(whole) / 2
-    assert "Stopped" in said.err and signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    assert "Stopped" in said.err and signal.getsignal(signal.SIGINT) is handler
 
 
 def test_a_full_context_loses_the_oldest_messages_and_keeps_the_system_prompt(chat, model, tmp_path):

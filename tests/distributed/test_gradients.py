@@ -26,7 +26,10 @@ LAYOUTS = {
     "pp3": {"pp": 3},
     "pp2-tp2-fsdp2-ep4": {"pp": 2, "tp": 2, "dp": 2, "ep": 4, "fsdp": True},
 }
-if os.environ.get("LAYOUTS") == "all":  # each of these is a part of one above; `make test-layouts` runs them too
+ALL = os.environ.get("LAYOUTS") == "all"
+# DoRA and trained copies leave the experts alone. These layouts have every other kind of sharding between them.
+WITH_VARIANTS = ("fsdp3", "tp4-over-2-kv-heads", "pp2-tp2-fsdp2-ep4")
+if ALL:  # each of these is a part of one above; `make test-layouts` runs them too
     LAYOUTS |= {"tp2": {"tp": 2}, "ep2-across-dp": {"dp": 2, "ep": 2}, "ep2-across-tp": {"tp": 2, "ep": 2}}
 # Odd sizes, so that shards are uneven; a dense layer among the MoE ones; biases; a tied head.
 MODEL = {
@@ -55,6 +58,14 @@ def cases(model, tmp_path_factory):
 
     tokens = [200, *BATCH[1].tokens[-6:].tolist()]  # on several ranks, with the padding token
     variants = [
+        lora("all", targets="*", dropout=0.2) | {"train.recompute": "selective"},
+        lora("separate", experts="separate") | {"moe.experts": "torch_mm"},
+        lora("shared", experts="shared_outer", targets="mlp,gate", dropout=0.1),
+        lora("last layer", targets="model.layers.2.*") | {"moe.experts": "loop"},
+        {"tuning": "full", "moe.aux_loss_coef": 0.5},
+        {"tuning": "full", "train.recompute": "full", "moe.experts": "torch_mm"},
+    ]
+    beyond_lora = [
         peft(
             "DoRA and rows",
             use_dora=True,
@@ -64,17 +75,13 @@ def cases(model, tmp_path_factory):
         ),
         peft("copies", modules_to_save=COPIES, target_modules=["embed_tokens"]),
         {"lora": {"dora": True, "targets": "q_proj,o_proj", "modules_to_save": "embed_tokens"}, "quantize": "nf4"},
-        lora("all", targets="*", dropout=0.2) | {"train.recompute": "selective"},
-        lora("separate", experts="separate") | {"moe.experts": "torch_mm"},
-        lora("shared", experts="shared_outer", targets="mlp,gate", dropout=0.1),
-        lora("last layer", targets="model.layers.2.*") | {"moe.experts": "loop"},
-        {"tuning": "full", "moe.aux_loss_coef": 0.5},
-        {"tuning": "full", "train.recompute": "full", "moe.experts": "torch_mm"},
     ]
     common = {"dtype": "float32", "optim": {"name": "sgd", "lr": 0.02, "clip": 0.5}}
 
-    def make(out, **more):
-        runs = (load_settings(model=folder, **common | variant | more) for variant in variants)
+    def make(out, with_variants=True, **more):
+        runs = (
+            load_settings(model=folder, **common | variant | more) for variant in variants + beyond_lora * with_variants
+        )
         return [(settings, BATCH, out / str(index)) for index, settings in enumerate(runs)]
 
     return make
@@ -88,9 +95,10 @@ def single_process(cases, tmp_path_factory):
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_a_layout_changes_no_score_gradient_norm_or_export(cases, single_process, tmp_path, layout):
-    runs = cases(tmp_path, parallel=LAYOUTS[layout], **{"train.micro_batch_tokens": 50})
+    runs = cases(tmp_path, ALL or layout in WITH_VARIANTS, parallel=LAYOUTS[layout], **{"train.micro_batch_tokens": 50})
     results = launch(partial(on_ranks.steps, cases=runs), runs[0][0])
-    for (*_, folder), found, (*_, expected_folder), expected in zip(runs, results, *single_process, strict=True):
+    alone = (side[: len(runs)] for side in single_process)
+    for (*_, folder), found, (*_, expected_folder), expected in zip(runs, results, *alone, strict=True):
         assert expected["norm"] > 0.5, "clipping must be active"
         assert_close(found, expected)
         exports = (load_file(next(export.glob("*.safetensors"))) for export in (folder, expected_folder))
