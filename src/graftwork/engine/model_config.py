@@ -103,9 +103,8 @@ class ModelConfig:
                 adapter.with_saved_token_rows(resumed) if resumed else with_untrained_tokens(adapter, self.processor)
             )
             vars(self).pop("trainable_parameters", None)
-        if self.settings.optim.token_lr_scale is not None and not any(
-            copy.tokens for copy in self.adapter.copies.values()
-        ):
+        has_rows = any(copy.tokens for copy in self.adapter.copies.values())
+        if self.settings.optim.token_lr_scale is not None and not has_rows:
             log.warning("optim.token_lr_scale has no effect, since no token rows are trained.")
 
     @cached_property

@@ -158,7 +158,7 @@ def _serving_settings(settings: Settings) -> Settings:
     groups = [flag.removeprefix("train_") for flag, is_set in tinker_flags(settings.lora).items() if is_set]
     lora = {"lora.targets": groups, "lora.fused_columns": "by_rank", "lora.rank": settings.serve.max_rank}
     changes = {"adapter": None, "algorithm": "sft", "optim.name": "adamw", "rl.offload_optimizer": False, **lora}
-    changes["data.new_tokens"] = []  # an adapter brings its own
+    changes |= {"data.new_tokens": [], "lora.train_tokens": "none"}  # an adapter brings its own tokens and rows
     if settings.parallel.ep > 1:
         changes["moe.dispatcher"] = "all_to_all"  # HybridEP cannot send a token's adapter index along with it
     return with_overrides(settings, changes)
