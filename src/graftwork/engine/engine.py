@@ -154,7 +154,10 @@ class Engine:
         return self._adapters[adapter].processor
 
     def trainable_parameters(self, adapter: str = DEFAULT_ADAPTER) -> dict[str, Tensor]:
-        """This rank's shards of the live fp32 parameters: `NAME.lora_A` and `NAME.lora_B`, or every weight."""
+        """This rank's shards of the live fp32 parameters: `NAME.lora_A` and `NAME.lora_B`, or every weight.
+
+        An adapter may also have `NAME.lora_magnitude` under DoRA, `NAME.token_rows`, and copies under the base's names.
+        """
         trained = self._adapters.trainable(adapter)
         trained.is_exposed = True
         return {name: shard.tensor for name, shard in trained.parameters.local.items()}
