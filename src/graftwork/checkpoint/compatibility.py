@@ -15,7 +15,7 @@ from graftwork.checkpoint.peft_import import LoadedAdapter
 from graftwork.errors import UserError
 from graftwork.files.manifest import verify_folder
 from graftwork.lora.projections import split_layer_index, strip_prefixes
-from graftwork.lora.weights import WHOLE, LoraTarget, LoraWeights
+from graftwork.lora.weights import WHOLE, LoraTarget, LoraWeights, has_dora
 from graftwork.models.schema import ModelSchema
 from graftwork.models.wrapped.schema import WrappedSchema
 
@@ -59,7 +59,7 @@ def check_compatibility(file: LoadedAdapter, schema: ModelSchema) -> list[Compat
 
 def _variants(file: LoadedAdapter) -> Iterator[str]:
     """What the adapter has beyond plain LoRA. Of the four tools, only PEFT loads any of it."""
-    if any(lora.magnitude is not None for lora in file.adapter.values()):
+    if has_dora(file.adapter):
         yield "DoRA"
     if any(copy.tokens for copy in file.copies.values()):
         yield "trained token rows"

@@ -35,7 +35,7 @@ from graftwork.errors import UserError
 from graftwork.hub import canonical_model_name, public_name
 from graftwork.lora.copies import TrainedCopies
 from graftwork.lora.projections import ProjectionInfo
-from graftwork.lora.weights import WHOLE, AdapterWeights, LoraTarget, LoraWeights
+from graftwork.lora.weights import WHOLE, AdapterWeights, LoraTarget, LoraWeights, has_dora
 from graftwork.models.schema import ModelSchema
 from graftwork.models.tensor_names import AdapterLayout
 
@@ -95,7 +95,7 @@ class _PatternEntry(NamedTuple):
 def write_adapter(
     folder: Path, schema: ModelSchema, adapter: AdapterWeights, copies: TrainedCopies, options: ExportOptions
 ) -> None:
-    is_dora = any(lora.magnitude is not None for lora in adapter.values())
+    is_dora = has_dora(adapter)
     options.check(schema, is_plain_lora=not (is_dora or copies))
     for target in adapter.keys() & map(LoraTarget, schema.table_names if schema.added_rows else ()):
         weight, size = schema.projections[target.projection], schema.vocab_size - schema.added_rows

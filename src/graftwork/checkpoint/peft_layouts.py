@@ -65,7 +65,7 @@ class LoraReader:
         stored = {}
         for weight in self._weights:
             if parts := self._read_experts(weight) if weight.is_stacked else self._read_linear(weight):
-                if self._config.use_dora and (weight.is_stacked or weight.kind in ("router", "embedding")):
+                if self._config.use_dora and not weight.takes_dora:
                     self._tensors.fail(
                         f"use_dora is set, and DoRA on {weight.name} is not supported. {MERGE_ELSEWHERE}"
                     )

@@ -39,10 +39,11 @@ def targets(settings: Settings, names: str) -> None:
 
 def convert(settings: Settings) -> None:
     output = _output(settings)
-    schema, loaded = _open(settings)
+    source, loaded = _open(settings)
+    schema = source.schema
     lora = settings.lora.model_copy(update=loaded.export_defaults | settings.lora.model_dump(exclude_unset=True))
     export = ExportOptions.from_settings(lora, schema, settings.model, loaded.dropout, loaded.quantize)
-    processor = _processor(settings, loaded)
+    processor = _processor(settings, source, loaded)
     with atomic_folder(output) as scratch:
         write_adapter(scratch, schema, loaded.adapter, loaded.copies, export)
         processor.save(scratch)
@@ -58,15 +59,16 @@ def convert(settings: Settings) -> None:
 @pinned_revisions()  # it opens the model several times
 def merge(settings: Settings) -> None:
     output = _output(settings)
-    schema, loaded = _open(settings)
+    source, loaded = _open(settings)
+    schema = source.schema
     loaded.warn_if_quantization_differs(settings)
     if loaded.base_fingerprint:
         with status_line("Checking the base model"):
             of_model = settings.model_dump(include={"model", "backend", "trust_remote_code"})
-            base = ModelConfig(Settings(**of_model, kernels="torch"), trainable=False, source=open_base(settings)).base
+            base = ModelConfig(Settings(**of_model, kernels="torch"), trainable=False, source=source).base
             check_base_fingerprint(loaded.folder, loaded.base_fingerprint, base.fingerprint())
     dtype = None if settings.dtype == "auto" else getattr(torch, settings.dtype)
-    processor = _processor(settings, loaded)
+    processor = _processor(settings, source, loaded)
     with atomic_folder(output) as scratch, status_line("Merging"):
         merge_adapter(
             scratch,
@@ -87,7 +89,8 @@ def merge(settings: Settings) -> None:
 
 
 def inspect(settings: Settings, as_json: bool) -> None:
-    schema, loaded = _open(settings)
+    source, loaded = _open(settings)
+    schema = source.schema
     specs, squared_norms = lora_specs_of(loaded.adapter), defaultdict[str, float](float)
     for target, weights in loaded.adapter.items():
         layer = split_layer_index(target.name)[0]
@@ -143,15 +146,14 @@ def _fix_command(settings: Settings, schema: ModelSchema, verdict: Compatibility
     return next_steps.graftwork_command(f"adapter {command}", settings, keys)
 
 
-def _open(settings: Settings) -> tuple[ModelSchema, LoadedAdapter]:
+def _open(settings: Settings) -> tuple[ModelSource, LoadedAdapter]:
     if settings.adapter is None:
         raise UserError("adapter is not set. Give an adapter's folder or hub id.")
-    schema = open_base(settings).schema
-    return schema, read_adapter(settings, schema)
-
-
-def _processor(settings: Settings, loaded: LoadedAdapter) -> TextProcessor:
     source = open_base(settings)
+    return source, read_adapter(settings, source.schema)
+
+
+def _processor(settings: Settings, source: ModelSource, loaded: LoadedAdapter) -> TextProcessor:
     of_model = TextProcessor(source.folder, settings.data, check=False)
     processor = of_model.for_adapter(loaded.folder, source.family.effective_vocab_size)
     processor.log_differences()

@@ -45,6 +45,10 @@ class ProjectionInfo(NamedTuple):
         return self.block.endswith(".indexer")
 
     @property
+    def takes_dora(self) -> bool:
+        return not self.is_stacked and self.kind not in ("router", "embedding")
+
+    @property
     def outer_matrix(self) -> Literal["A", "B"]:
         """The LoRA matrix on the hidden state's side, which all experts share under `lora.experts=shared_outer`."""
         return "B" if self.leaf == "down_proj" else "A"

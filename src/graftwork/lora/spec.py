@@ -3,7 +3,7 @@
 import logging
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from typing import NamedTuple, TypeVar
 
 import torch
@@ -13,7 +13,7 @@ from graftwork.errors import UserError
 from graftwork.lora.copies import TrainedCopies, select_modules
 from graftwork.lora.projections import AdaptableModel, ProjectionInfo, split_layer_index
 from graftwork.lora.selection import TargetSelector
-from graftwork.lora.weights import AdapterWeights, LoraTarget, LoraWeights
+from graftwork.lora.weights import AdapterWeights, LoraTarget, LoraWeights, has_dora
 from graftwork.rng import derive_key
 
 log = logging.getLogger(__name__)
@@ -40,7 +40,8 @@ class LoraSpec(NamedTuple):
 
 def resolve_lora_specs(model: AdaptableModel, lora: LoraSettings) -> dict[LoraTarget, LoraSpec]:
     selector = TargetSelector(model)
-    targets = _selected_targets(model, selector, lora)
+    if not (targets := _lora_targets(selector, lora, select_modules(model, lora.modules_to_save))):
+        raise UserError("lora.modules_to_save has all of lora.targets, which leaves nothing for LoRA. Add a target.")
     for target in targets:
         projection = model.projections[target.projection]
         if lora.dora:
@@ -61,7 +62,7 @@ def check_dora_target(projection: ProjectionInfo) -> None:
             f"lora.dora cannot adapt {projection.name}, since PEFT has no DoRA for experts. Leave them out, as with "
             f"lora.targets=attn or lora.exclude='*.{projection.block.rpartition('.')[2]}.*'."
         )
-    if projection.kind in ("router", "embedding"):
+    if not projection.takes_dora:
         raise UserError(f"lora.dora cannot adapt the {projection.kind} {projection.name}. Leave it out.")
 
 
@@ -110,12 +111,9 @@ def check_warm_start(model: AdaptableModel, lora: LoraSettings, adapter: Adapter
     whole = {name for name, copy in copies.items() if not copy.tokens}
     if different_copies := whole ^ select_modules(model, lora.modules_to_save).keys():
         refuse(["modules_to_save"], f"its modules that are trained in full differ in {min(different_copies)}")
-    if (is_dora := any(weights.magnitude is not None for weights in adapter.values())) != lora.dora:
+    if (is_dora := has_dora(adapter)) != lora.dora:
         refuse(["dora"], f"it is {'DoRA' if is_dora else 'plain LoRA'}")
-    selected = (
-        target for target in selector.select(lora.targets, lora.exclude) if f"{target.name}.weight" not in whole
-    )
-    requested = {part for target in selected for part in selector.unpack(target)}
+    requested = {part for target in _lora_targets(selector, lora, whole) for part in selector.unpack(target)}
     if different := requested ^ trained:
         refuse(_TARGET_KEYS, f"its targets differ from the settings' in {min(different).name}")
     for target, spec in _specs_for(model, selector, targets, lora).items():
@@ -147,13 +145,9 @@ def describe_lora_specs(specs: Mapping[LoraTarget, LoraSpec]) -> str:
     )
 
 
-def _selected_targets(model: AdaptableModel, selector: TargetSelector, lora: LoraSettings) -> list[LoraTarget]:
-    """As in PEFT, a module that is trained in full gets no LoRA."""
-    whole = select_modules(model, lora.modules_to_save)
-    targets = [target for target in selector.select(lora.targets, lora.exclude) if f"{target.name}.weight" not in whole]
-    if not targets:
-        raise UserError("lora.modules_to_save has all of lora.targets, which leaves nothing for LoRA. Add a target.")
-    return targets
+def _lora_targets(selector: TargetSelector, lora: LoraSettings, copied: Container[str]) -> list[LoraTarget]:
+    """As in PEFT, a module gets no LoRA if its weight is `copied`, to be trained in full."""
+    return [target for target in selector.select(lora.targets, lora.exclude) if f"{target.name}.weight" not in copied]
 
 
 def _specs_for(

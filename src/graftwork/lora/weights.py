@@ -62,6 +62,10 @@ class LoraWeights:
 AdapterWeights = dict[LoraTarget, LoraWeights]
 
 
+def has_dora(adapter: AdapterWeights) -> bool:
+    return any(weights.magnitude is not None for weights in adapter.values())
+
+
 class AdapterLayer(nn.Module):
     """This rank's shards of the fp32 parameters that an adapter has on one module."""
 

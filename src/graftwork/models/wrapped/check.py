@@ -197,9 +197,8 @@ class ModelCheck:
             inputs = [*arguments, *keywords.values()]
             if isinstance(module, GraftedLinear):
                 self._input_rows.add(inputs[0].shape[:-1].numel())
-            elif isinstance(
-                getattr(module, "graft", None), Experts | GeneralExperts
-            ):  # they get the tokens and each one's choices
+            elif isinstance(getattr(module, "graft", None), Experts | GeneralExperts):
+                # Stacked experts get the tokens, and each one's choices.
                 self._input_rows.add(len(inputs[0]))
                 self.called.update(module.graft.children())
                 self._moe = self._moe or replace(module.graft.spec, top_k=inputs[1].shape[-1])
