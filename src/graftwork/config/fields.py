@@ -17,6 +17,11 @@ def _names(value: Any) -> Any:
     return tuple(dict.fromkeys(names))
 
 
+def _numbers(value: Any) -> Any:
+    """Takes one number, or a comma-separated string of them, as a list."""
+    return value.split(",") if isinstance(value, str) else [value] if isinstance(value, int | float) else value
+
+
 def as_text(value: Any) -> Any:
     """Python callers give paths, and YAML reads a folder such as 2024 as a number."""
     return str(value) if isinstance(value, PathLike) or type(value) is int else value
@@ -32,6 +37,7 @@ _Number = BeforeValidator(_not_boolean)
 Names = Annotated[tuple[str, ...], BeforeValidator(_names)]
 Text = Annotated[str, Field(min_length=1)]
 Number = Annotated[float, _Number]
+Numbers = Annotated[tuple[Number, ...], BeforeValidator(_numbers)]
 Count = Annotated[int, Field(ge=0, lt=2**63), _Number]
 PositiveCount = Annotated[int, Field(gt=0, lt=2**63), _Number]
 Amount = Annotated[float, Field(ge=0), _Number]

@@ -208,7 +208,7 @@ class Settings(Section):
     @property
     def token_limit(self) -> int:
         """The most tokens that the model writes in one completion, over all its turns."""
-        return self.sampling.max_new_tokens * (self.rl.max_turns if self.rl.environment else 1)
+        return self.sampling.max_new_tokens * (self.rl.max_turns if self.rl.has_episodes else 1)
 
     @property
     def learning_rate(self) -> float:

@@ -68,7 +68,7 @@ def for_training(settings: Settings) -> Settings:
     if not settings.is_rl:
         return settings
 
-    if not (rl.reward or rl.environment):
+    if not (rl.reward or rl.has_episodes):
         raise UserError(f"{algorithm} needs rl.reward: exact_match, number, regex, math or file.py:function.")
     if settings.sampling.n == 1:
         raise UserError(f"sampling.n=1: {algorithm} compares the samples of a group. Set a group size of 2 or more.")
@@ -81,6 +81,8 @@ def for_training(settings: Settings) -> Settings:
         raise UserError(f"{algorithm} cannot use these samples. {obstacle}.")
     if settings.lora.dropout:
         raise UserError(f"lora.dropout would make the trainer disagree with the sampler. Remove it for {algorithm}.")
+    if rl.max_staleness and settings.tuning == "full":
+        raise UserError("rl.max_staleness samples from snapshots of an adapter, and tuning=full has none. Remove one.")
     if rl.minibatches > settings.train.batch_size:
         raise UserError(f"rl.minibatches={rl.minibatches} is more than train.batch_size, and each needs a prompt.")
     if (rl.overlong_tokens or 0) > settings.token_limit:

@@ -1,6 +1,6 @@
 """The options of RL and of training on preferences."""
 
-from typing import Annotated, ClassVar, NamedTuple, Self
+from typing import Annotated, Any, ClassVar, NamedTuple, Self
 
 from pydantic import Field, model_validator
 
@@ -9,6 +9,7 @@ from graftwork.config.fields import (
     Amount,
     Count,
     Names,
+    Numbers,
     PositiveAmount,
     PositiveCount,
     Section,
@@ -25,21 +26,45 @@ class LearningRates(NamedTuple):
 
 
 LEARNING_RATES = LearningRates(lora=2e-4, full=1e-5)  # unless the algorithm has its own
+_AGENT_TURNS = 32
 
 
 class RlSettings(Section, read_by="rl plan verify", on_resume="logged"):
     reward: Names = setting(
-        (), "exact_match, number, regex, math or file.py:function; a list is summed", read_by=REWARD_COMMANDS
+        (),
+        "exact_match, number, regex, math, file.py:function or a reward model; a list is summed",
+        read_by=REWARD_COMMANDS,
     )
+    reward_weights: Numbers = setting((), "A factor for each entry of rl.reward. Unset: all 1", read_by=REWARD_COMMANDS)
     regex: Text | None = setting(
         None, "What the regex reward searches for. Unset: each row's pattern column", read_by=REWARD_COMMANDS
     )
     environment: Text | None = setting(
-        None, "file.py:Class, which answers each turn of an episode", read_by=REWARD_COMMANDS
+        None,
+        "What answers each turn of an episode: file.py:Class, reasoning-gym:NAME or openenv:URL",
+        read_by=f"{REWARD_COMMANDS} data",
     )
-    max_turns: PositiveCount = setting(8, "The model's turns in an episode", read_by=REWARD_COMMANDS)
+    agent: Text | None = setting(
+        None, "file.py:function, which plays an episode through an OpenAI client", read_by=REWARD_COMMANDS
+    )
+    max_turns: PositiveCount = setting(
+        8, f"The model's turns in an episode. For an agent, unset: {_AGENT_TURNS} calls", read_by=REWARD_COMMANDS
+    )
     timeout: PositiveAmount = setting(
-        120.0, "Seconds for one call of a reward or an environment", read_by=REWARD_COMMANDS
+        120.0,
+        "Seconds for one call of a reward or an environment, or between an agent's calls",
+        read_by=REWARD_COMMANDS,
+    )
+    concurrency: Annotated[PositiveCount, Field(le=4096)] = setting(
+        64, "Episodes in flight at once, and calls of reward functions", read_by=REWARD_COMMANDS, on_resume="free"
+    )
+    isolate: bool | None = setting(
+        None,
+        "Run your code in forked processes, side by side. Unset: unless its import starts CUDA, threads or connections",
+        read_by=REWARD_COMMANDS,
+    )
+    max_staleness: Annotated[Count, Field(le=64)] = setting(
+        0, "Steps that a sample may lag behind the policy that trains on it"
     )
     epochs: PositiveCount = setting(1, "Passes over a rollout batch")
     minibatches: PositiveCount = setting(1, "Optimizer steps per pass")
@@ -58,13 +83,34 @@ class RlSettings(Section, read_by="rl plan verify", on_resume="logged"):
     mask_truncated: bool = setting(False, "Do not train on completions that were truncated at the token limit")
     offload_optimizer: bool = setting(False, "Keep optimizer state on the host during rollout")
 
+    @model_validator(mode="before")
+    @classmethod
+    def _give_agents_more_turns(cls, values: Any) -> Any:
+        return {"max_turns": _AGENT_TURNS} | values if isinstance(values, dict) and values.get("agent") else values
+
     @model_validator(mode="after")
     def _check_companions(self) -> Self:
         if self.regex and "regex" not in self.reward:
             raise ValueError("rl.regex is the pattern of the regex reward; add regex to rl.reward")
-        if not self.environment and self.max_turns != RlSettings.model_fields["max_turns"].default:
-            raise ValueError("rl.max_turns bounds episodes, and needs rl.environment")
+        if self.reward_weights and len(self.reward_weights) != len(self.reward):
+            raise ValueError(
+                f"rl.reward_weights has {len(self.reward_weights)} entries, and rl.reward has {len(self.reward)} "
+                "different ones; give one weight for each"
+            )
+        if self.environment and self.agent:
+            raise ValueError("rl.environment and rl.agent both play the episodes; keep one")
+        if not self.has_episodes and self.max_turns != RlSettings.model_fields["max_turns"].default:
+            raise ValueError("rl.max_turns bounds episodes, and needs rl.environment or rl.agent")
+        if self.max_staleness and self.offload_optimizer:
+            raise ValueError(
+                "rl.offload_optimizer lends the optimizer's memory to the KV cache, which rl.max_staleness keeps "
+                "during training too; remove one"
+            )
         return self
+
+    @property
+    def has_episodes(self) -> bool:
+        return bool(self.environment or self.agent)
 
 
 _BETA = "Scale of the log-ratios; a larger one stays nearer the starting policy"
