@@ -74,3 +74,40 @@ def test_a_full_disk_keeps_the_last_page_and_only_warns(tmp_path, caplog):
     page.on_train_end(RunState([line(1), line(2)], {}))
     assert "report.html was not written" in caplog.text
     assert {path.name: path.read_bytes() for path in tmp_path.iterdir()} == {"report.html": before}
+
+
+def words_of(page):
+    return html.unescape(" ".join(re.sub("<[^>]*>", " ", page.partition("<body>")[2]).split()))
+
+
+def test_an_episode_is_shown_as_its_messages_which_stay_text(tmp_path):
+    calls = [
+        {"type": "function", "function": {"name": "add", "arguments": {"a": 1, "b": "<b>"}}},
+        {"type": "function", "function": {"name": "<b>", "arguments": '{"a": 2'}},
+    ]
+    messages = [
+        {"role": "assistant", "content": None, "reasoning_content": "Hm <b>", "tool_calls": calls},
+        {"role": "tool", "name": "add", "content": {"sum": 3}},
+        {"role": '"><b>', "content": [{"type": "text", "text": "Go "}, {"type": "text", "text": "on <b>"}]},
+        {"role": "assistant", "content": " "},
+    ]
+    long = [{"role": "user", "content": f"turn{number} " + "x" * 10_000} for number in range(1000)]
+    samples = [{"prompt": "Add.", "text": "raw", "reward": 1, "messages": one} for one in (messages, long)]
+    report = ReportPage()
+    report.on_train_begin(start(tmp_path, 1))
+    report.on_train_end(RunState([line(1)], {}, [*samples, {"prompt": "Say.", "text": "plain", "reward": 0}]))
+    page = (tmp_path / "report.html").read_text()
+    episode = 'assistant Hm <b> add(a=1, b="<b>") <b>({"a": 2) tool · add {"sum": 3} "><b> Go on <b> assistant No text.'
+    for expected in (f"Add. {episode}", "turn14 ", "970 more messages", "turn985 ", "Say. plain"):
+        assert expected in words_of(page)
+    assert "<b>" not in page and "turn15 " not in page and len(page) < 100_000
+
+
+def test_the_time_of_rl_steps_is_split_and_only_what_occurred_is_charted(tmp_path):
+    seconds = {"sampling_seconds": 2, "waiting_seconds": 14, "scoring_seconds": 1, "training_seconds": 3}
+    more = {"reward": 1, "rewards/judge": 2, "rewards/brief": -1, "tool_calls": 1.5, "tool_errors": 0}
+    words = words_of(page_of(start(tmp_path, 3), [line(1), line(2, **seconds, **more), line(3, **seconds, **more)]))
+    assert "sampling 10% (4s) waiting 70% (28s) scoring 5% (2s) training 15% (6s) 70% of the time" in words
+    assert "Seconds of a step sampling waiting scoring training" in words and "unweighted judge brief" in words
+    assert "Tool calls" in words and "that failed" not in words
+    assert "Where the time went" not in page_of(start(tmp_path, 1), [line(1)])

@@ -1,11 +1,13 @@
 import io
 import sys
+from dataclasses import replace
 
 import pytest
 from harness.run_events import line, start, watch
 from rich.console import Console
 from rich.text import Text
 
+from graftwork import Settings
 from graftwork.report.callbacks import ProgressDisplay
 from graftwork.trainers.callbacks import RunState
 
@@ -80,3 +82,18 @@ def test_the_closing_line_includes_validations_from_before_a_resume(tmp_path):
     history = [line(1, initial_eval_loss=3.0), line(2, eval_loss=2.0)]
     watch(ProgressDisplay(Console(file=screen, force_terminal=False)), start(tmp_path, 2, steps_done=2), history)
     assert screen.getvalue() == "Held-out loss: 3.0000 before training, 2.0000 after step 2\n"
+
+
+@pytest.mark.parametrize(
+    ("rl", "waiting", "advice"),
+    [
+        ({"concurrency": 4}, 6, "raise rl.concurrency from 4, since a step has 32 episodes, or set rl.max_staleness=1"),
+        ({"max_staleness": 1}, 6, "raise train.batch_size and rl.concurrency together"),
+        ({}, 3, None),
+    ],
+)
+def test_a_run_that_mostly_waits_is_told_once_what_to_try(tmp_path, rl, waiting, advice):
+    settings = Settings(model="tiny", rl=rl, train={"batch_size": 4}, sampling={"n": 8})
+    history = [line(step, sampling_seconds=4, waiting_seconds=waiting if step > 1 else 99) for step in range(1, 9)]
+    hints = [row for row in shown(replace(start(tmp_path, 8), settings=settings), history) if "waiting" in row]
+    assert len(hints) == bool(advice) and all(hint.startswith("60% ") and advice in hint for hint in hints)

@@ -30,6 +30,7 @@ from graftwork.report.metrics import (
     validation_results,
 )
 from graftwork.report.page import ReportPage, describe_choice
+from graftwork.report.time_split import speed_hint
 from graftwork.trainers.callbacks import Metrics, RunStart, RunState, TrainerCallback
 from graftwork.trainers.validations import main_metric
 
@@ -56,6 +57,7 @@ class ProgressDisplay:
     def __init__(self, console: Console) -> None:
         self._console = console
         self._recent: deque[Metrics] = deque(maxlen=_THROUGHPUT_STEPS)
+        self._has_hinted = False
         self._bar = _BarWithFigures(
             TextColumn("step {task.completed:,}/{task.total:,}"),
             BarColumn(bar_width=30),
@@ -94,6 +96,10 @@ class ProgressDisplay:
             self._next_line_due = now + _SECONDS_BETWEEN_LINES
         if step in results:
             self._print_validation(step, metrics)
+        # The first step also starts the workers, so it says little of the others.
+        if timed_steps and not self._has_hinted and (hint := speed_hint([*self._recent][1:], self._run.settings)):
+            self._print_line(hint)
+            self._has_hinted = True
 
     def on_save(self, state: RunState) -> None:
         pass

@@ -9,11 +9,13 @@ import struct
 import zlib
 from collections import defaultdict
 from dataclasses import dataclass
+from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
 
 from graftwork.report.metrics import split_by_step
+from graftwork.report.time_split import PHASES
 from graftwork.trainers.callbacks import Metrics
 
 
@@ -22,10 +24,15 @@ class ChartSpec(NamedTuple):
     title: str
     smoothed: bool = True
     validation_key: str = ""
+    hidden_at_zero: bool = False  # for what most runs log, but never have
 
     @property
     def held_out_title(self) -> str:
         return f"{self.title} on held-out rows"
+
+    def training_series(self, series: dict[str, "Series"]) -> "Series | None":
+        own = series.get(self.key)
+        return None if own and self.hidden_at_zero and not own.values.any() else own
 
     def smooths(self, series: "Series") -> bool:
         return self.smoothed and len(series.finite().steps) >= _MIN_STEPS_TO_SMOOTH
@@ -41,6 +48,11 @@ CHART_SPECS = (
     ChartSpec("chosen_loss", "SFT loss of the chosen answers", validation_key="eval_chosen_loss"),
     ChartSpec("kl_baseline", "KTO's KL baseline", validation_key="eval_kl_baseline"),
     ChartSpec("length", "Completion length", validation_key="eval_length"),
+    ChartSpec("turns", "Turns in an episode"),
+    ChartSpec("tool_calls", "Tool calls", hidden_at_zero=True),
+    ChartSpec("tool_errors", "Tool calls that failed", hidden_at_zero=True),
+    ChartSpec("reward_failures", "Failures of rewards and episodes", smoothed=False, hidden_at_zero=True),
+    ChartSpec("staleness", "Steps that samples lag behind", hidden_at_zero=True),
     ChartSpec("entropy", "Entropy"),
     ChartSpec("truncated_share", "Share of samples cut off"),
     ChartSpec("flat_group_share", "Share of groups with equal rewards"),
@@ -123,7 +135,7 @@ def build_charts(history: list[Metrics]) -> list[Chart]:
     series, charts = series_by_key(history), []
     for spec in CHART_SPECS:
         curves = []
-        if training := series.get(spec.key):
+        if training := spec.training_series(series):
             curves = [Curve("plain", "each step", training)]
             if spec.smooths(training):
                 curves = [Curve("raw", "each step", training), Curve("smoothed", "smoothed", training, True)]
@@ -136,7 +148,22 @@ def build_charts(history: list[Metrics]) -> list[Chart]:
                 Curve(colored(index), *source, is_validation=True) for index, source in enumerate(sources.items())
             ]
             charts.append(draw_chart(f"{spec.held_out_title}, by source", curves, int(history[-1]["step"])))
-    return charts
+        if spec.key == "reward":
+            parts = {key.removeprefix("rewards/"): one for key, one in series.items() if key.startswith("rewards/")}
+            charts += _chart_of_parts("By reward function, unweighted", parts)
+    phases = {phase: series[key] for phase, key in PHASES.items() if key in series}
+    return charts + _chart_of_parts("Seconds of a step", phases)
+
+
+def _chart_of_parts(title: str, parts: dict[str, Series]) -> list[Chart]:
+    """One chart with a curve for each part, or none if there are not several."""
+    if len(parts) < 2:
+        return []
+    curves = [
+        Curve(colored(index), label, one, len(one.steps) >= _MIN_STEPS_TO_SMOOTH)
+        for index, (label, one) in enumerate(islice(parts.items(), 2 * _COLORS))
+    ]
+    return [draw_chart(title, curves, max(int(one.steps[-1]) for one in parts.values()))]
 
 
 def by_source(series: dict[str, Series], spec: ChartSpec) -> dict[str, Series]:

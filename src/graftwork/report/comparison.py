@@ -18,6 +18,7 @@ from graftwork.report.metrics import (
 )
 from graftwork.report.runs import RecordedRun
 from graftwork.report.templates import render_page
+from graftwork.report.time_split import time_split
 from graftwork.trainers.health import HealthMonitor
 from graftwork.trainers.validations import Validations
 
@@ -89,6 +90,8 @@ def _results_of(run: RecordedRun) -> Iterator[tuple[tuple[int, str], str]]:
 
     yield (4, "tokens/s"), format_rate(tokens_per_second(history))
     yield (4, "time in steps"), format_duration(sum(line["seconds"] for line in history))
+    for phase in time_split(history):
+        yield (4, f"share of {phase.name}"), f"{phase.share:.0%}"
     if run.settings:
         titles = [warning.title for warning in HealthMonitor(run.settings, history).warnings]
         yield (5, "warnings"), "\n".join(titles) or "none"
@@ -111,7 +114,7 @@ def comparison_charts(runs: Sequence[RecordedRun]) -> list[Chart]:
                 if one:
                     curve = Curve(colored(index), run.name, one, is_validation=True)
                     held_out.setdefault(spec.held_out_title + source + kind, []).append(curve)
-            if one := series.get(spec.key):
+            if one := spec.training_series(series):
                 training.setdefault(spec.title + kind, []).append(
                     Curve(colored(index), run.name, one, spec.smooths(one))
                 )

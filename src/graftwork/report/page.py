@@ -20,6 +20,8 @@ from graftwork.report.metrics import (
     validation_results,
 )
 from graftwork.report.templates import render_page
+from graftwork.report.time_split import speed_hint, time_split
+from graftwork.report.transcript import transcript
 from graftwork.trainers.callbacks import HeldOutAnswer, HeldOutAnswers, Metrics, RunStart, RunState
 from graftwork.trainers.validations import main_metric
 
@@ -66,7 +68,9 @@ class ReportPage:
             headlines=_headlines(state.history, run.total_steps, main_metric(run.settings), state.kept_step),
             answers=state.answers,
             answer_pairs=_answer_pairs(state.answers),
-            samples=state.samples,
+            samples=[(sample, transcript(sample.get("messages") or ())) for sample in state.samples],
+            phases=[(phase, format_duration(phase.seconds)) for phase in time_split(state.history)],
+            speed_hint=speed_hint(state.history, run.settings),
             charts=build_charts(state.history),
             layers=layer_loads(state.expert_load),
             load_legend=LOAD_LEGEND,

@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 _ALWAYS_SHOWN = ("algorithm", "tuning", "seed", "train.batch_size", "optim.name", "optim.schedule")
 _SHAPE = ("lora.rank", "lora.alpha", "lora.targets")
 _NEVER_SHOWN = ("output", "resume", "report.", "serve.")  # they say nothing of the weights, and may be private
-_FILE_KEYS = ("data.template", "rl.reward", "rl.environment")  # besides the model, the adapter and the data
+_FILE_KEYS = ("data.template", "rl.reward", "rl.environment", "rl.agent")  # besides the model, the adapter and the data
 _SECRET_NAME = re.compile(r"key|secret|password|credential|(auth|access|api|hf)_?token|^token$", re.IGNORECASE)
 _URL = re.compile(r"\b([a-z][a-z0-9+.-]*)://\S+", re.IGNORECASE)
 _HIDDEN = "(not shown)"
@@ -76,10 +76,12 @@ class RunCard:
             trained = sum(line["trained_tokens"] for line in lines)
             length += f" (epochs: {lines[-1]['epoch']:.3g}, trained tokens: {trained:,.0f})"
         held_out = sources("data.eval") if "data.eval" in self._values else "the training data"
+        # An environment may bring its own tasks.
+        data = sources("data.train" if "data.train" in self._values else "rl.environment")
         facts = {
             "Base": code_span(self._values["model"]) + (f" at commit `{self._commit}`" if self._commit else ""),
             "Method": f"`{self._contents.settings.algorithm}` in graftwork, on {self._trainable}",
-            "Data": f"{rows[0]:,} rows of {sources('data.train')}",
+            "Data": f"{rows[0]:,} rows of {data}",
             **({"Held out": f"{rows[1]:,} rows of {held_out}"} if rows[1] else {}),
             "Steps": length,
         }
@@ -102,6 +104,10 @@ class RunCard:
             return public_name(value).name
         if key in ("data.train", "data.eval"):
             return self._public_source(value, is_trained_on=key == "data.train")
+        if key == "rl.environment" and value.startswith("reasoning-gym:"):
+            return value
+        if key == "rl.environment" and value.startswith("openenv:"):
+            return f"openenv:{_HIDDEN}"
         if _URL.search(value):  # a host may be private, and a URL may hold a password
             return _URL.sub(rf"\1://{_HIDDEN}", value)
         is_path = key in _FILE_KEYS or (value.startswith(("/", "~")) and os.path.exists(user_path(value)))  # noqa: PTH110
