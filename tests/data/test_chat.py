@@ -396,5 +396,6 @@ def test_an_observation_is_written_as_the_template_writes_it(name, role):
     chat = [user("Q"), {"role": "assistant", "content": "@"}, {"role": role, "content": "42"}]
     tail = tokenizer.apply_chat_template(chat, add_generation_prompt=True, tokenize=False).partition("@")[2]
     stop = next(token for token in tokenizer.encode(tail, add_special_tokens=False) if token in rows.processor.stop_ids)
-    between = rows.encode_observation(rows.encode_prompt(Row({"prompt": "Q"}, ORIGIN)), stop, role, "42")
+    prompt = rows.encode_prompt(Row({"prompt": "Q"}, ORIGIN))
+    between = rows.encode_continuation(prompt, [stop], Message("assistant"), [Message(role, "42")], ())
     assert tokenizer.decode([stop, *between]) == tail.lstrip()

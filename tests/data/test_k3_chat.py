@@ -287,9 +287,8 @@ def test_a_reply_decodes_with_xml_tags(sampled, text):
     ],
 )
 def test_an_observation_continues_the_sampled_turn(sampled, role, between):
-    rows, (*earlier, last) = k3(), ids(sampled)
-    tokens = rows.encode_observation(
-        rows.encode_prompt(Row({"prompt": "Q"}, ORIGIN)), last, role, "42", earlier_tokens=earlier
-    )
+    rows = k3()
+    prompt = rows.encode_prompt(Row({"prompt": "Q"}, ORIGIN))
+    tokens = rows.encode_continuation(prompt, ids(sampled), Message("assistant"), [Message(role, "42")], ())
     assert tokens == ids(f"{between}|{HEADER}|<|think|>")
     assert rows.tokenizer.decode(tokens, keep_special_tokens=False).endswith("\n42\n<think>")

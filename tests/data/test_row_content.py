@@ -12,6 +12,7 @@ from trl.data_utils import extract_prompt, maybe_apply_chat_template, maybe_extr
 
 from graftwork import UserError
 from graftwork.data.dataset import PromptDataset
+from graftwork.data.messages import Message
 from graftwork.data.readers import Row
 
 Q, A, B = user("Q"), assistant("A"), assistant("B")
@@ -261,4 +262,5 @@ def test_template_variables_belong_to_their_row_alone():
             rows.encode_prompt(Row({"prompt": "Q", "enable_thinking": thinking}, ORIGIN)).ids == expected["input_ids"]
         )
     prompt = rows.encode_prompt(Row({"prompt": "Q", "enable_thinking": False}, ORIGIN))
-    assert rows.tokenizer.decode(rows.encode_observation(prompt, 0, "user", "More")).endswith("</think>\n\n")
+    between = rows.encode_continuation(prompt, [0], Message("assistant"), [Message("user", "More")], ())
+    assert rows.tokenizer.decode(between).endswith("</think>\n\n")

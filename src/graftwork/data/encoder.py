@@ -15,12 +15,12 @@ from graftwork.config.sources import DataSource
 from graftwork.data import row_formats
 from graftwork.data.chat.jinja_renderer import JinjaRenderer
 from graftwork.data.documents import encode_in_parts, split_document
-from graftwork.data.messages import THINK_CLOSE, Conversation, Message
+from graftwork.data.messages import THINK_CLOSE, Conversation, Message, Tools, parse_messages
 from graftwork.data.processor import Renderer, TextProcessor
 from graftwork.data.readers import Row
 from graftwork.data.rendered_text import TurnMarkers, is_for_plain_joining
 from graftwork.data.row_checks import PROMPT_CONTENT_COLUMNS, UNSUPPORTED_COLUMNS, RowChecker, check_for_gaps
-from graftwork.data.row_formats.chats import read_template_args, read_tools
+from graftwork.data.row_formats.chats import read_system, read_template_args, read_tools
 from graftwork.data.row_formats.columns import Columns
 from graftwork.data.row_formats.parsed import (
     MaskedTokens,
@@ -159,18 +159,62 @@ class RowEncoder:
         answer = None if isinstance(parsed, MaskedTokens) else row_formats.find_answer(columns, setting)
         return EncodedPrompt(ids, content, row.fields, is_chat, answer, row.origin)
 
-    def encode_observation(
-        self, prompt: EncodedPrompt, last_token: int, role: str, text: str, *, earlier_tokens: Sequence[int] = ()
-    ) -> list[int]:
-        """Encode an environment's `text` as the tokens between two sampled turns of an episode.
+    def with_opening(self, prompt: EncodedPrompt, text: str, tools: Tools) -> EncodedPrompt:
+        """Return the prompt with an environment's `text` appended to its last user message, and its `tools` shown."""
+        if not (text or tools):
+            return prompt
+        if (chat := self._chat_of(prompt)) is None:
+            if tools or prompt.uses_chat_template:
+                self.processor.renderer(with_tools=True)  # which says why there is no template
+                raise UserError(
+                    f"{prompt.origin}: the prompt is token ids or text that no chat template renders, so it cannot "
+                    "take the environment's tools or opening text. Give it as messages."
+                )
+            text_ids = self.tokenizer.encode_pair(self.tokenizer.decode(prompt.ids), text)[1]
+            return replace(prompt, ids=prompt.ids + text_ids, content=f"{prompt.content}{text}")
+        chat = chat.with_user_text(text).with_tools(tools)
+        renderer = self._row_processor(Columns(prompt.columns)).renderer(with_tools=bool(chat.tools))
+        if tools and not renderer.shows_tools:
+            raise UserError(
+                "the environment has tools, and the chat template has no place for them. Give one that has with "
+                "data.template=chatml or data.template=FILE. A model that never saw tools needs SFT on calls first."
+            )
+        is_prefilled = chat.messages[-1].role == "assistant"
+        ids = renderer.render_prefill(chat) if is_prefilled else renderer.render_prompt(chat)
+        self._check_ids(ids, from_user=False)
+        is_text = isinstance(prompt.content, str)
+        content = f"{prompt.content}{text}" if is_text else [message.as_dict() for message in chat.messages]
+        return replace(prompt, ids=ids, content=content)
 
-        The first of those turns is `earlier_tokens` followed by `last_token`.
+    def encode_continuation(
+        self,
+        prompt: EncodedPrompt,
+        turn: Sequence[int],
+        reply: Message,
+        following: Sequence[Message],
+        tools: Tools,
+        *,
+        earlier: Sequence[Message] = (),
+    ) -> list[int]:
+        """Return the tokens between a sampled turn, which was parsed as `reply`, and the next. They hold `following`.
+
+        `earlier` has the episode's messages between the prompt and the turn.
         """
-        if not prompt.uses_chat_template:
-            return self.tokenizer.encode(text)
+        if not (prompt.uses_chat_template or tools):
+            return self.tokenizer.encode("".join(message.content for message in following))
+        chat = (self._chat_of(prompt) or Conversation(())).without_final_reply().with_tools(tools)
+        renderer = self._row_processor(Columns(prompt.columns)).renderer(with_tools=bool(chat.tools))
+        history = (*chat.messages, *earlier) if chat.messages else ()
+        return renderer.render_continuation(turn, reply, following, chat.tools, history=history)
+
+    def _chat_of(self, prompt: EncodedPrompt) -> Conversation | None:
+        """Return the chat that was rendered for a prompt, or None if it is token ids or text that is used as it is."""
         columns = Columns(prompt.columns)
-        renderer = self._row_processor(columns).renderer(with_tools=bool(read_tools(columns)))
-        return renderer.render_observation([*earlier_tokens, last_token], role, text)
+        if not isinstance(prompt.content, str):
+            return Conversation(tuple(parse_messages(prompt.content, "the prompt")), read_tools(columns))
+        pair = PromptCompletion(read_system(columns), prompt.content, "")
+        is_chat = prompt.uses_chat_template and self._needs_template(pair)
+        return pair.as_conversation().without_final_reply() if is_chat else None
 
     @contextmanager
     def _reading(self, row: Row, content_columns: Collection[str]) -> Iterator[Columns]:

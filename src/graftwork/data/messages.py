@@ -79,6 +79,22 @@ class Conversation:
         others = [index for index, message in enumerate(self.messages) if message.role != "assistant"]
         return Conversation(self.messages[: max(others, default=-1) + 1], self.tools)
 
+    def with_user_text(self, text: str) -> "Conversation":
+        """Append `text` to the last user message. A chat that has none gets one, before any assistant turn."""
+        if not text:
+            return self
+        messages = list(self.messages)
+        if users := [index for index, message in enumerate(messages) if message.role == "user"]:
+            messages[users[-1]] = replace(messages[users[-1]], content=messages[users[-1]].content + text)
+        else:
+            messages.insert(len(self.without_final_reply().messages), Message("user", text))
+        return Conversation(tuple(messages), self.tools)
+
+    def with_tools(self, tools: Tools) -> "Conversation":
+        """Add `tools`, which take the place of any that have the same names."""
+        by_name = {tool["function"]["name"]: tool for tool in (*self.tools, *tools)}
+        return Conversation(self.messages, tuple(by_name.values())) if tools else self
+
 
 def parse_messages(value: Any, column: str, *, training: bool = False) -> list[Message]:
     """Parse a list of messages, or its JSON text. With `training`, their flags are read to mark the trained turns."""

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from graftwork.data.dataset import PromptDataset
 from graftwork.data.encoder import EncodedPrompt, RowEncoder
+from graftwork.data.messages import Message
 from graftwork.engine import DEFAULT_ADAPTER, Engine, ModelConfig, Sample
 from graftwork.errors import UserError
 from graftwork.rng import derive_key
@@ -124,9 +125,8 @@ class RolloutCollector:
                 elif not isinstance(outcome, str):
                     scores.values[index] = outcome
                 else:
-                    tokens = encoder.encode_observation(
-                        prompt, ids[-1], environment.role, outcome, earlier_tokens=ids[:-1]
-                    )
+                    reply, observation = Message("assistant", replies[index][-1]), Message(environment.role, outcome)
+                    tokens = encoder.encode_continuation(prompt, ids, reply, [observation], ())
                     length = len(turn.prompt_ids) + len(ids) + len(tokens)
                     if number < max_turns and turn.finish == "stop" and length <= self._longest_prompt:
                         observations[index] = tokens

@@ -8,11 +8,21 @@ when it drops their reasoning. A conversation then needs several sequences, call
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
+from graftwork.data.chat.continuation import TAG_WORD_OR_CHARACTER, ContinuationRenderer
 from graftwork.data.chat.formats import FRAMINGS
 from graftwork.data.chat.prefill import split_prefill, unfinished_reasoning
-from graftwork.data.chat.template import PROBE_ANSWER, PROBE_CALL, PROBE_QUESTION, PROBE_RESULT, SENTINEL, ChatTemplate
+from graftwork.data.chat.template import (
+    PROBE_ANSWER,
+    PROBE_CALL,
+    PROBE_QUESTION,
+    PROBE_RESULT,
+    PROBE_TOOL,
+    SENTINEL,
+    ChatTemplate,
+)
 from graftwork.data.messages import THINK_CLOSE, THINK_OPEN, Conversation, Message, Tools
 from graftwork.data.row_formats import MaskedTokens
 from graftwork.data.sequences import common_prefix_length
@@ -20,7 +30,6 @@ from graftwork.data.tokenizer import Tokenizer
 from graftwork.data.tokenizer_backends import match_any
 from graftwork.errors import UserError
 
-_OBSERVATION_SENTINEL = "Zq7observation7qZ"
 _ANCHOR = "Zq7anchor7qZ"
 _THINK_TAG = re.compile(f"({THINK_OPEN}|{THINK_CLOSE})")
 _REASONING_ENDS = tuple(framing.reasoning_end for framing in FRAMINGS)
@@ -29,7 +38,6 @@ _TOOLS_INDEX = -1  # the tools are rendered before message 0
 _ESCAPED_THINK_CLOSE = "<Zq7think7qZ>"
 _EMPTY_THINK_END = re.compile(rf"\A\s*{THINK_CLOSE}\s*({THINK_OPEN})?")
 _REOPENED_THINK = re.compile(rf"{THINK_CLOSE}\s*{THINK_OPEN}")
-_TAG_WORD_OR_CHARACTER = re.compile(r"<[^<>\s]+>|\w+|.", re.DOTALL)
 
 
 class JinjaRenderer:
@@ -42,8 +50,16 @@ class JinjaRenderer:
         answer = self._template.probe(PROBE_QUESTION, replace(PROBE_ANSWER, content="Answer", reasoning=SENTINEL))
         self._drops_reasoning_of_answers = self._template.has_reasoning_field and SENTINEL not in answer
         self.stop_ids = self._stops.ids
+        self._continuations = ContinuationRenderer(
+            self._template, tokenizer, self._encode, self.stop_ids, self._stops.turn_end
+        )
         # gpt-oss and others mark reasoning in their own way, and take think tags for a part of the answer.
         self.ignores_think_tags = self._template.has_reasoning_field and THINK_CLOSE not in source
+
+    @cached_property
+    def shows_tools(self) -> bool:
+        chat = self._template.adapt_prompt(Conversation((PROBE_QUESTION,), (PROBE_TOOL,)))
+        return PROBE_TOOL["function"]["name"] in self._template.probe(*chat.messages, tools=chat.tools)
 
     def render_prompt(self, conversation: Conversation) -> list[int]:
         """Return the tokens from which the model writes the next assistant turn."""
@@ -63,25 +79,20 @@ class JinjaRenderer:
         self._check_nothing_lost(conversation, self._prefill_text)
         return self._encode(text)
 
-    def render_observation(self, turn: Sequence[int], role: str, text: str) -> list[int]:
-        """Return the tokens between a sampled turn and the next one, which hold `text` as a message of `role`.
+    def render_continuation(
+        self,
+        turn: Sequence[int],
+        reply: Message,
+        following: Sequence[Message],
+        tools: Tools,
+        *,
+        history: Sequence[Message] = (),
+    ) -> list[int]:
+        """Return the tokens between a sampled turn, which was parsed as `reply`, and the next. They hold `following`.
 
-        They are cut out of a small test chat, so that the sampled tokens are never decoded and encoded again.
+        `history` is the chat before the turn, from which some templates count calls or repeat the system prompt.
         """
-        message = PROBE_RESULT if role == "tool" else PROBE_QUESTION
-
-        def text_after(previous: Message, content: str) -> str:
-            chat = PROBE_QUESTION, previous, replace(message, content=content)
-            return self._template.probe(*chat, add_generation_prompt=True).partition(SENTINEL)[2]
-
-        for previous in (PROBE_ANSWER, PROBE_CALL):  # some templates take a tool's result only after a call
-            if _OBSERVATION_SENTINEL in text_after(previous, _OBSERVATION_SENTINEL):
-                tokens = self._encode(text_after(previous, text))
-                stop = next((index for index, token in enumerate(tokens) if token in self.stop_ids), None)
-                if stop is None:
-                    return tokens
-                return tokens[stop + 1 :] if turn[-1] in self.stop_ids else tokens[stop:]
-        raise UserError(f'the chat template has no place for a {role} message. Give the environment role = "user".')
+        return self._continuations.render(turn, reply, following, tools, history)
 
     def render_branches(self, conversation: Conversation) -> list[MaskedTokens]:
         """Return sequences that train each turn once. A turn extends the branch that its prompt starts with, if any."""
@@ -260,17 +271,19 @@ class _StopTokens:
         stops = [text for eos in tokenizer.eos_ids for text, token in tokenizer.added_tokens.items() if token == eos]
         # One of these is appended to a turn that the template leaves without a stop token.
         self._after_answer = self._after_call = stops[0] if stops else ""
+        self.turn_end = tokenizer.added_tokens.get(self._after_answer)
 
         if closing := self._added_tokens_after(PROBE_ANSWER):
             # A template may write more than the turn's end: a closing tag before it, or EOS after the whole chat.
             inside_chat = self._added_tokens_after(PROBE_ANSWER, PROBE_QUESTION)
             stops.append(next((text for text in closing if text in stops and text in inside_chat), closing[0]))
+            self.turn_end = tokenizer.added_tokens[stops[-1]]
             closing = self._added_tokens_after(PROBE_CALL)
             if closing and not set(closing) & set(stops):
                 stops.append(closing[-1])
         elif next_role := self._next_role_token(PROBE_ANSWER, PROBE_QUESTION):
             # GLM writes nothing after a turn: the model stops by writing the role token of whoever speaks next.
-            self._after_answer = next_role
+            self._after_answer, self.turn_end = next_role, None
             self._after_call = self._next_role_token(PROBE_CALL, PROBE_RESULT) or next_role
             stops += [self._after_answer.strip(), self._after_call.strip()]
 
@@ -358,7 +371,7 @@ def _align_reply(template: ChatTemplate, history: Sequence[Message], turn: Messa
     if chat_tail.startswith(prompt_tail):
         return chat_tail[len(prompt_tail) :], False
 
-    prefill, reply = _TAG_WORD_OR_CHARACTER.findall(prompt_tail), _TAG_WORD_OR_CHARACTER.findall(chat_tail)
+    prefill, reply = TAG_WORD_OR_CHARACTER.findall(prompt_tail), TAG_WORD_OR_CHARACTER.findall(chat_tail)
     common = common_prefix_length(prefill, reply)
     prefill, reply = prefill[common:], reply[common:]
     # If the prompt inserts its text inside the header, the rest of the header ends `prefill` and starts `reply`.

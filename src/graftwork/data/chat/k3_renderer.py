@@ -52,6 +52,7 @@ class K3Renderer:
     """Has the same public methods as `JinjaRenderer`, which documents them."""
 
     source = "".join(K3_TOKENS)  # in place of a template, the tokens that one would hold
+    shows_tools = True
 
     def __init__(self, tokenizer: Tokenizer, variables: dict[str, Any]) -> None:
         self._thinking, self._effort = _parse_variables(variables)
@@ -75,13 +76,25 @@ class K3Renderer:
             closing = self._close_tag("think") + self._open_tag("response") + closing
         return self._render_chat([*history, turn], conversation.tools).ids[: -len(closing)]
 
-    def render_observation(self, turn: Sequence[int], role: str, text: str) -> list[int]:
+    def render_continuation(
+        self,
+        turn: Sequence[int],
+        reply: Message,
+        following: Sequence[Message],
+        tools: Tools,
+        *,
+        history: Sequence[Message] = (),
+    ) -> list[int]:
+        """Nothing after a turn depends on the tools or the history in this format."""
         tags = [part for part in parse_k3_tags(turn, self._tokenizer.backend) if isinstance(part, K3Tag)]
-        # As a tool's result, `text` answers the turn's first call.
-        called = next((tag.attribute("tool") for tag in tags if tag.name == "call" and not tag.is_closing), "")
-        attributes = {"tool": called or _DEFAULT_TOOL, "index": 1} if role == "tool" else {}
-        ending = [] if turn[-1] in self.stop_ids else self._close_open_tags(tags)
-        return ending + self._message(text, role=role, **attributes) + self._generation_prompt()
+        # A result also answers a call that was not parsed, because it is unfinished or no tools were offered.
+        called = [tag.attribute("tool") for tag in tags if tag.name == "call" and not tag.is_closing]
+        names = called[len(reply.tool_calls) :] + [""] * len(following)
+        calls = (*reply.tool_calls, *(ToolCall(name or _DEFAULT_TOOL, {}) for name in names))
+        stand_in = Message("assistant", tool_calls=calls)
+        _, *rendered = self._render_messages([stand_in, *following])
+        ending = [] if turn and turn[-1] in self.stop_ids else self._close_open_tags(tags)
+        return ending + [token for _, header, body in rendered for token in header + body] + self._generation_prompt()
 
     def render_branches(self, conversation: Conversation) -> list[MaskedTokens]:
         messages = conversation.messages
@@ -96,13 +109,16 @@ class K3Renderer:
         if self._effort:
             ids += self._message(_EFFORT_TEXT.format(self._effort), role="system", type="thinking-effort")
         loss_mask = [False] * len(ids)
-        for number, message, attributes in _with_attributes(messages):
-            header = self._open_tag("message", **attributes)
-            body = self._reply(message, number) if message.role == "assistant" else self._encode(message.content)
-            body += self._end_of_message()
+        for message, header, body in self._render_messages(messages):
             ids += header + body
             loss_mask += [False] * len(header) + [message.trained] * len(body)
         return MaskedTokens(ids, loss_mask)
+
+    def _render_messages(self, messages: Sequence[Message]) -> Iterator[tuple[Message, list[int], list[int]]]:
+        """Yield each message with its opening tag and the rest of its tokens."""
+        for number, message, attributes in _with_attributes(messages):
+            body = self._reply(message, number) if message.role == "assistant" else self._encode(message.content)
+            yield message, self._open_tag("message", **attributes), body + self._end_of_message()
 
     def _reply(self, turn: Message, number: int) -> list[int]:
         turn = turn.with_reasoning_field()  # data made for other models keeps its reasoning in <think> tags

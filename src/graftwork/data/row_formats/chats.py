@@ -83,7 +83,7 @@ def as_flag(value: Any) -> bool | None:
 
 def build_chat(row: Columns, messages: list[Message]) -> Conversation:
     """Add the row's system prompt and tools. As in other trainers, a chat's own system message wins over the column."""
-    system = _read_system(row)
+    system = read_system(row)
     if system.strip() and messages[0].role != "system":
         messages = [Message("system", system), *messages]
     elif system.strip() not in messages[0].content:
@@ -99,7 +99,7 @@ def build_pair(
 ) -> PromptCompletion | Conversation:
     history = _read_history(row, train_history)
     if isinstance(prompt, str) and isinstance(completion, str) and not history and not read_tools(row):
-        return PromptCompletion(_read_system(row), prompt, completion)
+        return PromptCompletion(read_system(row), prompt, completion)
 
     context = [Message("user", prompt)] if isinstance(prompt, str) else prompt
     if isinstance(completion, str):
@@ -148,7 +148,7 @@ def _split_at_prompt(prompt: list[Message], completion: list[Message]) -> tuple[
     return None
 
 
-def _read_system(row: Columns) -> str:
+def read_system(row: Columns) -> str:
     column = row.first_with_value(SYSTEM_COLUMNS)
     return as_text(row[column], column) if column else ""
 
