@@ -8,6 +8,7 @@ from pathlib import Path, PurePath
 from typing import Any
 
 from graftwork.config.parse import flatten, to_recipe
+from graftwork.config.reward_specs import is_reward_model, split_label
 from graftwork.config.settings import SETTINGS, Settings
 from graftwork.config.training import training_values
 from graftwork.data.readers.arrow_rows import HUB_SOURCE
@@ -41,8 +42,10 @@ class RunCard:
             settings, config.schema, export, text.files.tokenizer_files.exists, text.chat.names_in_use
         )
         self._trainable = summarize(config)["Trainable"]
-        self._commit = revisions.get(settings.model) or public_name(settings.model).revision
+        self._base = _describe_model(settings.model, revisions)
         self._datasets: list[str] = []
+        judges = filter(is_reward_model, settings.rl.reward if settings.is_rl else ())
+        self._reward_models = [_describe_model(split_label(spec)[0], revisions) for spec in judges]
         values, defaults = training_values(settings), flatten(Settings(model=settings.model))
         shown = ("model", *_ALWAYS_SHOWN, *(() if warm_start else _SHAPE))
         self._values = {
@@ -79,10 +82,11 @@ class RunCard:
         # An environment may bring its own tasks.
         data = sources("data.train" if "data.train" in self._values else "rl.environment")
         facts = {
-            "Base": code_span(self._values["model"]) + (f" at commit `{self._commit}`" if self._commit else ""),
+            "Base": self._base,
             "Method": f"`{self._contents.settings.algorithm}` in graftwork, on {self._trainable}",
             "Data": f"{rows[0]:,} rows of {data}",
             **({"Held out": f"{rows[1]:,} rows of {held_out}"} if rows[1] else {}),
+            **({"Reward model": ", ".join(self._reward_models)} if self._reward_models else {}),
             "Steps": length,
         }
         return "\n".join(f"- **{label}:** {text}" for label, text in facts.items())
@@ -104,6 +108,9 @@ class RunCard:
             return public_name(value).name
         if key in ("data.train", "data.eval"):
             return self._public_source(value, is_trained_on=key == "data.train")
+        if key == "rl.reward" and is_reward_model(value):
+            source, label = split_label(value)
+            return public_name(source).name + (f":{label}" if label else "")
         if key == "rl.environment" and value.startswith("reasoning-gym:"):
             return value
         if key == "rl.environment" and value.startswith("openenv:"):
@@ -129,6 +136,12 @@ def card_files(result: Path, card: str) -> dict[str, str]:
         return {CARD_FILE: card}
     log.info("%s is your own, so it is kept as it is. Remove it to get a new one on a resume.", result / CARD_FILE)
     return {}
+
+
+def _describe_model(source: str, revisions: Mapping[str, str]) -> str:
+    public = public_name(source)
+    commit = revisions.get(source) or public.revision
+    return code_span(public.name) + (f" at commit `{commit}`" if commit else "")
 
 
 def _results(history: Sequence[Metrics], step: int) -> list[str]:
