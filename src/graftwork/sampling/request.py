@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, Self
 
 import numpy as np
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 
 from graftwork.batch.example import Example, Replay
 from graftwork.config.sections.sampling import SamplingSettings
@@ -64,6 +64,12 @@ class Sample:
     def sampled_logprobs(self) -> list[float]:
         return [logprob for logprob, sampled in zip(self.logprobs, self.sampled, strict=True) if sampled]
 
+    @property
+    def _kept_counts(self) -> NDArray[np.int64]:
+        """All 0 for a sample that no filter applied to."""
+        counts = self.replay.kept_counts
+        return np.zeros(len(self.prompt_ids) + len(self.completion_ids) - 1, np.int64) if counts is None else counts
+
     def example(self, **loss_inputs: ArrayLike) -> Example:
         """The sequence to train on. Sampled tokens have weight 1, and are scored under the sampler's distribution.
 
@@ -84,11 +90,11 @@ class Sample:
         """Joins this sample, the tokens `between` that the model was then shown, and the `turn` sampled after them."""
         earlier, later = self.replay, turn.replay
         known = len(self.prompt_ids) + len(self.completion_ids) - 1
-        routes, counts, ids = later.routes, later.kept_counts, later.kept_ids
+        routes, counts, ids = later.routes, None, None
         if routes is not None and earlier.routes is not None:
             routes = np.concatenate([earlier.routes, routes[known:]])
-        if counts is not None and earlier.kept_counts is not None and ids is not None and earlier.kept_ids is not None:
-            counts, ids = np.concatenate([earlier.kept_counts, counts[known:]]), np.concatenate([earlier.kept_ids, ids])
+        if kept := [replay.kept_ids for replay in (earlier, later) if replay.kept_ids is not None]:
+            counts, ids = np.concatenate([self._kept_counts, turn._kept_counts[known:]]), np.concatenate(kept)
         lengths = sum(self.sampled), sum(turn.sampled)
         return type(self)(
             self.prompt_ids,

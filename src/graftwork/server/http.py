@@ -4,15 +4,18 @@ import hmac
 import ipaddress
 import json
 import logging
+from collections.abc import Callable
 from contextlib import suppress
 from contextvars import ContextVar
 from functools import partial
 from typing import Any, Self
 from urllib.parse import urlsplit
 
+from fastapi import FastAPI, Request
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 from pydantic import BaseModel, ConfigDict, ValidationError
 from starlette.datastructures import Headers
+from starlette.exceptions import HTTPException
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
@@ -22,6 +25,8 @@ log = logging.getLogger(__name__)
 
 DOWNLOADS = "/api/v1/downloads/"  # these URLs are signed, and need no API key
 BODY_BYTES: ContextVar[int] = ContextVar("body_bytes", default=0)  # of the request that is being handled
+
+CallerCheck = Callable[[str, Headers], None]  # given a request's path and headers, raises if it may not be made
 
 
 class ApiError(UserError):
@@ -104,11 +109,48 @@ def is_loopback(host: str | None) -> bool:
         return False
 
 
-class GuardMiddleware:
-    """Checks the API key and the body's size, counts responses, and turns any exception into an error response."""
+def has_key(headers: Headers, expected: str) -> bool:
+    scheme, _, bearer = headers.get("authorization", "").partition(" ")
+    keys = headers.get("x-api-key", ""), bearer if scheme.lower() == "bearer" else ""
+    return any(hmac.compare_digest(key.encode(), expected.encode()) for key in keys)
 
-    def __init__(self, app: ASGIApp, key: str | None, max_body_mib: int, metrics: ServerMetrics) -> None:
-        self._app, self._key, self._max_body_mib, self._metrics = app, key, max_body_mib, metrics
+
+def check_client(key: str | None, path: str, headers: Headers) -> None:
+    """The server's `CallerCheck`, with its API key if it has one."""
+    if path == "/health" or path.startswith(DOWNLOADS):
+        return
+    if key:
+        if not has_key(headers, key):
+            raise ApiError(401, "The API key is missing or wrong.", "invalid_api_key")
+        return
+    # Any web page can make a browser call loopback, directly or by DNS rebinding.
+    host = f"//{headers.get('host', 'localhost')}"
+    with suppress(ValueError):
+        if all(is_loopback(urlsplit(url).hostname) for url in (host, headers.get("origin", host))):
+            return
+    raise ApiError(403, "Without an API key, this server answers only calls to and from a loopback name.")
+
+
+def guarded_app(
+    check_caller: CallerCheck, max_body_mib: int, metrics: ServerMetrics | None = None, **options: Any
+) -> FastAPI:
+    """An app with no routes yet, whose every error is an API's error response. `options` are FastAPI's."""
+
+    async def refuse(request: Request, error: Exception) -> Response:
+        if isinstance(error, HTTPException):
+            error = ApiError(error.status_code, f"This server has no route {request.method} {request.url.path:.200}.")
+        return error_response(request.url.path, error)
+
+    app = FastAPI(openapi_url=None, exception_handlers={HTTPException: refuse, UserError: refuse}, **options)
+    app.add_middleware(GuardMiddleware, check_caller, max_body_mib, metrics)
+    return app
+
+
+class GuardMiddleware:
+    """Checks the caller and the body's size, counts responses, and turns any exception into an error response."""
+
+    def __init__(self, app: ASGIApp, check: CallerCheck, max_body_mib: int, metrics: ServerMetrics | None) -> None:
+        self._app, self._check_caller, self._max_body_mib, self._metrics = app, check, max_body_mib, metrics
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -119,7 +161,9 @@ class GuardMiddleware:
             nonlocal response_started
             if message["type"] == "http.response.start":
                 response_started = True
-                self._metrics.responses.labels(getattr(scope.get("route"), "path", "other"), message["status"]).inc()
+                if self._metrics:
+                    route = getattr(scope.get("route"), "path", "other")
+                    self._metrics.responses.labels(route, message["status"]).inc()
             await send(message)
 
         async def receive_buffered() -> Message:
@@ -127,8 +171,7 @@ class GuardMiddleware:
 
         try:
             headers = Headers(scope=scope)
-            if scope["path"] != "/health" and not scope["path"].startswith(DOWNLOADS):
-                self._check_caller(headers)
+            self._check_caller(scope["path"], headers)
             buffered: list[Message] = [{"type": "http.request", "body": await self._read_body(headers, receive)}]
             BODY_BYTES.set(len(buffered[0]["body"]))
             await self._app(scope, receive_buffered, send_and_count)
@@ -136,20 +179,6 @@ class GuardMiddleware:
             response = error_response(scope["path"], error)
             if not response_started:
                 await response(scope, receive, send_and_count)
-
-    def _check_caller(self, headers: Headers) -> None:
-        if self._key:
-            scheme, _, bearer = headers.get("authorization", "").partition(" ")
-            keys = headers.get("x-api-key", ""), bearer if scheme.lower() == "bearer" else ""
-            if not any(hmac.compare_digest(key.encode(), self._key.encode()) for key in keys):
-                raise ApiError(401, "The API key is missing or wrong.", "invalid_api_key")
-            return
-        # Any web page can make a browser call loopback, directly or by DNS rebinding.
-        host = f"//{headers.get('host', 'localhost')}"
-        with suppress(ValueError):
-            if all(is_loopback(urlsplit(url).hostname) for url in (host, headers.get("origin", host))):
-                return
-        raise ApiError(403, "Without an API key, this server answers only calls to and from a loopback name.")
 
     async def _read_body(self, headers: Headers, receive: Receive) -> bytes:
         body, declared = bytearray(), int(headers.get("content-length", 0))

@@ -10,12 +10,12 @@ import socket
 import threading
 from collections.abc import AsyncIterator
 from contextlib import ExitStack, asynccontextmanager, suppress
+from functools import partial
 from pathlib import Path
 
 import uvicorn
-from fastapi import FastAPI, Request, Response
+from fastapi import FastAPI, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
-from starlette.exceptions import HTTPException
 
 from graftwork.config.sections.serve import ServeSettings
 from graftwork.config.settings import Settings
@@ -26,8 +26,10 @@ from graftwork.files import user_path
 from graftwork.server.bases import frozen_bases
 from graftwork.server.engine_loop import EngineExecutor
 from graftwork.server.engine_settings import fit_lora_defaults, serving_settings
-from graftwork.server.http import ApiError, GuardMiddleware, error_response, is_loopback, json_response
+from graftwork.server.http import check_client, guarded_app, is_loopback, json_response
 from graftwork.server.initial_adapters import InitialAdapters, list_adapters, open_base_for
+from graftwork.server.openai.models import adapter_routes
+from graftwork.server.openai.prompts import PromptTokenizer
 from graftwork.server.openai.routes import openai_routes
 from graftwork.server.openai.tokenize import tokenizer_routes
 from graftwork.server.service import ModelService
@@ -124,14 +126,9 @@ def _build_app(service: ModelService, key: str | None) -> FastAPI:
         sweeper.cancel()
         await sessions.futures.close(_GRACE_SECONDS)
 
-    async def refuse(request: Request, error: Exception) -> Response:
-        if isinstance(error, HTTPException):
-            error = ApiError(error.status_code, f"This server has no route {request.method} {request.url.path:.200}.")
-        return error_response(request.url.path, error)
-
-    app = FastAPI(openapi_url=None, lifespan=lifespan, exception_handlers={HTTPException: refuse, UserError: refuse})
-    app.add_middleware(GuardMiddleware, key, service.limits.max_body_mib, service.metrics)
-    app.include_router(openai_routes(service), prefix="/v1")
+    app = guarded_app(partial(check_client, key), service.limits.max_body_mib, service.metrics, lifespan=lifespan)
+    app.include_router(openai_routes(lambda _: service, PromptTokenizer()), prefix="/v1")
+    app.include_router(adapter_routes(service), prefix="/v1")
     tokenizer = tokenizer_routes(service)
     for prefix in ("", "/v1"):  # vLLM has them at the root, and some clients append them to their base URL
         app.include_router(tokenizer, prefix=prefix)

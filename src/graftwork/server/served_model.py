@@ -10,7 +10,9 @@ from pydantic import ValidationError
 
 from graftwork.config.parse import describe_error
 from graftwork.config.sections.sampling import SamplingSettings
-from graftwork.data.processor import TextProcessor
+from graftwork.config.sections.serve import ServeSettings
+from graftwork.data.messages import Conversation
+from graftwork.data.processor import Renderer, TextProcessor
 from graftwork.engine import BASE_ADAPTER, Detokenizer, ModelConfig, Request, check_grammar
 from graftwork.errors import UserError
 from graftwork.server.adapters import AdapterResolver
@@ -28,10 +30,17 @@ _grammar_threads = ThreadPoolExecutor(64, "grammar")
 class ServedModel:
     """A base, alone or with an adapter. `processor` has the adapter's tokenizer, chat template and stop tokens."""
 
-    def __init__(self, config: ModelConfig, resolve: AdapterResolver) -> None:
-        self.config, self.resolve, self.limits = config, resolve, config.settings.serve
+    def __init__(self, config: ModelConfig, resolve: AdapterResolver, limits: ServeSettings | None = None) -> None:
+        self.config, self.resolve, self.limits = config, resolve, limits or config.settings.serve
         self.max_length = min(self.limits.max_length, config.context_length)
         self.processor: TextProcessor = adapter.processor if (adapter := resolve()) else config.processor
+
+    def chat_prompt(self, renderer: Renderer, conversation: Conversation, variables: str) -> list[int]:
+        """The prompt for a chat's next turn. `variables` is the JSON of those that the request gave the template."""
+        return renderer.render_prompt(conversation)
+
+    def text_prompt(self, text: str) -> list[int]:
+        return self.processor.encode_document(text)
 
     def make_request(
         self,
@@ -50,7 +59,7 @@ class ServedModel:
         grammar: str | None = None,
         **adjustments: Any,
     ) -> Request:
-        """Checks either API's options against the server's limits. `ModelService.sample` fills in the adapter.
+        """Checks either API's options against the server's limits. Whatever samples fills in the adapter.
 
         `adjustments` are `min_p`, the penalties and `logit_bias`, under their names in `SamplingSettings`.
         """

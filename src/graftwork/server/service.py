@@ -1,8 +1,7 @@
 """What the routes of both APIs share: the bases, the adapters, and the checkpoints."""
 
-import asyncio
 from collections.abc import AsyncIterator, Hashable, Sequence
-from contextlib import AbstractContextManager, asynccontextmanager
+from contextlib import AbstractAsyncContextManager, AbstractContextManager
 from dataclasses import replace
 
 from graftwork.engine import Request, TokenOutput
@@ -10,8 +9,10 @@ from graftwork.server.adapters import AdapterCache, AdapterResolver, ModelCatalo
 from graftwork.server.admission import CallLimiter
 from graftwork.server.engine_loop import EngineExecutor, EngineLoop
 from graftwork.server.http import BODY_BYTES, ServerMetrics
+from graftwork.server.openai.bodies import ChoicesBody
 from graftwork.server.served_model import ServedModel
 from graftwork.server.store import CheckpointStore
+from graftwork.server.streams import Emit, buffered_outputs
 
 _LEAST_CALLS_PER_SAMPLER = 512
 
@@ -39,6 +40,9 @@ class ModelService:
         batch = self.settings.sampling.max_batch * self.settings.parallel.dp
         return max(1, min(max(2 * batch, _LEAST_CALLS_PER_SAMPLER), self.limits.max_queue // 4))
 
+    def model_names(self) -> list[str]:
+        return self.catalog.names()
+
     def find(self, name: str) -> ServedModel:
         if self.catalog.is_base(name):
             return self.find_base(name)
@@ -48,6 +52,9 @@ class ModelService:
     def find_base(self, name: str) -> ServedModel:
         return self.bases[self.catalog.base_name(name)]
 
+    def model_for_call(self, body: ChoicesBody) -> ServedModel:
+        return self.find(body.model)
+
     def model_for(self, resolve: AdapterResolver) -> ServedModel:
         return ServedModel(self._config, resolve)
 
@@ -55,31 +62,18 @@ class ModelService:
         """Counts the call that is being handled against the queue's limits, for as long as the context lasts."""
         return self._calls.hold(client, BODY_BYTES.get())
 
-    @asynccontextmanager
-    async def sample(
+    def sample(
         self, model: ServedModel, requests: Sequence[Request], client: Hashable = None
-    ) -> AsyncIterator[AsyncIterator[TokenOutput]]:
+    ) -> AbstractAsyncContextManager[AsyncIterator[TokenOutput]]:
         """Yields the requests' outputs as an iterator. Leaving the context aborts whatever is unfinished.
 
         Outputs are buffered, so a client that reads slowly does not keep its adapter in memory. Requests wait
         behind those of the same `client` and adapter, and take turns with all others.
         """
-        buffer: asyncio.Queue[TokenOutput | None] = asyncio.Queue()
 
-        async def produce() -> None:
+        async def produce(emit: Emit) -> None:
             async with self.adapters.acquire(model.resolve) as name:
                 named = [replace(request, adapter=name) for request in requests]
-                await self.engine.sample(model.config.settings.model, client, named, buffer.put_nowait)
+                await self.engine.sample(model.config.settings.model, client, named, emit)
 
-        async def outputs() -> AsyncIterator[TokenOutput]:
-            while output := await buffer.get():
-                yield output
-            producer.result()
-
-        producer = asyncio.create_task(produce())
-        producer.add_done_callback(lambda _: buffer.put_nowait(None))
-        try:
-            yield outputs()
-        finally:
-            producer.cancel()
-            await asyncio.gather(producer, return_exceptions=True)
+        return buffered_outputs(produce)

@@ -182,6 +182,10 @@ class ChatBody(ChoicesBody, ChatPrompt):
     parallel_tool_calls: bool = True
     prediction: Json | None = None  # a guess at the reply, which only speeds up a hosted service
 
+    @property
+    def allows_parallel_calls(self) -> bool:
+        return self.parallel_tool_calls and not self.tool_choice.is_named
+
 
 class CompletionBody(ChoicesBody):
     HAS_TOKEN_IDS = True
@@ -189,3 +193,7 @@ class CompletionBody(ChoicesBody):
     prompt: str | list[StrictInt] | list[str] | list[list[StrictInt]]
     logprobs: int | None = None
     echo: bool = False
+
+    @property
+    def is_prompt_only(self) -> bool:
+        return self.echo and self.max_tokens == 0

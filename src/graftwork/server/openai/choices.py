@@ -5,12 +5,11 @@ import json
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any
-from uuid import uuid4
 
 from graftwork.data.messages import Message, ToolCall
 from graftwork.engine import Detokenizer, FinishReason, Request, SampledToken, TokenOutput
 from graftwork.server.openai.bodies import Json
-from graftwork.server.openai.replies import ReplyReader
+from graftwork.server.openai.replies import ReplyReader, tool_call_id
 
 
 class ChoiceBuilder(ABC):
@@ -110,7 +109,8 @@ class ChatChoiceBuilder(ChoiceBuilder):
     def _tool_call(self, index: int, call: ToolCall) -> Json:
         function = {"name": call.name, "arguments": json.dumps(call.arguments, ensure_ascii=False)}
         position = {"index": index} if self._is_stream else {}
-        return {"id": f"call_{uuid4().hex[:24]}", "type": "function", "function": function} | position
+        call_id = tool_call_id(self._request, self._index, index)
+        return {"id": call_id, "type": "function", "function": function} | position
 
 
 class TextChoiceBuilder(ChoiceBuilder):

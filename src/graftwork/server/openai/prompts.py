@@ -29,19 +29,25 @@ class RenderedChat(NamedTuple):
 
 
 class PromptTokenizer:
-    """Tokenizes on a thread of its own, so that a long prompt does not block the event loop."""
+    """Tokenizes on a thread of its own, so that a long prompt does not block the event loop.
 
-    def __init__(self) -> None:
-        self._thread = ThreadPoolExecutor(1, "tokenizer")
+    Chat templates that print the time are given `now`, or else the present.
+    """
+
+    def __init__(self, now: datetime | None = None) -> None:
+        self._thread, self._now = ThreadPoolExecutor(1, "tokenizer"), now
         self._processor_for = lru_cache(maxsize=64)(self._make_processor)
+
+    def close(self) -> None:
+        self._thread.shutdown(cancel_futures=True)
 
     async def run(self, work: Callable[[], T]) -> T:
         return await asyncio.wrap_future(self._thread.submit(work))
 
     async def encode_chat(
-        self, processor: TextProcessor, body: ChatPrompt, max_length: int, ending: ChatEnding = "new_turn"
+        self, model: ServedModel, body: ChatPrompt, max_length: int, ending: ChatEnding = "new_turn"
     ) -> RenderedChat:
-        return await self.run(lambda: self._render_chat(processor, body, max_length, ending))
+        return await self.run(lambda: self._render_chat(model, body, max_length, ending))
 
     async def encode_completion(self, model: ServedModel, body: CompletionBody) -> list[list[int]]:
         prompts = [body.prompt] if isinstance(body.prompt, str) else body.prompt
@@ -51,32 +57,31 @@ class PromptTokenizer:
             return [ids]
         model.check_num_samples(len(prompts) * body.n)
         if texts := [check_size(prompt, model.max_length) for prompt in prompts if isinstance(prompt, str)]:
-            return await self.run(lambda: [model.processor.encode_document(text) if text else [] for text in texts])
+            return await self.run(lambda: [model.text_prompt(text) if text else [] for text in texts])
         return [prompt for prompt in prompts if isinstance(prompt, list)]
 
-    def _render_chat(
-        self, processor: TextProcessor, body: ChatPrompt, max_length: int, ending: ChatEnding
-    ) -> RenderedChat:
+    def _render_chat(self, model: ServedModel, body: ChatPrompt, max_length: int, ending: ChatEnding) -> RenderedChat:
         check_size(json.dumps([body.messages, body.tools, body.chat_template_kwargs], ensure_ascii=False), max_length)
         tools = () if body.tool_choice.mode == "none" else body.tool_choice.shown(parse_tools(body.tools))
         for function in (tool["function"] for tool in tools):
             if isinstance(schema := function.get("parameters"), dict):
                 check_schema(schema, f"The schema of the tool {function['name']:.100}")
         conversation = Conversation(tuple(parse_messages(body.messages, "messages")), tuple(tools))
-        variables = json.dumps(_template_variables(processor, body), sort_keys=True)
+        variables = json.dumps(_template_variables(model.processor, body), sort_keys=True)
         try:
-            renderer = self._processor_for(processor, variables, date.today()).renderer_for(conversation)
+            renderer = self._processor_for(model.processor, variables, date.today()).renderer_for(conversation)
             if ending == "closed_turn":  # no message is marked as trained, so there is one branch
                 return RenderedChat(renderer.render_branches(conversation)[0].ids, tools)
-            render = renderer.render_prompt if ending == "new_turn" else renderer.render_prefill
-            return RenderedChat(render(conversation), tools)
+            if ending == "open_turn":
+                return RenderedChat(renderer.render_prefill(conversation), tools)
+            return RenderedChat(model.chat_prompt(renderer, conversation, variables), tools)
         except UserError as error:  # its message speaks of a data file
             message = str(error).replace("data.template_args", "the request").replace("the row", "the request")
             raise UserError(message) from None
 
     def _make_processor(self, processor: TextProcessor, variables: str, _: date) -> TextProcessor:
         """The date is part of the cache key, because some chat templates print it."""
-        return processor.with_template_args(json.loads(variables), datetime.now())
+        return processor.with_template_args(json.loads(variables), self._now or datetime.now())
 
 
 def check_size(text: str, max_length: int) -> str:

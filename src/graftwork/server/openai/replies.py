@@ -1,5 +1,6 @@
 """Constrains a chat request's reply, and reads its tokens as reasoning, content and tool calls."""
 
+import hashlib
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -28,6 +29,12 @@ def reply_grammar(
     elif schema is None:
         return None
     return grammars.reply_grammar(model.processor, prompt, schema=schema, tools=tools, parallel_calls=parallel_calls)
+
+
+def tool_call_id(request: Request, sample_index: int, position: int) -> str:
+    """An id may come back inside a later prompt, so it is as reproducible as the reply itself."""
+    key = request.seed, request.prompt, sample_index, position
+    return f"call_{hashlib.sha256(repr(key).encode()).hexdigest()[:24]}"
 
 
 class ReplyReader:

@@ -97,6 +97,7 @@ class ResponsesBody(GenerationBody):
     def as_chat(self) -> ChatBody:
         shared = (*GenerationBody.model_fields, "tool_choice", "parallel_tool_calls", "chat_template_kwargs")
         return ChatBody.model_construct(
+            _fields_set=self.model_fields_set & {*shared},
             messages=_as_messages(self.instructions, self.input),
             tools=[_as_chat_tool(index, tool) for index, tool in enumerate(self.tools)],
             response_format=self.text.format.as_chat(),

@@ -13,6 +13,7 @@ from fastapi.responses import StreamingResponse
 from graftwork.data.json_schema import json_rule
 from graftwork.engine import Request
 from graftwork.errors import UserError
+from graftwork.server.openai.backend import BackendOf
 from graftwork.server.openai.bodies import ChatBody, CompletionBody
 from graftwork.server.openai.choices import ChatChoiceBuilder, TextChoiceBuilder
 from graftwork.server.openai.completions import CompletionWriter
@@ -22,21 +23,20 @@ from graftwork.server.openai.replies import ReplyReader, reply_grammar
 from graftwork.server.openai.responses import ResponseWriter
 from graftwork.server.openai.responses_body import ResponsesBody
 from graftwork.server.served_model import ServedModel
-from graftwork.server.service import ModelService
 
 _DEFAULT_MAX_TOKENS = 16  # of /completions, as at OpenAI
 
 
-def openai_routes(service: ModelService) -> APIRouter:
-    router, tokenizer = APIRouter(), PromptTokenizer()
-    router.include_router(model_routes(service))
+def openai_routes(backend_of: BackendOf, tokenizer: PromptTokenizer) -> APIRouter:
+    router = APIRouter()
+    router.include_router(model_routes(backend_of))
 
-    async def queued_call() -> AsyncIterator[AsyncExitStack]:
+    async def queued_call(http: HttpRequest) -> AsyncIterator[AsyncExitStack]:
         """FastAPI closes this stack when the response has ended, in whatever way.
 
         Sampling lives on it, because `StreamingResponse` does not close its generator when the client leaves.
         """
-        with service.queued_call():
+        with backend_of(http).queued_call():
             async with AsyncExitStack() as stack:
                 yield stack
 
@@ -47,7 +47,7 @@ def openai_routes(service: ModelService) -> APIRouter:
         writer: CompletionWriter | ResponseWriter,
         stream: bool,
     ) -> Response:
-        outputs = await stack.enter_async_context(service.sample(model, writer.requests))
+        outputs = await stack.enter_async_context(backend_of(http).sample(model, writer.requests))
         if stream:
             headers = {"cache-control": "no-cache"}
             return StreamingResponse(writer.events(outputs), headers=headers, media_type="text/event-stream")
@@ -56,25 +56,25 @@ def openai_routes(service: ModelService) -> APIRouter:
     @router.post("/chat/completions")
     async def chat(http: HttpRequest, stack: Annotated[AsyncExitStack, Depends(queued_call)]) -> Response:
         body = await ChatBody.read(http)
-        model = service.find(body.model)
+        model = backend_of(http).model_for_call(body)
         request, choices = await _prepare_chat(tokenizer, model, body)
         return await respond(http, stack, model, CompletionWriter(body, [request], choices), body.stream)
 
     @router.post("/responses")
     async def create_response(http: HttpRequest, stack: Annotated[AsyncExitStack, Depends(queued_call)]) -> Response:
         body = await ResponsesBody.read(http)
-        model = service.find(body.model)
-        request, (choice,) = await _prepare_chat(tokenizer, model, body.as_chat())
-        writer = ResponseWriter(body, request, choice, service.limits.prefix_cache)
+        model = backend_of(http).model_for_call(as_chat := body.as_chat())
+        request, (choice,) = await _prepare_chat(tokenizer, model, as_chat)
+        writer = ResponseWriter(body, request, choice, model.limits.prefix_cache)
         return await respond(http, stack, model, writer, body.stream)
 
     @router.post("/completions")
     async def complete(http: HttpRequest, stack: Annotated[AsyncExitStack, Depends(queued_call)]) -> Response:
         body = await CompletionBody.read(http)
-        model = service.find(body.model)
+        model = backend_of(http).model_for_call(body)
         with_logprobs, top = body.logprobs is not None, body.logprobs or 0
-        limit = min(_DEFAULT_MAX_TOKENS, service.limits.max_new_tokens) if body.max_tokens is None else body.max_tokens
-        prompt_only = body.echo and limit == 0  # the sampler always makes one token, which is then left out
+        limit = min(_DEFAULT_MAX_TOKENS, model.limits.max_new_tokens) if body.max_tokens is None else body.max_tokens
+        prompt_only = body.is_prompt_only  # the sampler always makes one token, which is then left out
         limit, options = 1 if prompt_only else limit, body.sampling_options()
         if (schema := body.response_format.checked_schema()) is not None:
             options["grammar"] = f"start: {json_rule(schema)}"
@@ -100,9 +100,9 @@ async def _prepare_chat(
     if body.top_logprobs and not body.logprobs:
         raise UserError("top_logprobs needs logprobs to be true.")
     schema = body.response_format.checked_schema()
-    prompt, tools = await tokenizer.encode_chat(model.processor, body, model.max_length)
+    prompt, tools = await tokenizer.encode_chat(model, body, model.max_length)
     limit = body.max_tokens if body.max_completion_tokens is None else body.max_completion_tokens
-    parallel_calls = body.parallel_tool_calls and not body.tool_choice.is_named
+    parallel_calls = body.allows_parallel_calls
 
     def write_grammar() -> str | None:
         forced = body.tool_choice.forced(tools)

@@ -6,7 +6,6 @@ from fastapi import APIRouter, Response
 from fastapi import Request as HttpRequest
 from pydantic import Field, StrictInt, model_validator
 
-from graftwork.data.processor import TextProcessor
 from graftwork.errors import UserError
 from graftwork.server.http import json_response
 from graftwork.server.openai.bodies import MAX_MESSAGES, ChatPrompt, Json, OpenAIBody
@@ -59,11 +58,11 @@ def tokenizer_routes(service: ModelService) -> APIRouter:
     def find(name: str | None) -> ServedModel:
         return service.base if name is None else service.find(name)
 
-    async def encode(processor: TextProcessor, body: TokenizeBody) -> list[int]:
+    async def encode(model: ServedModel, body: TokenizeBody) -> list[int]:
         # The model's own context is no limit here, since a client may tokenize a long document to cut it up.
-        max_length = service.limits.max_length
+        processor, max_length = model.processor, service.limits.max_length
         if body.prompt is None:
-            tokens = (await prompts.encode_chat(processor, body, max_length, body.ending)).prompt
+            tokens = (await prompts.encode_chat(model, body, max_length, body.ending)).prompt
         else:
             text = check_size(body.prompt, max_length)
             tokens = await prompts.run(lambda: processor.tokenizer.encode(text))
@@ -75,7 +74,7 @@ def tokenizer_routes(service: ModelService) -> APIRouter:
         with service.queued_call():
             body = await TokenizeBody.read(http)
             model = find(body.model)
-            tokens, token_bytes = await encode(model.processor, body), model.processor.tokenizer.token_bytes
+            tokens, token_bytes = await encode(model, body), model.processor.tokenizer.token_bytes
             texts = None
             if body.return_token_strs:
                 texts = await prompts.run(lambda: [token_bytes(token).decode(errors="replace") for token in tokens])
