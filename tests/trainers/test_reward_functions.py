@@ -1,5 +1,6 @@
 """Reward functions as people write them, and as they fail."""
 
+import asyncio
 from contextlib import contextmanager
 
 import pytest
@@ -8,10 +9,13 @@ from harness.rows import write_rows
 from harness.runs import column
 
 from graftwork import RunError, UserError, load_settings
-from graftwork.trainers.rewards.client import RewardClient, rewards_by_sample
+from graftwork.engine import Replay, Sample
+from graftwork.trainers.rewards.scorer import RewardScorer, rewards_by_sample
+from graftwork.trainers.rollouts.records import Rollout
+from graftwork.trainers.user_code.failures import FailureMonitor
 
 CODE = """
-import asyncio, os, signal, sys, time
+import asyncio, glob, os, signal, sys, time
 import numpy as np
 
 def length(completions, **_):
@@ -59,6 +63,19 @@ def broken(**_):
 def imports(completions, **_):
     return [sum(name in sys.modules for name in ("torch", "graftwork.engine"))] * len(completions)
 
+def meets(completions, **_):
+    open(f"{__file__}.here.{completions[0]}", "w").close()
+    while len(others := glob.glob(f"{__file__}.here.*")) < 3:
+        time.sleep(0.05)
+    return [len(others)]
+
+async def meets_async(completions, **_):
+    return await asyncio.to_thread(meets, completions)
+
+def counts(completions, seen=[], **_):
+    seen.append(sum(range(10**6)))
+    return [len(seen)]
+
 def needs_more(completions, gold):
     pass
 """
@@ -70,62 +87,83 @@ def scoring(tmp_path):
     rows = prompt_dataset(write_rows(tmp_path / "rows.jsonl", [{"prompt": "Go", "scale": 1}]))
 
     @contextmanager
-    def make(*names, timeout=60):
-        rl = {"reward": [f"{tmp_path}/mine.py:{name}" for name in names], "timeout": timeout}
-        with RewardClient(load_settings(model="m", rl=rl), [rows]) as rewards:
+    def make(*names, **rl):
+        rl["reward"] = [f"{tmp_path}/mine.py:{name}" for name in names]
+        scorer = RewardScorer(load_settings(model="m", rl=rl), [rows])
 
-            def score(texts=("a", "bb", "ccc")):
-                prompts, completions = [rows[0]] * len(texts), [(text, []) for text in texts]
-                return list(rewards.score(prompts, completions, len(texts), {"global_step": 4}, seed=0).values())
+        async def score_group(texts):
+            group = [Rollout(rows[0], [Sample([], [], [], text, "stop", 0, [], Replay())]) for text in texts]
+            return list((await scorer.score(group, {"global_step": 4}, seed=0)).values())
 
-            yield score
+        async def score_all(groups):
+            scored = await asyncio.gather(*map(score_group, groups or [("a", "bb", "ccc")]))
+            return [scores for by_function in scored for scores in by_function]
+
+        with asyncio.Runner() as runner:
+            try:
+                runner.run(scorer.start())
+                yield lambda *groups: runner.run(score_all(groups))
+            finally:
+                runner.run(scorer.close())
 
     with rows:
         yield make
 
 
-def sum_rewards(scores, group):
-    by_sample = rewards_by_sample(dict(enumerate(scores)), group)
+def sum_rewards(scores):
+    by_sample = rewards_by_sample(dict(enumerate(scores)), len(scores[0].values))
     return [sum(rewards.values()) if rewards else None for rewards in by_sample]
 
 
 def test_functions_of_every_style_are_summed(scoring):
     with scoring("length", "named", "awaited", "alarmed", "logging", "abstains") as score:
         scores = score()
-    assert sum_rewards(scores, range(3)) == [5, 10, 15]
-    assert (scores[4].metrics, scores[4].extras) == ({"at": 4}, {"upper": ["A", "BB", "CCC"]})
+    assert sum_rewards(scores) == [5, 10, 15]
+    assert (scores[4].metrics, scores[4].extras) == ({"at": 4}, {"upper": {0: "A", 1: "BB", 2: "CCC"}})
 
 
 def test_a_column_that_an_argument_hides_is_named(tmp_path, caplog):
     (tmp_path / "mine.py").write_text(CODE)
     settings = load_settings(model="m", rl={"reward": [f"{tmp_path}/mine.py:length"]})
     source = write_rows(tmp_path / "rows.jsonl", [{"prompt": "Go", "completions": ["a"]}])
-    with prompt_dataset(source) as rows, RewardClient(settings, [rows]):
-        assert "in place of the column completions" in caplog.text
+    with prompt_dataset(source) as rows:
+        RewardScorer(settings, [rows])
+    assert "in place of the column completions" in caplog.text
 
 
 @pytest.mark.parametrize(("name", "timeout"), [("raises", 60), ("dies", 60), ("hangs", 1)])
-def test_a_failure_is_counted_and_left_out_and_never_scored_0(scoring, caplog, name, timeout):
+def test_a_failure_is_counted_and_left_out_and_never_scored_0(scoring, name, timeout):
     with scoring("length", name, timeout=timeout) as score:
         scores = score()
-        assert sum_rewards(scores, range(3)) == [2, None, 6] and scores[1].failures
-        assert "1 of 3 samples are left out" in caplog.text
-        assert sum_rewards(score(["a"]), range(1)) == [2]
+        assert sum_rewards(scores) == [2, None, 6] and len(scores[1].errors) == 2
+        assert sum_rewards(score(["a"])) == [2]
 
 
 def test_samples_are_scored_together_also_after_a_failure(scoring):
     with scoring("ranks") as score:
         assert score()[0].values == [0, None, 1]
-    with scoring("single") as score, pytest.raises(RunError, match="too many values"):
-        score()
+    with scoring("single") as score:
+        assert score()[0].failed == {0, 1, 2}
 
 
-def test_a_reward_may_fail_on_most_of_a_batch_twice_but_not_three_times(scoring):
-    with scoring("raises") as score:
-        for _ in range(2):
-            score(["bb", "bb", "a"])
-        with pytest.raises(RunError, match="ZeroDivisionError"):
-            score(["bb", "bb", "a"])
+@pytest.mark.parametrize("name", ["meets", "meets_async"])
+def test_groups_wait_side_by_side(scoring, name):
+    with scoring(name, timeout=20) as score:
+        assert [scores.values for scores in score(["a"], ["b"], ["c"])] == [[3]] * 3
+
+
+def test_a_reward_that_only_computes_keeps_its_state_in_one_process(scoring):
+    with scoring("counts") as score:
+        assert [scores.values for scores in score(["a"], ["b"], ["c"])] == [[1], [2], [3]]
+
+
+def test_code_may_fail_on_most_of_a_batch_twice_but_not_three_times(caplog):
+    monitor = FailureMonitor("f")
+    for _ in range(2):
+        monitor.end_batch(["ZeroDivisionError"], 2, 3)
+    assert "2 of 3 samples are left out" in caplog.text
+    with pytest.raises(RunError, match="ZeroDivisionError"):
+        monitor.end_batch(["ZeroDivisionError"], 2, 3)
 
 
 def test_a_reward_that_keeps_failing_stops_the_run_with_its_traceback(command, rl_recipe, scoring, tmp_path):
@@ -138,7 +176,7 @@ def test_a_reward_that_raises_once_costs_no_sample(command, rl_recipe, tmp_path)
         "calls = []\n"
         "def reward(completion_ids, **_):\n"
         "    calls.append(0)\n"
-        "    assert len(calls) != 2\n"
+        "    assert len(calls) != 3\n"
         "    return [1 + sum(ids) for ids in completion_ids]\n"
     )
     command("train", rl_recipe, {"rl.reward": f"{tmp_path}/once.py:reward"})

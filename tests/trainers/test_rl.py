@@ -128,10 +128,10 @@ def test_a_mistake_is_named_before_training(command, rl_recipe, tmp_path, monkey
 @pytest.mark.parametrize(
     ("body", "named"),
     [
-        ("[1.0]", "1 rewards for 8 completions"),
+        ("[1.0]", "1 rewards for 4 completions"),
         ("1.0", "must return a list"),
-        ("set(range(8))", "must return a list"),
-        ("[None] * 8", "None for every sample"),
+        ("set(range(4))", "must return a list"),
+        ("[None] * 4", "None for every sample"),
     ],
 )
 def test_a_reward_of_the_wrong_shape_is_named(command, rl_recipe, tmp_path, body, named):

@@ -44,7 +44,7 @@ from graftwork.trainers.callbacks import Metrics
 from graftwork.trainers.mixing import shares_of
 from graftwork.trainers.preferences import PreferenceTrainer, preference_metrics
 from graftwork.trainers.rl import RlTrainer
-from graftwork.trainers.rollouts import RolloutCollector
+from graftwork.trainers.rollouts.collector import RolloutCollector
 from graftwork.trainers.run import Interrupted, TrainingRun
 from graftwork.trainers.run_folder import claim_run_folder
 from graftwork.trainers.splits import DataSplit, Mixture, Subset, evaluation_rows
@@ -252,7 +252,7 @@ def _inference_config(settings: Settings) -> ModelConfig:
 
 def _choose_evaluation(settings: Settings, inputs: CommandInputs) -> tuple[Mixture[Any], Callable[..., Metrics]]:
     """Chooses the rows and the metrics of `eval`, from the settings and each source's first row."""
-    if settings.rl.reward or settings.rl.environment:
+    if settings.rl.reward or settings.rl.has_episodes:
         prompts = evaluation_rows(settings, inputs.prompts)
         return prompts, partial(evaluation.mean_reward, collector=inputs.collector(), n=settings.sampling.n or 1)
     if settings.is_rl:

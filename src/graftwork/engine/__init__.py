@@ -11,6 +11,8 @@ from graftwork.engine.engine import Engine, ExampleResult, MixedExample
 from graftwork.engine.losses import DRAW_SHARES, LOSSES, Loss
 from graftwork.engine.model_config import DEFAULT_MICRO_BATCH_TOKENS, ModelConfig
 from graftwork.engine.passes import BatchResult, add_expert_loads
+from graftwork.engine.requests import blank_request
+from graftwork.engine.sampler import Sampler
 from graftwork.engine.server_sizing import ServerSizer
 from graftwork.engine.sizing import RowLengths, Sizer, Sizes
 from graftwork.engine.summary import summarize

@@ -5,7 +5,7 @@ On several ranks, every rank calls the same methods with the same arguments, and
 
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, contextmanager
 from functools import cached_property, lru_cache
 from numbers import Integral
 from os import PathLike, fspath
@@ -273,12 +273,15 @@ class Engine:
         policy: PolicyName = "live",
         weighted_only: bool = False,
         adapter: str = DEFAULT_ADAPTER,
+        replay_routes: bool | None = None,
     ) -> list[Tensor]:
-        """The log-probability of each target of each example, or only of the targets with a weight."""
+        """The log-probability of each target of each example, or only of the targets with a weight.
+
+        Recorded routes are taken to be those of the policy in training, so by default a frozen adapter ignores them.
+        """
         scored, examples = self._resolve(policy, adapter), list(examples)
         self._config.check_examples(examples)
-        # Recorded routes are those of the policy in training. A frozen reference makes its own choices.
-        replays = scored.config.trainable
+        replays = scored.config.trainable if replay_routes is None else replay_routes
         scores = self._runner.score(examples, [scored], score_all=not weighted_only, replay_routes=replays)
         if not all(logprobs.isfinite().all() for logprobs in scores.values()):
             raise NotFiniteError("The model's log-probabilities are not finite.")
@@ -294,6 +297,20 @@ class Engine:
     def sampler(self) -> Sampler:
         """A step-wise sampler with a KV cache of its own, for requests that join and leave a running batch."""
         return Sampler(self._config, self._model, self._adapters)
+
+    @contextmanager
+    def borrow_sampler(self, adapter: str = DEFAULT_ADAPTER, keep_cache: bool = False) -> Iterator[Sampler]:
+        """The step-wise sampler that `sample` uses. Unlike `sampler`, it leaves its memory to training afterwards."""
+        source = self._adapters[adapter]
+        if keep_cache or self._samplers.has_sequences:
+            source.detect_edits()
+        self._offload_moments(to_host=True)
+        try:
+            with self._samplers.borrow(source.model) as sampler:
+                yield sampler
+        finally:
+            if not keep_cache:
+                self._forget_sequences()
 
     def sample(
         self,
@@ -315,14 +332,10 @@ class Engine:
             raise UserError("sample takes a list of prompts. Put this one in a list.")
         source = self._resolve(policy, adapter)
         requests = self._requests(batch, seed, source, sampling, final_only=True, keep_cache=keep_cache)
-        if keep_cache or self._samplers.has_sequences:
-            source.detect_edits()
-        self._offload_moments(to_host=True)
-        try:
-            samples = self._samplers.run(source.model, requests)
-        finally:
-            if not keep_cache:
-                self._forget_sequences()
+        with self.borrow_sampler(source.name, keep_cache) as sampler:
+            for number, request in enumerate(requests):
+                sampler.add_request(number, request)
+            samples = {(out.request_id, out.sample_index): out.sample for out in sampler.drain() if out.sample}
         return [[samples[number, index] for index in range(request.n)] for number, request in enumerate(requests)]
 
     def stream(

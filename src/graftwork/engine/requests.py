@@ -1,6 +1,7 @@
 """Turns what a caller gives to `Engine.sample` into the sampler's requests."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -31,7 +32,23 @@ def make_requests(
     overrides: Mapping[str, Any],
     **options: Any,
 ) -> list[Request]:
-    """`encoder` is the adapter's. `overrides` replace `sampling.*`, and `options` are further fields of a request."""
+    """`encoder` is the adapter's. The rest is as in `blank_request`."""
+    blank = blank_request(config, adapter, encoder.processor, overrides, **options)
+    sampling = blank.sampling
+    requests = []
+    for index, (prompt, prompt_seed) in enumerate(zip(prompts, _prompt_seeds(seed, len(prompts)), strict=True)):
+        row = _prompt_row(prompt, f"Prompt {index}")
+        ids = encoder.encode_prompt(row, use_prompt_setting=isinstance(prompt, Mapping)).ids
+        limit = config.completion_limit(len(ids), sampling.max_new_tokens, row.origin)
+        limited = sampling.model_copy(update={"max_new_tokens": limit})
+        requests.append(replace(blank, prompt=ids, sampling=limited, seed=prompt_seed))
+    return requests
+
+
+def blank_request(
+    config: ModelConfig, adapter: str, processor: TextProcessor, overrides: Mapping[str, Any], **options: Any
+) -> Request:
+    """A request that lacks its prompt and seed. `overrides` replace `sampling.*`, and `options` are further fields."""
     sampling = with_overrides(config.settings, {"sampling": overrides}).sampling
     if fixed := overrides.keys() & {"max_batch", "cache_gib"}:
         raise UserError(f"sampling.{min(fixed)} is fixed for an engine. Give it to load_settings.")
@@ -40,14 +57,7 @@ def make_requests(
     _check_biased_tokens(config, sampling)
     if sampling.json_schema is not None:  # so that a file is read once, and not for each prompt
         sampling = sampling.model_copy(update={"json_schema": read_schema(sampling.json_schema)})
-    requests = []
-    for index, (prompt, prompt_seed) in enumerate(zip(prompts, _prompt_seeds(seed, len(prompts)), strict=True)):
-        row = _prompt_row(prompt, f"Prompt {index}")
-        ids = encoder.encode_prompt(row, use_prompt_setting=isinstance(prompt, Mapping)).ids
-        limit = config.completion_limit(len(ids), sampling.max_new_tokens, row.origin)
-        limited = sampling.model_copy(update={"max_new_tokens": limit})
-        requests.append(Request(ids, limited, encoder.processor.stop_ids, prompt_seed, adapter, **options))
-    return requests
+    return Request([], sampling, processor.stop_ids, 0, adapter, **options)
 
 
 def check_sampling(config: ModelConfig) -> None:

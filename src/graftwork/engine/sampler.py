@@ -108,6 +108,8 @@ class Sampler:
         self.scheduler.forget_prefixes()
 
     def drop_adapter(self, lora_id: str) -> None:
+        """Frees its graphs, and every cached prefix of weights that no adapter has any more."""
+        self.scheduler.keep_prefixes_of({None, *(adapter.version for adapter in self._adapters)})
         if graphs := self.scheduler.runner.graphs:
             graphs.drop_adapter(lora_id)
 

@@ -1,13 +1,13 @@
 """The samplers that `Engine.sample` keeps between its calls."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from graftwork.engine.adapters import AdapterRegistry
 from graftwork.engine.local_model import LocalModel
 from graftwork.engine.model_config import ModelConfig
 from graftwork.engine.sampler import Sampler
 from graftwork.engine.sizing import decode_step_bytes
-from graftwork.sampling.request import Request, Sample
 
 
 class SamplerPool:
@@ -29,16 +29,15 @@ class SamplerPool:
     def idle_bytes(self) -> int:
         return sum(idle.scheduler.allocated_bytes + decode_step_bytes(self._config) for idle in self._idle.values())
 
-    def run(self, model: LocalModel, requests: Sequence[Request]) -> dict[tuple[int, int], Sample]:
-        """The samples, by the index of their request and their index within it."""
+    @contextmanager
+    def borrow(self, model: LocalModel) -> Iterator[Sampler]:
+        """The sampler comes back warm, unless the block raises. The caller must have ended its requests by then."""
         sampler = self._warm.pop(model, None) or self._idle.pop(model, None)
         self.drop_idle()  # the memory has room for one KV cache
-        sampler = sampler or Sampler(self._config, model, self._adapters)
-        for request_id, request in enumerate(requests):
-            sampler.add_request(request_id, request)
-        samples = {(out.request_id, out.sample_index): out.sample for out in sampler.drain() if out.sample}
+        yield (sampler := sampler or Sampler(self._config, model, self._adapters))
+        if sampler.busy:  # a GPU has worked ahead, or an aborted request has yet to leave
+            sampler.drain()
         self._warm[model] = sampler
-        return samples
 
     def forget_sequences(self) -> None:
         """The weights may change after this."""

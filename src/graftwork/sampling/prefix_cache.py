@@ -35,6 +35,10 @@ class BlockPrefixCache:
     def __init__(self, cache: KVCache) -> None:
         self._cache = cache
         self._blocks: OrderedDict[bytes, Slots] = OrderedDict()  # least recently used first
+        self._versions: dict[bytes, Hashable] = {}
+
+    def versions(self) -> Iterable[tuple[bytes, Hashable]]:
+        return self._versions.items()
 
     def find(self, version: Hashable, tokens: Sequence[int]) -> CachedPrefix:
         keys = list(takewhile(self._blocks.__contains__, _block_keys(version, tokens)))
@@ -48,6 +52,7 @@ class BlockPrefixCache:
             if key not in self._blocks:
                 self._blocks[key] = slots[block * PAGE_SIZE : (block + 1) * PAGE_SIZE].copy()
                 self._cache.retain(self._blocks[key], pin=False)
+                self._versions[key] = version
                 added.append(key)
         self._touch(keys)
         return added
@@ -59,6 +64,7 @@ class BlockPrefixCache:
         for key in keys:
             if key in self._blocks:
                 self._cache.release(self._blocks.pop(key), pin=False)
+                del self._versions[key]
 
     def evict(self) -> bool:
         """Drops the least recently used block. False if there is none."""
@@ -84,6 +90,9 @@ class RecurrentPrefixCache:
     def __init__(self, cache: KVCache) -> None:
         self._cache = cache
         self._checkpoints: OrderedDict[bytes, _Checkpoint] = OrderedDict()  # least recently used first
+
+    def versions(self) -> Iterable[tuple[bytes, Hashable]]:
+        return ((key, kept.version) for key, kept in self._checkpoints.items())
 
     def find(self, version: Hashable, tokens: Sequence[int]) -> CachedPrefix:
         ids = np.asarray(tokens, np.int64)

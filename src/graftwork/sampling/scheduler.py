@@ -9,7 +9,8 @@ The device runs its work in order, so whatever the sequence frees can be given t
 
 import sys
 from collections import deque
-from collections.abc import Hashable, Iterable
+from collections.abc import Collection, Hashable, Iterable
+from itertools import product
 
 import numpy as np
 import torch
@@ -80,6 +81,10 @@ class Scheduler:
     def forget_prefixes(self) -> None:
         while self.prefix_cache.evict():
             pass
+
+    def keep_prefixes_of(self, weights_versions: Collection[Hashable]) -> None:
+        kept = set(product(weights_versions, (False, True)))  # as in `_cache_key`
+        self.prefix_cache.drop([key for key, version in self.prefix_cache.versions() if version not in kept])
 
     @torch.inference_mode(False)  # the cache and the graphs may outlive a caller's inference mode
     @torch.no_grad()

@@ -16,13 +16,13 @@ from graftwork.engine import (
     Engine,
     Example,
     Replay,
-    Sample,
 )
 from graftwork.errors import UserError
 from graftwork.rng import derive_key
 from graftwork.trainers.callbacks import Metrics
 from graftwork.trainers.rewards.values import mean
-from graftwork.trainers.rollouts import RolloutCollector
+from graftwork.trainers.rollouts.collector import RolloutCollector
+from graftwork.trainers.rollouts.reporting import sample_fields
 from graftwork.trainers.splits import Subset
 
 ExampleRows = Subset[list[Example]]
@@ -111,10 +111,6 @@ def sample_lines(engine: Engine, rows: PromptRows) -> Iterator[dict[str, Any]]:
         groups = engine.sample([prompt.ids for prompt in window.values()], seed=seeds)
         for row, group in zip(window, groups, strict=True):
             yield from ({"row": row} | sample_fields(sample) for sample in group)
-
-
-def sample_fields(sample: Sample) -> dict[str, Any]:
-    return {field: getattr(sample, field) for field in ("prompt_ids", "completion_ids", "logprobs", "text", "finish")}
 
 
 def example_windows(engine: Engine, rows: ExampleRows) -> Iterator[dict[int, list[Example]]]:

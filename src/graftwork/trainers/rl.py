@@ -2,8 +2,8 @@
 
 import logging
 import time
-from collections import ChainMap, Counter
-from collections.abc import Iterator, Sequence
+from collections import ChainMap
+from collections.abc import Sequence
 from functools import reduce
 from statistics import fmean, stdev
 from typing import Any, Literal, NamedTuple, get_args
@@ -12,13 +12,15 @@ import torch
 
 from graftwork.config.settings import RlAlgorithmName, Settings
 from graftwork.data.encoder import EncodedPrompt
-from graftwork.engine import LOSSES, START_ADAPTER, BatchResult, Engine, Example, Loss, Sample, add_expert_loads
+from graftwork.engine import LOSSES, START_ADAPTER, BatchResult, Engine, Example, Loss, add_expert_loads
 from graftwork.errors import UserError
-from graftwork.rng import derive_key
 from graftwork.trainers.callbacks import Metrics
-from graftwork.trainers.evaluation import mean_reward, sample_fields
+from graftwork.trainers.evaluation import mean_reward
 from graftwork.trainers.rewards.values import mean, safe_unit
-from graftwork.trainers.rollouts import RolloutCollector, RolloutGroup
+from graftwork.trainers.rollouts.collector import RolloutCollector
+from graftwork.trainers.rollouts.pipeline import GroupOrigin, GroupPipeline, NumberedRows
+from graftwork.trainers.rollouts.records import RolloutGroup
+from graftwork.trainers.rollouts.reporting import best_and_worst, rollout_lines, rollout_metrics
 from graftwork.trainers.run import StepResult, TrainingRun
 from graftwork.trainers.splits import DataSplit, Subset
 from graftwork.trainers.trainer import Trainer
@@ -27,8 +29,10 @@ log = logging.getLogger(__name__)
 
 _STD_EPSILON = 1e-6
 _MAX_ADVANTAGE = 1e15  # the gradient grows with it, and its squared norm must fit in fp32
-_REPORTED_SAMPLES = 3  # the report shows this many of a step's best samples, and of its worst
 _PATIENCE = 3  # steps without a reward before the run stops
+_SUMMED = "reward_failures", "sampling_seconds", "waiting_seconds", "scoring_seconds"  # over the rollouts of a step
+# Stands in where every episode has failed before its first turn. Its mask leaves no gradient.
+_NO_GRADIENT = Example([0, 0], loss_inputs={"logprobs": [0], "advantages": [0], "mask": [0]})
 
 
 class RlAlgorithm(NamedTuple):
@@ -75,7 +79,8 @@ class RlTrainer(Trainer[EncodedPrompt]):
         super().__init__(settings, run, split)
         rl = settings.rl
         assert settings.sampling.n and rl.clip_low is not None and rl.clip_high is not None
-        self._collector, self._group_size = collector, settings.sampling.n
+        self._collector = collector
+        self._pipeline = GroupPipeline(settings, collector, self._numbered_rows, self.rows_at(run.carried_rows))
         self._algorithm = RL_ALGORITHMS[settings.algorithm]
         clip = {"clip_low_threshold": 1 - rl.clip_low, "clip_high_threshold": 1 + rl.clip_high}
         self._clip = {key: value for key, value in clip.items() if key in LOSSES[self._algorithm.loss].options}
@@ -84,8 +89,8 @@ class RlTrainer(Trainer[EncodedPrompt]):
     def training_step(self, engine: Engine, step: int, lr: float) -> StepResult:
         with self.run.signals.interruptible():
             start = time.perf_counter()
-            groups, metrics = self._roll_out(engine, step)
-            metrics["rollout_seconds"] = time.perf_counter() - start
+            by_origin, metrics = self._roll_out(engine, step)
+            groups, metrics["rollout_seconds"] = list(by_origin.values()), time.perf_counter() - start
             for group in groups:
                 self._assign_advantages(group)
             # A minibatch holds whole groups, so that each prompt is still computed once.
@@ -97,46 +102,42 @@ class RlTrainer(Trainer[EncodedPrompt]):
             results.append(engine.forward_backward(minibatch.examples, minibatch.loss, minibatch.normalizer))
             grad_norms.append(engine.optim_step(lr))
         metrics = self._update_metrics(results, grad_norms, sum(batch.tokens for batch in minibatches)) | metrics
+        if self.settings.rl.max_staleness:
+            metrics["logprob_gap"] = _gap_to_snapshot(engine, by_origin)
+            metrics["staleness"] = fmean(step - origin.step for origin in by_origin)
+        metrics["training_seconds"] = time.perf_counter() - start - metrics["rollout_seconds"]
         expert_load = reduce(add_expert_loads, (result.expert_load for result in results))
-        return StepResult(metrics, expert_load, list(self._rollout_lines(step, groups)), _best_and_worst(groups))
+        lines = list(rollout_lines(step, by_origin, self.settings.rl))
+        return StepResult(metrics, expert_load, lines, best_and_worst(groups), self._pipeline.carried_rows)
 
     def evaluate(self, engine: Engine, rows: Subset[EncodedPrompt]) -> Metrics:
         return mean_reward(engine, rows, self._collector, n=1)
 
-    def _roll_out(self, engine: Engine, step: int) -> tuple[list[RolloutGroup], Metrics]:
+    def _numbered_rows(self, count: int) -> NumberedRows:
+        return dict(zip(range(self.position, self.position + count), self.next_rows(count), strict=True))
+
+    def _roll_out(self, engine: Engine, step: int) -> tuple[dict[GroupOrigin, RolloutGroup], Metrics]:
         """Returns the groups to train on, and the metrics of all that were sampled, including any that were dropped."""
-        size, resample = self.settings.train.batch_size, self.settings.rl.resample or 0
-        epoch = self.position / len(self.split.train)
+        size, rl = self.settings.train.batch_size, self.settings.rl
+        epoch = (self.position - len(self._pipeline.carried_rows)) / len(self.split.train)
         self._collector.trainer_state = {"global_step": step - 1, "max_steps": self.total_steps, "epoch": epoch}
-        sampled: list[RolloutGroup] = []
+        sampled: dict[GroupOrigin, RolloutGroup] = {}
         rounds: list[Metrics] = []
-        for _ in range(1 + resample):  # DAPO's dynamic sampling
-            seeds = [derive_key(self.settings.seed, "rollout", self.position + index) for index in range(size)]
-            groups, metrics = self._collector.collect(engine, self.next_rows(size), seeds, self._group_size)
-            sampled += groups
+        for _ in range(1 + (rl.resample or 0)):  # DAPO's dynamic sampling
+            groups, metrics = self._pipeline.take(engine, step, self.total_steps - step)
+            sampled |= groups
             rounds.append(metrics)
-            informative = [group for group in sampled if len(set(group.rewards)) > 1]
+            informative = [(origin, group) for origin, group in sampled.items() if group.is_informative]
             if len(informative) >= size:
                 break
 
-        samples = [rollout.sample for group in sampled for rollout in group.rollouts]
-        rewards = [reward for group in sampled for reward in group.rewards]
-        self._check_rewards(step, bool(rewards))
-        lengths = [sum(sample.sampled) for sample in samples]
         has_text = engine.processor().optional_tokenizer is not None
-        metrics = {key: mean([logged[key] for logged in rounds if key in logged]) for key in ChainMap(*rounds)} | {
-            **({"reward": mean(rewards), "reward_min": min(rewards), "reward_max": max(rewards)} if rewards else {}),
-            "length": fmean(lengths),
-            "entropy": fmean([sample.entropy for sample in samples], lengths),
-            "truncated_share": fmean(sample.finish == "length" for sample in samples),
-            "empty_share": fmean(_is_empty(sample, has_text) for sample in samples),
-            "repeat_share": max(Counter(tuple(sample.completion_ids) for sample in samples).values()) / len(samples),
-            "flat_group_share": 1 - len(informative) / len(sampled),
-            "left_out": len(samples) - len(rewards),
-            "reward_failures": sum(logged["reward_failures"] for logged in rounds),
-            "tokens": sum(len(sample.prompt_ids) + len(sample.completion_ids) for sample in samples),
-        }
-        return informative[:size] if resample and informative else groups, metrics
+        metrics = {
+            key: (sum if key in _SUMMED else mean)([logged[key] for logged in rounds if key in logged])
+            for key in ChainMap(*rounds)
+        } | rollout_metrics(list(sampled.values()), rl, has_text)
+        self._check_rewards(step, "reward" in metrics)
+        return dict(informative[:size]) if rl.resample and informative else groups, metrics
 
     def _assign_advantages(self, group: RolloutGroup) -> None:
         rl, limit = self.settings.rl, self.settings.token_limit
@@ -153,27 +154,33 @@ class RlTrainer(Trainer[EncodedPrompt]):
                 "of each other."
             )
         for rollout, advantage in zip(rewarded, advantages, strict=True):
-            if not (rl.mask_truncated and rollout.sample.finish == "length"):
+            if not (rl.mask_truncated and rollout.is_truncated):
                 rollout.advantage = advantage
 
     def _minibatch(self, engine: Engine, groups: list[RolloutGroup]) -> Minibatch:
         rollouts = [rollout for group in groups for rollout in group.rollouts]
-        counted = [rollout for rollout in rollouts if rollout.advantage is not None]
+        counted = [rollout for rollout in rollouts if rollout.advantage is not None and rollout.samples]
         # Without a KL term, a sample of advantage 0 has no gradient and is skipped. At least one sample is always
         # computed, so that the gap between the trainer's and the sampler's log-probabilities is measured.
         has_kl = bool(self.settings.rl.kl_coef and counted)
-        computed = [rollout for rollout in counted if rollout.advantage or has_kl] or rollouts[:1]
+        chosen = [rollout for rollout in counted if rollout.advantage or has_kl]
+        computed = [(rollout, sample) for rollout in chosen for sample in rollout.samples]
+        computed = computed or [(rollout, sample) for rollout in rollouts for sample in rollout.samples][:1]
         inputs: list[dict[str, Any]] = [
-            {"logprobs": rollout.sample.sampled_logprobs, "advantages": rollout.advantage or 0.0}
-            for rollout in computed
+            {"logprobs": sample.sampled_logprobs, "advantages": rollout.advantage or 0.0}
+            for rollout, sample in computed
         ]
+        if self._algorithm.normalizer == "samples" and any(len(rollout.samples) > 1 for rollout, _ in computed):
+            for values, (rollout, sample) in zip(inputs, computed, strict=True):
+                values["mask"] = sum(sample.sampled) / rollout.length  # the branches' means add up to the episode's
         if has_kl:
-            plain = [rollout.sample.example() for rollout in computed]
+            plain = [sample.example() for _, sample in computed]
             scores = engine.score(plain, adapter=START_ADAPTER, weighted_only=True)
             for values, reference in zip(inputs, scores, strict=True):
                 values["reference_logprobs"] = reference.numpy()
         loss = Loss(self._algorithm.loss, **self._clip, **({"kl_coef": self.settings.rl.kl_coef} if has_kl else {}))
-        examples = [rollout.sample.example(**values) for rollout, values in zip(computed, inputs, strict=True)]
+        examples = [sample.example(**values) for (_, sample), values in zip(computed, inputs, strict=True)]
+        examples = examples or [_NO_GRADIENT]
         samples, tokens = len(counted), sum(rollout.length for rollout in counted)
         normalizers = {"samples": samples, "tokens": tokens, "token_limit": samples * self.settings.token_limit}
         return Minibatch(examples, loss, normalizers[self._algorithm.normalizer] or 1, tokens)
@@ -201,37 +208,11 @@ class RlTrainer(Trainer[EncodedPrompt]):
         if not has_rewards:
             log.warning("No sample of step %d has a reward.", step)
 
-    def _rollout_lines(self, step: int, groups: list[RolloutGroup]) -> Iterator[dict[str, Any]]:
-        for index, group in enumerate(groups):
-            for rollout in group.rollouts:
-                yield {
-                    "step": step,
-                    "group": index,
-                    **sample_fields(rollout.sample),
-                    "reward": rollout.reward,
-                    "advantage": rollout.advantage,
-                    **({"sampled": rollout.sample.sampled} if self.settings.rl.environment else {}),
-                    **({"extras": rollout.extras} if rollout.extras else {}),
-                }
 
-
-def _is_empty(sample: Sample, has_text: bool) -> bool:
-    """Without a tokenizer, only a sample that is just its stop token can be told to be empty."""
-    return not sample.text.strip() if has_text else sample.finish == "stop" and len(sample.completion_ids) == 1
-
-
-def _prompt_text(prompt: EncodedPrompt) -> str:
-    """Of a chat, the report shows the last message. If that is a prefill, it shows the one before it too."""
-    if isinstance(prompt.content, str):
-        return prompt.content
-    count = 2 if prompt.content[-1].get("role") == "assistant" else 1
-    return "\n\n".join(str(message.get("content")) for message in prompt.content[-count:])
-
-
-def _best_and_worst(groups: list[RolloutGroup]) -> list[dict[str, Any]]:
-    shown: list[dict[str, Any]] = []
-    for prompt, rollouts in groups:
-        text = _prompt_text(prompt)
-        shown += [{"prompt": text, "text": rollout.sample.text, "reward": rollout.reward} for rollout in rollouts]
-    shown = sorted((line for line in shown if line["reward"] is not None), key=lambda line: -line["reward"])
-    return shown[:_REPORTED_SAMPLES] + shown[_REPORTED_SAMPLES:][-_REPORTED_SAMPLES:]
+def _gap_to_snapshot(engine: Engine, groups: dict[GroupOrigin, RolloutGroup]) -> float:
+    """A stale sample is off-policy, so the trainer is checked against the sampler on the weights that drew it."""
+    for origin, group in groups.items():
+        for sample in (sample for rollout in group.rollouts for sample in rollout.samples):
+            (scores,) = engine.score([sample.example()], adapter=origin.adapter, weighted_only=True, replay_routes=True)
+            return float((scores - torch.tensor(sample.sampled_logprobs)).abs().max())
+    return 0.0

@@ -46,6 +46,7 @@ class StepResult(NamedTuple):
     expert_load: dict[int, Tensor]
     rollouts: Sequence[Mapping[str, Any]] = ()  # lines for rollouts.jsonl
     samples: Sequence[Mapping[str, Any]] = ()  # for the report
+    carried_rows: Sequence[int] = ()  # the positions of rows that have been taken, but not yet trained on
 
 
 class TrainingRun:
@@ -70,6 +71,7 @@ class TrainingRun:
         self.config.clock = first_clock or self.config.clock
         self.steps_done: int = self._notes.get("step", 0)
         self.position: int = self._notes.get("position", 0)  # rows taken, over all epochs
+        self.carried_rows: Sequence[int] = self._notes.get("carried_rows", ())
         self._saved_step, self._samples = self.steps_done, self._notes.get("samples", ())
         self._experts = ExpertUse(self._notes)
         self.answers = HeldOutAnswers([HeldOutAnswer(*answer) for answer in self._notes.get("answers", ())])
@@ -163,6 +165,7 @@ class TrainingRun:
         """From here on the step is finished, and is saved even if its validation fails."""
         self.steps_done += 1
         self.position, self._samples, self._unlogged = position, step.samples, step
+        self.carried_rows = step.carried_rows
         self._history.append(step.metrics | self._experts.add(step.expert_load))
 
     def end_step(self, validation: Metrics) -> None:
@@ -361,6 +364,7 @@ class TrainingRun:
         progress = {"position": self.position, "samples": self._samples, **self._experts.notes}
         progress |= {"validations": list(self._validations.values.items()), "answers": self.answers.before}
         progress["card"] = self._card.text(self._history, self.steps_done, self.row_counts)
+        progress |= {"carried_rows": self.carried_rows} if self.carried_rows else {}
         progress["sizes"] = resume.record_sizes(self.config)
         for lines in (self._folder.rollouts, self._folder.metrics):
             self._on_rank0(lines.sync)

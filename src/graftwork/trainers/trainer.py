@@ -26,7 +26,8 @@ class Trainer(ABC, Generic[Item]):
         self.settings, self.run, self.split = settings, run, split
         run.row_counts = len(split.train), len(split.held_out or ())
         self.position = run.position  # rows taken so far, over all epochs
-        self._rows = split.train.stream(settings.seed if settings.data.shuffle else None, self.position)
+        self._order_seed = settings.seed if settings.data.shuffle else None
+        self._rows = split.train.stream(self._order_seed, self.position)
         epoch_steps = len(split.train) / settings.train.batch_size
         if not settings.is_rl:  # an epoch of SFT or DPO ends with a short batch, whereas RL's batches are all full
             epoch_steps = math.ceil(epoch_steps)
@@ -51,6 +52,12 @@ class Trainer(ABC, Generic[Item]):
         self.position += count
         return list(islice(self._rows, count))
 
+    def rows_at(self, positions: Sequence[int]) -> dict[int, Item]:
+        """Rows that were taken before, by their positions."""
+        span, wanted = range(min(positions, default=self.position), self.position), set(positions)
+        rows = zip(span, self.split.train.stream(self._order_seed, span.start), strict=False)
+        return {position: row for position, row in rows if position in wanted}
+
     def train(self) -> None:
         run = self.run
         if not run.prepare(self.total_steps, self.split.fingerprints):
@@ -68,7 +75,8 @@ class Trainer(ABC, Generic[Item]):
                 start, lr, reads = time.perf_counter(), self._learning_rate(step), engine.weight_reads
                 with run.stepping():
                     result = self.training_step(engine, step, lr)
-                progress = {"epoch": self.position / len(self.split.train), "seconds": time.perf_counter() - start}
+                epoch = (self.position - len(result.carried_rows)) / len(self.split.train)
+                progress = {"epoch": epoch, "seconds": time.perf_counter() - start}
                 if reads and (now := engine.weight_reads):
                     progress["weights_read_gib"] = (now.bytes - reads.bytes) / 2**30
                     progress["weights_wait"] = (now.seconds_waited - reads.seconds_waited) / progress["seconds"]

@@ -40,7 +40,7 @@ class AnswerFinder:
         self._chosen = {dataset.entry: column for dataset in datasets if (column := self._choose_column(dataset))}
         unanswered = [self._unanswered_rows(dataset) for dataset in datasets]
         are_useless = [len(rows) == len(dataset.trainable) for dataset, rows in zip(datasets, unanswered, strict=True)]
-        is_only_reward = len(settings.rl.reward) == 1 and not settings.rl.environment
+        is_only_reward = len(settings.rl.reward) == 1 and not settings.rl.has_episodes
         for dataset, rows, is_useless in zip(datasets, unanswered, are_useless, strict=True):
             if is_useless and (is_only_reward or all(are_useless)):
                 raise self._no_answer_error(dataset)

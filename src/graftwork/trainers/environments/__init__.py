@@ -1,0 +1,1 @@
+"""The kinds of environment. This code runs in worker processes, and imports no torch."""

@@ -1,0 +1,127 @@
+"""Plays episodes with an environment. Sampled tokens are never encoded again."""
+
+from collections.abc import Awaitable, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from itertools import count
+
+from graftwork.config.settings import Settings
+from graftwork.data.dataset import PromptDataset
+from graftwork.data.encoder import EncodedPrompt, RowEncoder
+from graftwork.data.messages import Message, Tools, parse_messages
+from graftwork.engine import Sample
+from graftwork.errors import UserError
+from graftwork.rng import derive_key
+from graftwork.trainers.environments.host import EnvironmentHost, EpisodeKey
+from graftwork.trainers.environments.protocol import Ending, EnvironmentTraits, Opening, Reply, Task
+from graftwork.trainers.rewards.scorer import all_columns
+from graftwork.trainers.rollouts.player import Player
+from graftwork.trainers.rollouts.records import Rollout, Transcript
+from graftwork.trainers.rollouts.sampling_loop import Policy
+from graftwork.trainers.user_code.pool import Worker, WorkerPool
+from graftwork.trainers.user_code.process import CallError
+from graftwork.trainers.user_code.tasks import gather_or_cancel
+
+_MOST_CHARS_PER_TOKEN = 64  # an observation that is too long even at this rate is not tokenized
+
+
+class EnvironmentPlayer(Player):
+    name = "environment"
+
+    def __init__(self, settings: Settings, encoder: RowEncoder, datasets: Sequence[PromptDataset]) -> None:
+        self._settings, self._encoder, self._datasets = settings, encoder, datasets
+        self._columns, self._numbers = all_columns(datasets), count()
+        self._what = f"rl.environment={settings.rl.environment}"
+        self._pool = WorkerPool(self._what, settings.rl, EnvironmentHost, settings, self._columns)
+
+    async def start(self) -> None:
+        await self._pool.start()
+        self._traits: EnvironmentTraits = self._pool.description
+        self.gives_state = self._traits.gives_state
+        if not self._traits.needs_isolation and self._pool.isolate is None:
+            self._pool.isolate = False
+        if not (self._traits.gives_reward or self._settings.rl.reward or self._settings.algorithm == "distill"):
+            raise UserError(f"{self._what} gives no reward. Add a get_reward method, or give rl.reward.")
+        for dataset in self._datasets:  # a chat template may have no place for tools
+            for row in dataset.trainable[:1]:
+                self._encoder.with_opening(dataset[int(row)], "", self._traits.tools)
+
+    async def close(self) -> None:
+        await self._pool.close()
+
+    async def play(self, policy: Policy, prompt: EncodedPrompt, seed: int, n: int) -> list[Rollout]:
+        row = {column: prompt.columns.get(column) for column in self._columns}
+        task = Task(row, prompt.origin, derive_key(seed, "task"))
+        first_turns: Sequence[Awaitable[Sample] | None] = [None] * n
+        if not self._traits.has_opening:
+            first_turns = policy.loop.submit(policy.request(prompt.ids, seed, prompt.origin, n))
+        episodes = (
+            self._play_episode(policy, prompt, task, derive_key(seed, "episode", index), first_turn)
+            for index, first_turn in enumerate(first_turns)
+        )
+        return await gather_or_cancel(*episodes)
+
+    async def _play_episode(
+        self, policy: Policy, prompt: EncodedPrompt, task: Task, seed: int, first_turn: Awaitable[Sample] | None
+    ) -> Rollout:
+        key = EpisodeKey(next(self._numbers), task, derive_key(seed, "environment"))
+        rollout = Rollout(prompt, shows_messages=self._traits.takes_messages)
+        turn = await first_turn if first_turn else None
+        async with self._pool.lease() as worker:
+            try:
+                rollout.own_reward, rollout.state = await self._take_turns(policy, worker, key, seed, rollout, turn)
+            except CallError as error:
+                rollout.error = str(error)
+            if worker.is_alive:
+                with suppress(CallError):  # its process has then been killed
+                    await worker.call("end", key.number)
+        return rollout
+
+    async def _take_turns(
+        self, policy: Policy, worker: Worker, key: EpisodeKey, seed: int, rollout: Rollout, turn: Sample | None
+    ) -> Ending:
+        """Adds each turn to `rollout` as it is taken, so that an episode which fails shows how far it got."""
+        opening, longest_prompt = Opening(), policy.config.longest_prompt()
+        if turn is None:
+            opening = await worker.call("open", key)
+            rollout.prompt = prompt = self._encoder.with_opening(rollout.prompt, opening.text, opening.tools)
+            if len(prompt.ids) > longest_prompt:
+                raise CallError(f"Its opening makes a prompt of {len(prompt.ids):,} tokens; {longest_prompt:,} fit.")
+            (turn,) = await policy.loop.sample(policy.request(prompt.ids, derive_key(seed, "turn", 0), prompt.origin))
+        prompt, replies, earlier = rollout.prompt, list[Reply](), list[Message]()
+        shown = [{"role": "user", "content": prompt.content}] if isinstance(prompt.content, str) else prompt.content
+        rollout.samples, rollout.transcripts = [turn], [transcript := Transcript(shown, [])]
+        while True:
+            text, message = self._read(policy, turn, opening.tools)
+            rollout.turns, rollout.tool_calls = rollout.turns + 1, rollout.tool_calls + len(message.tool_calls)
+            is_last = rollout.turns == self._settings.rl.max_turns or turn.finish == "length"
+            replies.append(Reply(text, message.as_dict(), is_last))
+            transcript.completion.append(message.as_dict())
+            outcome = await worker.call("step", key, replies)
+            if isinstance(outcome, Ending):
+                return outcome
+            if is_last or len(str(outcome.messages)) > _MOST_CHARS_PER_TOKEN * longest_prompt:
+                break
+            following = parse_messages(list(outcome.messages), "The observation")
+            between = self._encoder.encode_continuation(
+                prompt, turn.completion_ids, message, following, opening.tools, earlier=earlier
+            )
+            if len(context := turn.prompt_ids + turn.completion_ids + between) > longest_prompt:
+                break
+            earlier += [message, *following]
+            transcript.completion.extend(outcome.messages)
+            rollout.tool_errors += outcome.tool_errors
+            request = policy.request(context, derive_key(seed, "turn", rollout.turns), prompt.origin)
+            (turn,) = await policy.loop.sample(request)
+            between_text = self._encoder.tokenizer.decode(between, keep_special_tokens=False)
+            rollout.samples = [rollout.samples[0].continued(between, between_text, turn)]
+        rollout.samples = [replace(rollout.samples[0], finish="length")]
+        return await worker.call("cut_short", key, replies)
+
+    def _read(self, policy: Policy, turn: Sample, tools: Tools) -> tuple[str, Message]:
+        processor, request = self._encoder.processor, policy.blank
+        text = processor.decode_reply(turn.completion_ids)
+        if not self._traits.takes_messages:
+            return text, Message("assistant", text)
+        stops = {"stop_ids": request.stop_ids, "stop_strings": request.sampling.stop}
+        return text, processor.reply_format.parser(turn.prompt_ids, tools, **stops).read(turn.completion_ids, True)

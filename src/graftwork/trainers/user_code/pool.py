@@ -1,0 +1,141 @@
+"""A pool of worker processes that have all loaded the same code of the user's. Only rank 0 has pools.
+
+The code is imported once, and further workers are forked from that process. So each episode has a main thread and
+global generators of its own, and can be killed alone, while a large import is paid for and kept in memory only once.
+"""
+
+import asyncio
+import logging
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager, suppress
+from typing import Any
+
+from graftwork.config.sections.objectives import RlSettings
+from graftwork.errors import UserError
+from graftwork.trainers.user_code.process import CallError, Progress, WorkerProcess
+
+log = logging.getLogger(__name__)
+
+_LOAD_SECONDS = 600  # a file may load a model
+_WAIT_SECONDS = 0.1  # a call that has taken so long, and is asleep, is taken to be waiting for something
+
+
+class Worker:
+    """Takes one call at a time, and replaces its process once that has died or been killed."""
+
+    def __init__(self, start: Callable[[], Awaitable[WorkerProcess]], timeout: float) -> None:
+        self._start, self._timeout, self._lock = start, timeout, asyncio.Lock()
+        self._process: WorkerProcess | None = None
+        self._called_at: float | None = None
+
+    @property
+    def is_alive(self) -> bool:
+        return bool(self._process and not self._process.has_stopped)
+
+    @property
+    def is_waiting(self) -> bool:
+        is_slow = self._called_at is not None and time.monotonic() - self._called_at >= _WAIT_SECONDS
+        return bool(is_slow and self._process and self._process.is_asleep)
+
+    async def call(self, method: str, *arguments: Any, progress: Progress | None = None) -> Any:
+        """Calls a method of the host. Its `UserError` is raised as such, and any other failure as a `CallError`."""
+        async with self._lock:
+            process = await self.running_process()
+            self._called_at = time.monotonic()
+            try:
+                return await process.call(method, arguments, self._timeout, progress)
+            finally:
+                self._called_at = None
+
+    async def running_process(self) -> WorkerProcess:
+        if not (self._process and self._process.is_alive):
+            await self.stop()
+            self._process = await self._start()
+        return self._process
+
+    async def stop(self) -> None:
+        if self._process:
+            await self._process.stop()
+
+
+class WorkerPool:
+    """`make_host(*arguments)` is called in a worker, and loads the user's code. `what` names that code in errors.
+
+    With `forks_on_demand`, calls take turns in one process until one of them is seen to wait. Code that only computes
+    then keeps its state, and any model that it loads, in one place.
+    """
+
+    def __init__(
+        self, what: str, rl: RlSettings, make_host: Callable[..., Any], *arguments: Any, forks_on_demand: bool = False
+    ) -> None:
+        self._what, self._setup, self._timeout = what, (make_host, *arguments), rl.timeout
+        self.isolate = rl.isolate  # its owner may set this before the first lease
+        self.description: Any = None  # the host's attribute of this name
+        self._fork_obstacle: str | None = None
+        self._slots, self._turn, self._freed = asyncio.Semaphore(rl.concurrency), asyncio.Lock(), asyncio.Event()
+        self._first = Worker(self._load, rl.timeout)
+        self._may_fork = not forks_on_demand or bool(rl.isolate)
+        # A process that has run calls may have threads and connections, so it is never the one that forks.
+        self._parent = self._first if self._may_fork else Worker(self._load, rl.timeout)
+        self._forked: list[Worker] = []
+        self._idle = [] if self._may_fork else [self._first]
+
+    async def start(self) -> None:
+        """Loads the code now, so that mistakes are found early."""
+        try:
+            await self._first.running_process()
+        except CallError as error:
+            raise UserError(f"{self._what} cannot be loaded: {str(error).splitlines()[-1]}") from None
+        if self.isolate is None and self._fork_obstacle:
+            self.isolate = False
+            log.info(
+                "%s %s as it is imported, so its calls take turns in one process. rl.isolate=true forks all the same.",
+                self._what,
+                self._fork_obstacle,
+            )
+
+    @asynccontextmanager
+    async def lease(self) -> AsyncIterator[Worker]:
+        """One of `rl.concurrency` places. Without isolation, all of them share one worker."""
+        async with self._slots:
+            if self.isolate is False:
+                yield self._first
+                return
+            worker = await self._free_worker()
+            try:
+                yield worker
+            finally:
+                self._idle.append(worker)
+                self._freed.set()
+
+    async def close(self) -> None:
+        await asyncio.gather(*(worker.stop() for worker in self._forked))
+        await asyncio.gather(self._first.stop(), self._parent.stop())
+
+    async def _free_worker(self) -> Worker:
+        async with self._turn:  # which is fair, so that calls are made in the order in which they were asked for
+            while not (self._idle or self._may_fork):
+                self._freed.clear()
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(_WAIT_SECONDS):
+                        await self._freed.wait()
+                self._may_fork = self._first.is_waiting
+            if self._idle:
+                return self._idle.pop()
+            self._forked.append(Worker(self._fork, self._timeout))
+            return self._forked[-1]
+
+    async def _load(self) -> WorkerProcess:
+        process = WorkerProcess.spawn()
+        try:
+            loaded = await process.call("load", self._setup, max(self._timeout, _LOAD_SECONDS), None)
+        except BaseException:
+            await process.stop()
+            raise
+        self.description, self._fork_obstacle = loaded
+        return process
+
+    async def _fork(self) -> WorkerProcess:
+        pid, connection = await self._parent.call("fork")
+        return WorkerProcess(pid, connection, lambda: self._parent.call("reap", pid))
