@@ -24,5 +24,12 @@ def split_label(spec: str) -> tuple[str, str]:
     return (source, label) if source and "/" not in label and not _is_folder(spec) else (spec, "")
 
 
+def reward_name(spec: str) -> str:
+    """As TRL names its metric: a function's own name, or the last part of a model's."""
+    if not is_reward_model(spec):
+        return spec.rpartition(":")[2]
+    return user_path(split_label(spec)[0]).absolute().name
+
+
 def _is_folder(source: str) -> bool:
     return os.path.isdir(user_path(source))  # noqa: PTH112 (never raises)
