@@ -45,6 +45,7 @@ from graftwork.trainers.mixing import shares_of
 from graftwork.trainers.preferences import PreferenceTrainer, preference_metrics
 from graftwork.trainers.rl import RlTrainer
 from graftwork.trainers.rollouts.collector import RolloutCollector
+from graftwork.trainers.rollouts.openings import opened_prompts
 from graftwork.trainers.run import Interrupted, TrainingRun
 from graftwork.trainers.run_folder import claim_run_folder
 from graftwork.trainers.splits import DataSplit, Mixture, Subset, evaluation_rows
@@ -211,7 +212,8 @@ def data(settings: Settings, rows: int) -> None:
                 if sum(map(len, given.values())) > 1:
                     preview.print_heading(f"{key}: {dataset.label}", out)
                 if isinstance(dataset, PromptDataset):
-                    preview.print_prompts(dataset, inputs.encoder, rows, out)
+                    opened = opened_prompts(settings, inputs.encoder, dataset, rows)
+                    preview.print_prompts(dataset, inputs.encoder, rows, out, opened)
                 else:
                     preview.print_examples(dataset, inputs.encoder, rows, out)
                 parts.append(Subset(dataset, dataset.trainable))

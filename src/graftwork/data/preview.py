@@ -1,13 +1,13 @@
 """Prints rows as the model sees them, for `graftwork data`."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import groupby
 
 from rich.console import Console
 from rich.text import Text
 
 from graftwork.data.dataset import ExampleDataset, PromptDataset
-from graftwork.data.encoder import RowEncoder
+from graftwork.data.encoder import EncodedPrompt, RowEncoder
 from graftwork.data.printable import escape_unprintable
 from graftwork.data.tokenizer import Tokenizer
 
@@ -37,12 +37,15 @@ def print_examples(dataset: ExampleDataset, encoder: RowEncoder, rows: int, cons
     _print(console, f"Lengths{dataset.stats.qualifier}: " + ", ".join(lengths))
 
 
-def print_prompts(prompts: PromptDataset, encoder: RowEncoder, rows: int, console: Console) -> None:
+def print_prompts(
+    prompts: PromptDataset, encoder: RowEncoder, rows: int, console: Console, opened: Sequence[EncodedPrompt] = ()
+) -> None:
+    """`opened` has the first rows as an environment's opening leaves them, if it has one."""
     for row in range(min(rows, len(prompts))):
-        ids = prompts[row].ids
+        ids = (opened or prompts)[row].ids
         text, _ = next(_decode_spans(ids, [False] * len(ids), encoder.processor.optional_tokenizer, console.encoding))
         _print(console, (f"Row {row + 1}: {len(ids):,} tokens\n", "bold"), text, "\n")
-    _print(console, prompts.summary())
+    _print(console, prompts.summary(), ", before the environment's opening and tools" if opened else "")
 
 
 def print_heading(text: str, console: Console) -> None:

@@ -36,6 +36,8 @@ class ContinuationRenderer:
     ) -> None:
         self._template, self._tokenizer, self._encode = template, tokenizer, encode
         self._stop_ids, self._turn_end = stop_ids, turn_end
+        # A config may also stop on ordinary tokens, which in the template's own text end nothing.
+        self._written_stops = {*stop_ids} & {*tokenizer.added_tokens.values()} or stop_ids
 
     def render(
         self,
@@ -106,7 +108,7 @@ class ContinuationRenderer:
         return self._tokenizer.decode(tokens[: self._first_stop(tokens)])
 
     def _first_stop(self, tokens: Sequence[int]) -> int | None:
-        return next((index for index, token in enumerate(tokens) if token in self._stop_ids), None)
+        return next((index for index, token in enumerate(tokens) if token in self._written_stops), None)
 
     def _encode_within(self, text: str) -> list[int]:
         """Encode text that follows other text, so that SentencePiece puts no space before it."""

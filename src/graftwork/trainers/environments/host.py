@@ -8,6 +8,7 @@ from graftwork.config.settings import Settings
 from graftwork.errors import RunError
 from graftwork.trainers.environments.protocol import Ending, Environment, Episode, Observation, Opening, Reply, Task
 from graftwork.trainers.environments.step_form import StepEnvironment
+from graftwork.trainers.environments.tool_form import ToolEnvironment, has_tool_form
 from graftwork.trainers.user_code.calls import load_callable, seed_generators
 
 
@@ -20,7 +21,10 @@ class EpisodeKey(NamedTuple):
 def load_environment(settings: Settings, columns: Sequence[str]) -> Environment:
     spec = settings.rl.environment
     assert spec
-    return StepEnvironment(f"rl.environment={spec}", load_callable("rl.environment", spec), columns)
+    what, loaded = f"rl.environment={spec}", load_callable("rl.environment", spec, may_be_dict=True)
+    if has_tool_form(loaded):
+        return ToolEnvironment(what, loaded, columns, keeps_state=bool(settings.rl.reward))
+    return StepEnvironment(what, loaded, columns)
 
 
 class EnvironmentHost:

@@ -24,7 +24,10 @@ class StepEnvironment(Environment):
     def __init__(self, what: str, factory: Any, columns: Collection[str]) -> None:
         self.what, self.role = what, getattr(factory, "role", "tool")
         if not callable(getattr(factory, "step", None)) or self.role not in ("tool", "user"):
-            raise UserError(f'{what} should be a class with a step method. Its role may be "tool" or "user".')
+            raise UserError(
+                f'{what} should be a class with a step method, whose role may be "tool" or "user", '
+                "or one with a reset method and tools."
+            )
         self._make = passing_named_arguments(what, factory, columns)
         unfinished = getattr(factory, "unfinished_reward", 0.0)
         self.unfinished_reward = as_reward_value(unfinished, f"unfinished_reward of {what}")

@@ -1,5 +1,6 @@
 """Plays episodes with an environment. Sampled tokens are never encoded again."""
 
+import logging
 from collections.abc import Awaitable, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -21,6 +22,8 @@ from graftwork.trainers.rollouts.sampling_loop import Policy
 from graftwork.trainers.user_code.pool import Worker, WorkerPool
 from graftwork.trainers.user_code.process import CallError
 from graftwork.trainers.user_code.tasks import gather_or_cancel
+
+log = logging.getLogger(__name__)
 
 _MOST_CHARS_PER_TOKEN = 64  # an observation that is too long even at this rate is not tokenized
 
@@ -45,6 +48,8 @@ class EnvironmentPlayer(Player):
         for dataset in self._datasets:  # a chat template may have no place for tools
             for row in dataset.trainable[:1]:
                 self._encoder.with_opening(dataset[int(row)], "", self._traits.tools)
+        if self._traits.tools and self._encoder.processor.reply_format.calls.name is None:
+            log.warning("The chat template writes tool calls in no known format, so only Qwen's <tool_call> is read.")
 
     async def close(self) -> None:
         await self._pool.close()

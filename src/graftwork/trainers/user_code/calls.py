@@ -30,7 +30,7 @@ def _import_file(path: Path) -> ModuleType:
     return module
 
 
-def load_callable(setting: str, spec: str, builtins: Collection[str] = ()) -> Any:
+def load_callable(setting: str, spec: str, builtins: Collection[str] = (), *, may_be_dict: bool = False) -> Any:
     file, _, name = spec.rpartition(":")
     if not file.endswith(".py"):
         choices = f"one of {', '.join(builtins)}, or " if builtins else ""
@@ -43,9 +43,10 @@ def load_callable(setting: str, spec: str, builtins: Collection[str] = ()) -> An
         lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)]
         where = f", line {lines[-1]}," if lines else ""
         raise UserError(f"{setting}={spec}: {file}{where} fails to import ({type(error).__name__}: {error}).") from None
-    if not callable(getattr(module, name, None)):
+    found = getattr(module, name, None)
+    if not (callable(found) or (may_be_dict and isinstance(found, dict))):
         raise UserError(f"{setting}={spec}: {file} defines no {name}.{suggest(name, vars(module))}")
-    return getattr(module, name)
+    return found
 
 
 def passing_named_arguments(what: str, function: Callable[..., Any], offered: Collection[str]) -> Callable[..., Any]:
