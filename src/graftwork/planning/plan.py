@@ -163,7 +163,7 @@ def _rollout_size(model: MetaModel, row_tokens: int, cache_gib: float) -> Rollou
     wanted = min(samples, settings.sampling.max_batch)
     concurrent = bisect_right(range(1, wanted + 1), capacity.pages, key=pages)
     # An episode stays in the KV cache between its turns, for as long as there is room.
-    used = pages(samples) + samples * capacity.state_pages if settings.rl.environment else pages(wanted)
+    used = pages(samples) + samples * capacity.state_pages if settings.rl.has_episodes else pages(wanted)
     return RolloutSize(samples, concurrent, min(capacity.pages, used) * capacity.page_bytes)
 
 

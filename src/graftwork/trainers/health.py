@@ -106,7 +106,7 @@ class Evidence:
 
     @property
     def raise_the_limit(self) -> str:
-        turns = " or rl.max_turns" if self.settings.rl.environment else ""
+        turns = " or rl.max_turns" if self.settings.rl.has_episodes else ""
         return (
             f"Raise sampling.max_new_tokens from {self.settings.sampling.max_new_tokens:,}{turns}. If the samples "
             "ramble on, check that the model knows its stop token, or set sampling.stop."

@@ -7,9 +7,15 @@ from collections.abc import Sequence
 from typing import Any
 
 from graftwork.data.messages import Message, ToolCall
+from graftwork.data.tokenizer import Tokenizer
 from graftwork.engine import Detokenizer, FinishReason, Request, SampledToken, TokenOutput
 from graftwork.server.openai.bodies import Json
 from graftwork.server.openai.replies import ReplyReader, tool_call_id
+
+
+def lost_space(tokenizer: Tokenizer, first_token: int) -> str:
+    """The space, if any, that SentencePiece drops from the start of a completion that is decoded alone."""
+    return " " if tokenizer.token_bytes(first_token) == f" {tokenizer.decode([first_token])}".encode() else ""
 
 
 class ChoiceBuilder(ABC):
@@ -153,9 +159,8 @@ class TextChoiceBuilder(ChoiceBuilder):
         return choice | self._flush_token_ids()
 
     def _continuation(self) -> str:
-        """The completion's text, with the space that SentencePiece drops from the start of a text put back."""
-        lost_space = self._token_bytes(self.tokens[0]) == f" {self._decode(self.tokens[:1])}".encode()
-        return f" {self._text()}" if lost_space else self._text()
+        tokenizer = self._detokenizer.tokenizer
+        return lost_space(tokenizer, self.tokens[0]) + self._text() if tokenizer else self._text()
 
     def _is_shown(self, token: int) -> bool:
         """Whether a sampled token adds to the text. A special one does not, though an echoed prompt shows its own."""

@@ -13,8 +13,9 @@ from graftwork.data.encoder import EncodedPrompt, RowEncoder
 from graftwork.engine import DEFAULT_ADAPTER, Engine, ModelConfig
 from graftwork.errors import UserError
 from graftwork.trainers.callbacks import Metrics
-from graftwork.trainers.rewards.scorer import RewardScorer, RewardScores, rewards_by_sample
+from graftwork.trainers.rewards.scorer import RewardScorer, RewardScores, all_columns, rewards_by_sample
 from graftwork.trainers.rewards.values import mean
+from graftwork.trainers.rollouts.agents import AgentPlayer
 from graftwork.trainers.rollouts.episodes import EnvironmentPlayer
 from graftwork.trainers.rollouts.player import Player
 from graftwork.trainers.rollouts.records import RolloutGroup
@@ -49,6 +50,8 @@ class RolloutCollector:
         stack.callback(self._loop.call_here, self._close)
         if rl.environment:
             self._player = EnvironmentPlayer(settings, encoder, datasets)
+        if rl.agent:
+            self._player = AgentPlayer(settings, encoder.processor.now, all_columns(datasets))
 
         async def start_player() -> bool:
             await self._player.start()
