@@ -21,13 +21,16 @@ def as_arguments(*sections):
     return [f"{key}={value}" for key, value in merged.items() if value is not None]
 
 
+def untimed(metrics):
+    return {key: value for key, value in metrics.items() if not key.endswith("seconds")}
+
+
 def assert_same_run(first, second):
     """Compares the weights, the optimizer state and every line of metrics, bit for bit."""
     newest = (max(folder.glob("checkpoints/step-*")) for folder in (first, second))
     states = ({path.name: load_file(path) for path in folder.glob("*.safetensors")} for folder in newest)
     torch.testing.assert_close(*states, atol=0, rtol=0)
-    untimed = {"seconds": 0, "rollout_seconds": 0}
-    lines = [[line | untimed for line in read_rows(folder / "metrics.jsonl")] for folder in (first, second)]
+    lines = [list(map(untimed, read_rows(folder / "metrics.jsonl"))) for folder in (first, second)]
     assert lines[0] == lines[1]
 
 

@@ -6,10 +6,9 @@ import pytest
 from harness import card
 from harness.card import log
 from harness.rows import random_examples, read_rows, write_rows
+from harness.runs import untimed
 
 from graftwork import load_settings
-
-_TIMES = {"seconds": 0, "rollout_seconds": 0}
 
 
 def train_on_both(recipe, budget):
@@ -26,7 +25,7 @@ def train_on_both(recipe, budget):
         for device in ("cuda", "cpu"):
             output = recipe["output"] / device
             commands.train(load_settings(**recipe | {"device": device, "kernels": "torch", "output": output}))
-            lines.append([line | _TIMES for line in read_rows(output / "metrics.jsonl")])
+            lines.append(list(map(untimed, read_rows(output / "metrics.jsonl"))))
     assert len(lines[0]) == 2
     assert lines[0] == [pytest.approx(line, rel=1e-2, abs=1e-4) for line in lines[1]]
 

@@ -1,7 +1,9 @@
 """File helpers whose failures become messages for the user. This package does not import torch."""
 
 import json
+import logging
 import os
+import resource
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -10,6 +12,8 @@ from typing import Any
 from safetensors import SafetensorError
 
 from graftwork.errors import RunError, UserError
+
+log = logging.getLogger(__name__)
 
 
 def user_path(path: str | os.PathLike[str]) -> Path:
@@ -63,3 +67,16 @@ def write_atomically(path: Path, chunks: Iterable[bytes]) -> None:
         finally:
             with suppress(OSError):
                 partial.unlink()
+
+
+def raise_open_file_limit(needed: int, setting: str) -> None:
+    """Raises the limit as far as a process may, and warns if that is less than `setting` needs."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if soft == resource.RLIM_INFINITY:
+        return
+    wanted = 2**16 if hard == resource.RLIM_INFINITY else hard
+    with suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
+        soft = max(soft, wanted)
+    if soft < needed:
+        log.warning("%d open files are too few for %s. Raise ulimit -n.", soft, setting)

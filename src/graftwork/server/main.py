@@ -4,12 +4,11 @@ import asyncio
 import logging
 import os
 import re
-import resource
 import signal
 import socket
 import threading
 from collections.abc import AsyncIterator
-from contextlib import ExitStack, asynccontextmanager, suppress
+from contextlib import ExitStack, asynccontextmanager
 from functools import partial
 from pathlib import Path
 
@@ -22,7 +21,7 @@ from graftwork.config.settings import Settings
 from graftwork.distributed import parallel_state
 from graftwork.engine import AdapterConfig, Engine, ModelConfig, ServerSizer, summarize
 from graftwork.errors import RunError, UserError
-from graftwork.files import user_path
+from graftwork.files import raise_open_file_limit, user_path
 from graftwork.server.bases import frozen_bases
 from graftwork.server.engine_loop import EngineExecutor
 from graftwork.server.engine_settings import fit_lora_defaults, serving_settings
@@ -61,7 +60,8 @@ def run_server(given: Settings) -> None:
 
         def claim_port_and_folder() -> None:
             nonlocal listener, store
-            _raise_open_file_limit(settings.serve)
+            # Every queued call holds a socket, and so does every call that is told to try again.
+            raise_open_file_limit(2 * settings.serve.max_queue, f"serve.max_queue={settings.serve.max_queue}")
             listener = stack.enter_context(_listen(settings.serve))
             store = stack.enter_context(CheckpointStore.claim(_state_folder(settings)))
             config.file_pool = store.scratch / "shared"
@@ -162,19 +162,6 @@ def _api_key(serve: ServeSettings) -> str | None:
     if key and not key.startswith("tml-"):
         log.warning("The Tinker SDK sends only keys that start with tml-, and this one does not.")
     return key
-
-
-def _raise_open_file_limit(serve: ServeSettings) -> None:
-    """Every queued call holds a socket, and so does every call that is told to try again."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    if soft == resource.RLIM_INFINITY:
-        return
-    wanted = 2**16 if hard == resource.RLIM_INFINITY else hard
-    with suppress(ValueError, OSError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
-        soft = max(soft, wanted)
-    if soft < 2 * serve.max_queue:
-        log.warning("%d open files are too few for serve.max_queue=%d. Raise ulimit -n.", soft, serve.max_queue)
 
 
 def _listen(serve: ServeSettings) -> socket.socket:

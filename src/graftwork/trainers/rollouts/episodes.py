@@ -128,5 +128,7 @@ class EnvironmentPlayer(Player):
         text = processor.decode_reply(turn.completion_ids)
         if not self._traits.takes_messages:
             return text, Message("assistant", text)
-        stops = {"stop_ids": request.stop_ids, "stop_strings": request.sampling.stop}
-        return text, processor.reply_format.parser(turn.prompt_ids, tools, **stops).read(turn.completion_ids, True)
+        parser = processor.reply_format.parser(
+            turn.prompt_ids, tools, stop_ids=request.stop_ids, stop_strings=request.sampling.stop
+        )
+        return text, parser.read(turn.completion_ids, True)

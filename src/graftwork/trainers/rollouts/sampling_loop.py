@@ -72,7 +72,8 @@ class SamplingLoop(AbstractContextManager["SamplingLoop"]):
                     del self._listeners[request_id]
 
         def abort_if_cancelled(future: asyncio.Future[Sample]) -> None:
-            if future.cancelled() and self._listeners.pop(request_id, None):
+            if future.cancelled() and request_id in self._listeners:
+                del self._listeners[request_id]
                 self._inbox.put((request_id, None))
                 for other in futures:
                     other.cancel()

@@ -13,11 +13,13 @@ from typing import Any
 
 from graftwork.config.sections.objectives import RlSettings
 from graftwork.errors import UserError
+from graftwork.files import raise_open_file_limit
 from graftwork.trainers.user_code.process import CallError, Progress, WorkerProcess
 
 log = logging.getLogger(__name__)
 
 _LOAD_SECONDS = 600  # a file may load a model
+_FILES_PER_EPISODE = 4  # its worker's connection, a reward's, and those of an agent's client
 _WAIT_SECONDS = 0.1  # a call that has taken so long, and is asleep, is taken to be waiting for something
 
 
@@ -73,6 +75,7 @@ class WorkerPool:
         self.isolate = rl.isolate  # its owner may set this before the first lease
         self.description: Any = None  # the host's attribute of this name
         self._fork_obstacle: str | None = None
+        self._concurrency = rl.concurrency
         self._slots, self._turn, self._freed = asyncio.Semaphore(rl.concurrency), asyncio.Lock(), asyncio.Event()
         self._first = Worker(self._load, rl.timeout)
         self._may_fork = not forks_on_demand or bool(rl.isolate)
@@ -83,6 +86,7 @@ class WorkerPool:
 
     async def start(self) -> None:
         """Loads the code now, so that mistakes are found early."""
+        raise_open_file_limit(_FILES_PER_EPISODE * self._concurrency, f"rl.concurrency={self._concurrency}")
         try:
             await self._first.running_process()
         except CallError as error:
@@ -137,5 +141,13 @@ class WorkerPool:
         return process
 
     async def _fork(self) -> WorkerProcess:
-        pid, connection = await self._parent.call("fork")
-        return WorkerProcess(pid, connection, lambda: self._parent.call("reap", pid))
+        pid, connection = await self._ask_parent("fork")
+
+        async def reap() -> int | None:
+            return await self._ask_parent("reap", pid) if self._parent.is_alive else None
+
+        return WorkerProcess(pid, connection, reap)
+
+    async def _ask_parent(self, method: str, *arguments: Any) -> Any:
+        """A call that is cancelled or times out ends its process, and every forked worker would die with this one."""
+        return await asyncio.shield(self._parent.call(method, *arguments, progress=time.monotonic))

@@ -69,10 +69,15 @@ class WorkerServer:
 
     def _fork(self) -> None:
         """Starts a worker that has the user's code loaded already, and sends the trainer a connection to it."""
-        trainers_end, workers_end = Pipe()
         gc.freeze()  # a collection in the child would write to every object, and so copy the pages that they share
-        with warnings.catch_warnings(action="ignore", category=DeprecationWarning):  # the watchdog holds no lock
-            pid = os.fork()
+        try:
+            trainers_end, workers_end = Pipe()
+            with warnings.catch_warnings(action="ignore", category=DeprecationWarning):  # the watchdog holds no lock
+                pid = os.fork()
+        except OSError as error:
+            return self._connection.send(
+                ("user_error", f"No further worker can start ({error}). Lower rl.concurrency.")
+            )
         if not pid:
             os.setsid()
             self._connection.close()
