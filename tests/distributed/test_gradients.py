@@ -8,6 +8,7 @@ import torch
 from harness import on_ranks
 from harness.checks import assert_close
 from harness.engines import make_engine, randomized
+from harness.models import with_tokenizer
 from harness.oracles import save_peft_adapter
 from harness.rows import random_examples
 from harness.sizes import CORE_MOE_FAMILIES, VOCABULARY
@@ -76,12 +77,23 @@ def cases(model, tmp_path_factory):
         peft("copies", modules_to_save=COPIES, target_modules=["embed_tokens"]),
         {"lora": {"dora": True, "targets": "q_proj,o_proj", "modules_to_save": "embed_tokens"}, "quantize": "nf4"},
     ]
-    common = {"dtype": "float32", "optim": {"name": "sgd", "lr": 0.02, "clip": 0.5}}
+
+    def taught_by(family, **config):
+        """Vocabularies of different sizes need their tokenizers."""
+        teacher = with_tokenizer(model(family, num_hidden_layers=3, **config), adapters / family)
+        return {"model": student, "distill.teacher": teacher}
+
+    student = with_tokenizer(folder, adapters / "student")
+    beyond_lora.append(
+        taught_by("llama", vocab_size=VOCABULARY + 40, hidden_size=48) | {"adapter": adapters / "separate"}
+    )
+    if ALL:
+        beyond_lora.append(taught_by("granitemoe") | {"tuning": "full"})
+        beyond_lora.append({"adapter": adapters / "all", "distill.teacher_adapter": adapters / "copies"})
+    common = {"model": folder, "dtype": "float32", "optim": {"name": "sgd", "lr": 0.02, "clip": 0.5}}
 
     def make(out, with_variants=True, **more):
-        runs = (
-            load_settings(model=folder, **common | variant | more) for variant in variants + beyond_lora * with_variants
-        )
+        runs = (load_settings(**common | variant | more) for variant in variants + beyond_lora * with_variants)
         return [(settings, [*BATCH, THREE_TARGETS], out / str(index)) for index, settings in enumerate(runs)]
 
     return make

@@ -25,6 +25,10 @@ def steps(_, cases):
         found = {f"scores {index}": row for index, row in enumerate(engine.score(batch))}
         for part in (batch[:1], batch[1:]):
             result = engine.forward_backward(part, normalizer=50)
+        if engine.config.teacher:  # the last example has explicit targets
+            result = engine.distill(batch[:-1])
+            found["KL"] = torch.cat(engine.teacher_kl(batch[:-1]))
+            found["teacher's scores"] = torch.cat(engine.score(batch[:2], policy="teacher"))
         found |= engine.gradients() | {"loss": torch.tensor(result.loss + (result.aux_loss or 0))}
         found["norm"] = torch.tensor(engine.optim_step())
         engine.score(batch)  # under FSDP, this must not leave stale weights gathered

@@ -55,6 +55,14 @@ def completion_logprobs(reference, prompt, completion, temperature=1.0):
     return oracle_logprobs(reference, Example(prompt + completion), temperature)[len(prompt) - 1 :]
 
 
+def oracle_kl(teacher, student, example):
+    """At each trained token. The teacher's distribution is over the ids that both models have."""
+    tokens = torch.tensor(example.tokens)[None]
+    ours, theirs = (model(tokens).logits[0, :-1][torch.tensor(example.weights) != 0] for model in (student, teacher))
+    theirs = theirs.detach()[:, : ours.shape[1]].log_softmax(1)
+    return (theirs.exp() * (theirs - ours.log_softmax(1)[:, : theirs.shape[1]])).sum(1)
+
+
 def mean_loss(reference, batch):
     total = sum(oracle_logprobs(reference, example) @ torch.tensor(example.weights) for example in batch)
     return -total / sum(example.trained_tokens for example in batch)

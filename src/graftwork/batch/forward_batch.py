@@ -198,6 +198,8 @@ class PaddedVocabMask:
 
 
 VocabMask = KeptTokens | PaddedVocabMask
+# Some rows -> a teacher's fp32 log-probabilities [rows, ids] of the first ids of the whole vocabulary, on every rank.
+TeacherLogprobs = Callable[[slice], Tensor]
 
 
 @dataclass(frozen=True)
@@ -207,3 +209,4 @@ class Targets:
     tokens: Tensor  # [rows], or [rows, K] if some row has several
     temperatures: Tensor  # [rows]
     kept: KeptTokens | None
+    teacher: TeacherLogprobs | None = None  # if set, a row's score is -KL(teacher, model), whatever its token is

@@ -36,7 +36,7 @@ class MicroBatch:
     tokens: Tensor  # [tokens]
     forward_batch: ForwardBatch
     outputs: Tensor  # [rows] the token whose hidden state predicts each row of targets
-    targets: Targets
+    targets: Targets | None  # None for a pass that stops before the head
     weights: Tensor  # [scored]
     units: tuple[int, ...]  # indices into the batch, in the order of `outputs`
     counts: tuple[int, ...]  # the number of scored targets of each unit

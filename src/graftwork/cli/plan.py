@@ -36,6 +36,8 @@ def _fields(plan: RunPlan) -> dict[str, Any]:
         "samples_at_once": plan.layout.rollout and plan.layout.rollout.concurrent_samples,
         **_layout_fields(plan.layout),
         "offload": plan.offload and _offload_fields(plan.offload),
+        "teacher_parameters": config.teacher and (0 if config.teacher.shares_base else config.teacher.model.parameters),
+        "teacher_offloaded": config.teacher and plan.offloads_teacher,
         "card_bytes": plan.card_bytes,
         "fits": plan.fits,
         "smallest_layout": plan.smallest and _layout_fields(plan.smallest),
@@ -77,6 +79,8 @@ def _text(plan: RunPlan, has_card: bool) -> str:
         facts["A rollout"] = (
             f"{rollout.samples:,} samples per replica, {rollout.concurrent_samples:,} at a time{limits}"
         )
+    if plan.offloads_teacher:
+        facts["Teacher"] += ", offloaded"
     if plan.offload:
         facts |= _offload_facts(plan, plan.offload)
     lines = [label.ljust(_LABEL_WIDTH) + text.replace("\n", "\n" + " " * _LABEL_WIDTH) for label, text in facts.items()]
@@ -134,13 +138,14 @@ def _verdict(plan: RunPlan, card_bytes: int, has_card: bool) -> str:
     is_setting = memory_gib and int(memory_gib * _GIB) == card_bytes
     limit = f"memory_gib={memory_gib:g}" if is_setting else f"the card's {card_bytes / _GIB:g}"
     sizes = f"{plan.layout.peak / _GIB:,.1f} GiB of {limit}"
-    if plan.fits and plan.offload and plan.smallest:
+    offloads = plan.offload or plan.offloads_teacher
+    if plan.fits and offloads and plan.smallest:
         return (
             f"It fits by offloading: {sizes}. The smallest layout that holds all weights is on "
             f"{plan.smallest.dims.world_size:,}, with {plan.smallest.peak / _GIB:,.1f} GiB per rank:\n  {plan.smallest}"
         )
     if plan.fits:
-        return f"It fits{' by offloading' if plan.offload else ''}: {sizes}."
+        return f"It fits{' by offloading' if offloads else ''}: {sizes}."
     if not has_card:
         return f"It does not fit: {sizes}. With --card, the plan looks for a parallel layout that does."
     if plan.smallest is None:

@@ -56,10 +56,11 @@ OnResume = Literal[
     "same_tokens",  # may change as long as the data gives the same tokens
 ]
 
+Quantize = Literal["auto", "none", "bfloat16", "mxfp4", "nf4"]
 PreferenceAlgorithmName = Literal["dpo", "ipo", "simpo", "orpo", "kto"]  # each has a section and a loss of its name
 
 # `read_by` lists commands. The others of these stand for `train` with only that algorithm, or that kind of algorithm.
-TRAINING_READERS = frozenset(("train", "sft", "rl", *get_args(PreferenceAlgorithmName)))
+TRAINING_READERS = frozenset(("train", "sft", "rl", "distill", *get_args(PreferenceAlgorithmName)))
 STEP_COMMANDS = "train plan verify"  # these run a training step, or examine one
 MODEL_COMMANDS = f"{STEP_COMMANDS} score generate chat eval serve"
 TEXT_COMMANDS = f"{MODEL_COMMANDS} data convert merge"

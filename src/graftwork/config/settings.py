@@ -18,11 +18,13 @@ from graftwork.config.fields import (
     OnResume,
     PositiveAmount,
     PreferenceAlgorithmName,
+    Quantize,
     Section,
     Text,
     setting,
 )
 from graftwork.config.sections.data import DataSettings
+from graftwork.config.sections.distill import DistillSettings
 from graftwork.config.sections.lora import LoraSettings
 from graftwork.config.sections.objectives import (
     LEARNING_RATES,
@@ -39,7 +41,6 @@ from graftwork.config.sections.sampling import SamplingSettings
 from graftwork.config.sections.serve import ServeSettings
 from graftwork.config.sections.training import OptimSettings, ReportSettings, TrainSettings
 
-Quantize = Literal["auto", "none", "bfloat16", "mxfp4", "nf4"]
 RlAlgorithmName = Literal["grpo", "gspo", "dapo", "dr_grpo", "cispo"]  # trainers/rl.py defines what each does
 
 
@@ -62,7 +63,7 @@ class Settings(Section):
     trust_remote_code: bool = setting(
         False, "Let transformers run Python code from the model's folder", read_by=ALL_COMMANDS, on_resume="free"
     )
-    algorithm: Literal["sft", RlAlgorithmName, PreferenceAlgorithmName] = setting(
+    algorithm: Literal["sft", RlAlgorithmName, PreferenceAlgorithmName, "distill"] = setting(
         "sft", "The training objective", read_by=f"{STEP_COMMANDS} score eval data", on_resume="fixed"
     )
     tuning: Literal["lora", "full"] = setting(
@@ -136,6 +137,7 @@ class Settings(Section):
     simpo: SimpoSettings = SimpoSettings()
     orpo: OrpoSettings = OrpoSettings()
     kto: KtoSettings = KtoSettings()
+    distill: DistillSettings = DistillSettings()
     report: ReportSettings = ReportSettings()
     serve: ServeSettings = ServeSettings()
 
@@ -189,7 +191,21 @@ class Settings(Section):
 
     @property
     def is_rl(self) -> bool:
-        return self.algorithm in get_args(RlAlgorithmName)
+        """Whether the run trains on its own samples."""
+        return self.distill.on_policy if self.algorithm == "distill" else self.algorithm in get_args(RlAlgorithmName)
+
+    @property
+    def uses_reward(self) -> bool:
+        """Whether rewards give advantages. In distillation without `rl.reward`, an episode's is only recorded."""
+        return self.is_rl and (self.algorithm != "distill" or bool(self.rl.reward))
+
+    @property
+    def has_teacher(self) -> bool:
+        return self.algorithm == "distill" or bool(self.distill.teacher or self.distill.teacher_adapter)
+
+    @property
+    def distills_on_data(self) -> bool:
+        return self.has_teacher and not self.distill.on_policy
 
     @property
     def preference(self) -> PreferenceSettings | None:

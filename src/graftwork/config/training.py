@@ -19,7 +19,8 @@ _CLIP_RANGES = {"gspo": (3e-4, 4e-4), "dapo": (0.2, 0.28)}
 def training_reads(settings: Settings, key: str) -> bool:
     if settings.tuning == "full" and key.startswith("lora."):
         return False
-    return bool({"train", "rl" if settings.is_rl else settings.algorithm} & set(SETTINGS[key].read_by))
+    kind = "rl" if settings.is_rl else settings.algorithm if settings.preference else "sft"
+    return bool({"train", kind, settings.algorithm} & set(SETTINGS[key].read_by))
 
 
 def training_values(settings: Settings) -> dict[str, Any]:
@@ -47,9 +48,26 @@ def check_preference_options(settings: Settings) -> None:
                 raise UserError(f"{other}.{option} has no effect with algorithm={name}. Set {name}.{option} instead.")
 
 
+def _check_signals(settings: Settings) -> None:
+    """Refuses a run on samples that has nothing to learn from, or that has options for what it lacks."""
+    algorithm, rl = f"algorithm={settings.algorithm}", settings.rl
+    if settings.distill.coef != 1 and not settings.has_teacher:
+        raise UserError("distill.coef weighs a teacher. Give distill.teacher or distill.teacher_adapter, or remove it.")
+    if not settings.uses_reward:
+        if given := [key for key in ("resample", "overlong_tokens") if getattr(rl, key)]:
+            raise UserError(f"rl.{given[0]} goes by rewards, and {algorithm} has none without rl.reward. Remove it.")
+        return
+    if not (rl.reward or rl.has_episodes):
+        raise UserError(f"{algorithm} needs rl.reward: exact_match, number, regex, math or file.py:function.")
+    if settings.sampling.n == 1:
+        what = "rl.reward" if settings.algorithm == "distill" else algorithm
+        raise UserError(f"sampling.n=1: {what} compares the samples of a group. Set a group size of 2 or more.")
+
+
 def for_training(settings: Settings) -> Settings:
     check_preference_options(settings)
     algorithm, rl, is_dapo = f"algorithm={settings.algorithm}", settings.rl, settings.algorithm == "dapo"
+    algorithm += " distill.on_policy=false" * (settings.algorithm == "distill" and not settings.is_rl)
     given, defaults = flatten(settings), flatten(Settings(model=settings.model))
     for key, value in given.items():
         if value != defaults[key] and not training_reads(settings, key):
@@ -58,7 +76,7 @@ def for_training(settings: Settings) -> Settings:
     names_answer = data.completion or any(source.completion for source in (*data.train_sources, *data.eval_sources))
     if names_answer and not training_reads(settings, "data.completion"):
         raise UserError(f"A source's completion has no effect with {algorithm}, which reads pairs. Remove it.")
-    if data.overflow == "split" and settings.algorithm != "sft":
+    if data.overflow == "split" and (settings.is_rl or settings.preference):
         raise UserError(f"data.overflow=split is for documents, which {algorithm} does not train on. Set it to drop.")
     if settings.algorithm == "kto" and settings.train.batch_size == 1:
         raise UserError(
@@ -68,10 +86,7 @@ def for_training(settings: Settings) -> Settings:
     if not settings.is_rl:
         return settings
 
-    if not (rl.reward or rl.has_episodes):
-        raise UserError(f"{algorithm} needs rl.reward: exact_match, number, regex, math or file.py:function.")
-    if settings.sampling.n == 1:
-        raise UserError(f"sampling.n=1: {algorithm} compares the samples of a group. Set a group size of 2 or more.")
+    _check_signals(settings)
     if settings.sampling.temperature == 0 or settings.sampling.top_k == 1:
         key = "sampling.top_k=1" if settings.sampling.temperature else "sampling.temperature=0"
         raise UserError(f"{key} makes a group's samples all alike, and {algorithm} would learn nothing. Raise it.")
@@ -97,8 +112,7 @@ def for_training(settings: Settings) -> Settings:
         log.warning("rl.clip_high=%g is far from the %g that is usual for %s.", rl.clip_high, high, algorithm)
     defaults = {
         "sampling.n": 8,
-        "rl.clip_low": low,
-        "rl.clip_high": high,
+        **({} if settings.algorithm == "distill" else {"rl.clip_low": low, "rl.clip_high": high}),
         "rl.resample": 3 if is_dapo else 0,
         "rl.overlong_tokens": settings.token_limit // 5 if is_dapo else 0,
     }

@@ -78,6 +78,26 @@ class TokenizerFiles:
         named, loaded = (generic.get(name, name) for name in (config.get("tokenizer_class") or "", loaded))
         return {} if "auto_map" in config or named in (loaded, f"{loaded}Fast") else {"tokenizer_class": loaded}
 
+    def first_difference(self, other: "TokenizerFiles", size: int) -> tuple[int, str | None, str | None] | None:
+        """The first id below `size` that the two read differently, with its text in each, or None if it has none."""
+        if self.files.keys() == other.files.keys() and all(
+            _read(file) == _read(other.files[name]) for name, file in self.files.items()
+        ):
+            return None
+        both = self.tokenizer, other.tokenizer
+        for token in range(size):
+            ours, theirs = (one.decode([token]) if one.has_token(token) else None for one in both)
+            if ours is None or theirs is None:
+                differs = ours != theirs
+            else:  # decoding is quick, but gives one text for all parts of characters, and depends on settings
+                is_in_doubt = ours != theirs or "\ufffd" in ours
+                differs = is_in_doubt and both[0].token_bytes(token) != both[1].token_bytes(token)
+                if differs and ours == theirs:
+                    ours, theirs = (one.token_bytes(token).decode(errors="backslashreplace") for one in both)
+            if differs:
+                return token, ours, theirs
+        return None
+
     def with_adapter(self, adapter: Path, text_eos_id: int | None, vocab_size: int) -> "TokenizerFiles":
         """The adapter's vocabulary and configs, or the model's where it has none.
 

@@ -16,6 +16,7 @@ from graftwork.engine.sampler import Sampler
 from graftwork.engine.server_sizing import ServerSizer
 from graftwork.engine.sizing import RowLengths, Sizer, Sizes
 from graftwork.engine.summary import summarize
+from graftwork.engine.teacher import open_teacher
 from graftwork.lora.selection import tinker_flags
 from graftwork.models.source import ModelSource
 from graftwork.sampling.detokenizer import Detokenizer

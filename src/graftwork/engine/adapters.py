@@ -22,8 +22,9 @@ from graftwork.distributed.mesh import Mesh
 from graftwork.distributed.sharding import ShardedStateDict, ShardedTensor
 from graftwork.engine.adapter_config import AdapterConfig
 from graftwork.engine.local_model import LocalModel
-from graftwork.engine.model_config import ModelConfig
+from graftwork.engine.model_config import ModelConfig, TeacherConfig
 from graftwork.engine.optimizer import Optimizer
+from graftwork.engine.teacher import teacher_error
 from graftwork.errors import UserError, suggest
 from graftwork.files import explain_write_errors
 from graftwork.lora.weights import LoraWeights
@@ -32,6 +33,7 @@ from graftwork.models.invariance import check_no_dropout
 DEFAULT_ADAPTER = "default"  # the one that the settings describe; under full tuning, all of the model's weights
 START_ADAPTER = "start"  # the default adapter as it was when the engine was made
 BASE_ADAPTER = "base"  # the model with no adapter
+_TEACHER = "teacher"  # its key in the layers. It is not among the names, since it may belong to another model
 _BUILT_IN = (DEFAULT_ADAPTER, START_ADAPTER, BASE_ADAPTER)
 
 
@@ -313,6 +315,17 @@ class AdapterRegistry:
         self.model.remove_lora(adapter.lora_id)
         vars(adapter).clear()
         vars(adapter).update(vars(loaded))
+
+    def load_teacher(self, teacher: TeacherConfig, mesh: Mesh) -> NamedAdapter:
+        """`mesh` is the teacher's, which differs from the student's only in how experts are spread."""
+        config = teacher.model
+        model = self.model if teacher.shares_base else LocalModel.loaded(config, mesh, tunes_base=False)
+        try:
+            config.adapter.check_base(model.fingerprint)
+        except UserError as error:
+            raise teacher_error(config.source.name, error) from None
+        parameters = ShardedStateDict(mesh.world, model.add_lora(_TEACHER, config.adapter))
+        return NamedAdapter(_TEACHER, config.adapter, model, _TEACHER, parameters, config.processor)
 
     @cached_property
     def _base(self) -> NamedAdapter:

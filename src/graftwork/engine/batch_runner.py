@@ -2,8 +2,8 @@
 
 import gc
 import logging
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any, TypeVar
 
@@ -16,10 +16,12 @@ from graftwork.distributed.mesh import FirstPassTimeout, Mesh
 from graftwork.engine import passes
 from graftwork.engine.adapters import NamedAdapter
 from graftwork.engine.gradients import reduce_gradients
+from graftwork.engine.local_model import LocalModel
 from graftwork.engine.losses import CustomLoss
 from graftwork.engine.passes import BatchResult
 from graftwork.engine.sampler_pool import SamplerPool
 from graftwork.engine.sizing import Sizer
+from graftwork.engine.teacher_pass import with_teacher_targets
 from graftwork.kernels.cuda.block_mask import BLOCK
 
 log = logging.getLogger(__name__)
@@ -28,22 +30,25 @@ Result = TypeVar("Result")
 
 
 class BatchRunner:
-    """The keywords of its methods are those of `Packer`."""
+    """With a `teacher`, a position's score is -KL(teacher, adapter). Further keywords are those of `Packer`."""
 
     def __init__(self, sizer: Sizer, samplers: SamplerPool, mesh: Mesh) -> None:
         self._sizer, self._samplers, self._config = sizer, samplers, sizer.model.config
         self._mesh, self._on_cpu = mesh, self._config.runtime.device.type == "cpu"
         self._first_pass = FirstPassTimeout(mesh, self._config.settings.parallel.timeout, compiles=not self._on_cpu)
 
-    def score(self, units: Sequence[LossUnit], adapters: Sequence[NamedAdapter], **packing: Any) -> dict[int, Tensor]:
+    def score(
+        self,
+        units: Sequence[LossUnit],
+        adapters: Sequence[NamedAdapter],
+        teacher: NamedAdapter | None = None,
+        **packing: Any,
+    ) -> dict[int, Tensor]:
         model = adapters[0].model
 
         def run(batches: list[MicroBatch]) -> dict[int, Tensor]:
-            try:
-                with self._first_pass.during("forward"), model.streaming():
-                    return passes.score(model.decoder, batches, model.streamer)
-            finally:
-                model.finalize_grads()
+            with self._taught(teacher, model, units, batches) as taught, self._forward_only(model):
+                return passes.score(model.decoder, taught, model.streamer)
 
         return self._until_it_fits(partial(self._pack, units, adapters, **packing), run, trains=False)
 
@@ -53,11 +58,16 @@ class BatchRunner:
         adapters: Sequence[NamedAdapter],
         loss: CustomLoss,
         normalizer: float,
+        teacher: NamedAdapter | None = None,
         **packing: Any,
     ) -> BatchResult:
         """Adds to the adapters' pending gradients. After an error in the pass, they have none."""
         pack = partial(self._pack, units, adapters, **packing)
-        run = partial(self._forward_backward, adapters, loss, normalizer)
+
+        def run(batches: list[MicroBatch]) -> BatchResult:
+            with self._taught(teacher, adapters[0].model, units, batches) as taught:
+                return self._forward_backward(adapters, loss, normalizer, taught)
+
         tensors = [shard.tensor for adapter in adapters for shard in adapter.parameters.local.values()]
         pending = {tensor: tensor.grad for tensor in tensors if tensor.grad is not None}
         # A failed pass leaves part of its gradient behind, so an earlier one survives only if it is kept apart. That
@@ -76,15 +86,41 @@ class BatchRunner:
     def _pack(
         self, units: Sequence[LossUnit], adapters: Sequence[NamedAdapter], at_least: int = 1, **options: Any
     ) -> list[MicroBatch]:
+        return passes.micro_batches(adapters[0].model.decoder, self._packer(adapters, **options), units, at_least)
+
+    def _packer(self, adapters: Sequence[NamedAdapter], **options: Any) -> Packer:
         for adapter in adapters:
             adapter.refresh_copies()
-        spec = self._config.decoder.spec
+        spec = adapters[0].model.decoder.spec
         options |= {"short_context": spec.short_context, "pads_rows": spec.pads_rows}
         lora_ids = tuple(adapter.lora_id for adapter in adapters)
         runtime = self._config.runtime
         block = BLOCK if runtime.compiled and not self._on_cpu and not spec.pads_rows else 1
-        packer = Packer(self._config.micro_batch_tokens, runtime.device, lora_ids, adapter_block=block, **options)
-        return passes.micro_batches(adapters[0].model.decoder, packer, units, at_least)
+        return Packer(self._config.micro_batch_tokens, runtime.device, lora_ids, adapter_block=block, **options)
+
+    @contextmanager
+    def _forward_only(self, model: LocalModel) -> Iterator[None]:
+        try:
+            with self._first_pass.during("forward"), model.streaming():
+                yield
+        finally:
+            model.finalize_grads()
+
+    @contextmanager
+    def _taught(
+        self, teacher: NamedAdapter | None, student: LocalModel, units: Sequence[LossUnit], batches: list[MicroBatch]
+    ) -> Iterator[list[MicroBatch]]:
+        """Runs the teacher on this replica's units, which it packs in its own way, and yields `batches` with it."""
+        if not teacher:
+            yield batches
+            return
+        model, packer = teacher.model, self._packer([teacher])
+        own = [index for batch in batches for index in batch.units]
+        packed = passes.with_dummies(model.decoder, packer, list(packer.pack([units[index] for index in own])))
+        with self._forward_only(model):
+            hidden = {own[i]: state for i, state in passes.hidden_states(model.decoder, packed, model.streamer).items()}
+        with nullcontext() if model is student else model.with_head():
+            yield with_teacher_targets(batches, teacher, hidden, self._config.vocab_size)
 
     def _forward_backward(
         self, adapters: Sequence[NamedAdapter], loss: CustomLoss, normalizer: float, batches: list[MicroBatch]

@@ -32,6 +32,7 @@ from graftwork.engine.requests import PromptLike, Seeds, check_sampling, listed,
 from graftwork.engine.sampler import Sampler
 from graftwork.engine.sampler_pool import SamplerPool
 from graftwork.engine.sizing import Sizer
+from graftwork.engine.teacher import open_teacher
 from graftwork.engine.token_rows import warn_of_untrained_tokens, with_named_tokens, with_untrained_tokens
 from graftwork.errors import NotFiniteError, UserError
 from graftwork.files import user_path
@@ -74,6 +75,7 @@ class Engine:
         self._config = given.model.config if isinstance(given, Sizer) else given
         mesh = init_mesh(self.settings)
         if isinstance(settings, Settings):
+            open_teacher(self._config)
             self._config.choose_token_rows()
         check_sampling(self._config)
         sizer = given if isinstance(given, Sizer) else Sizer.for_this_machine(given)
@@ -84,6 +86,8 @@ class Engine:
         prepare_dispatcher(self._config, mesh)
         self._adapters = AdapterRegistry(self._config, mesh)
         self._model = self._adapters.model
+        teacher = self._config.teacher
+        self._teacher = self._adapters.load_teacher(teacher, init_mesh(teacher.model.settings)) if teacher else None
         self._samplers = SamplerPool(self._config, self._adapters)
         self._runner = BatchRunner(sizer, self._samplers, mesh)
         self._encoder_for = lru_cache(maxsize=8)(self._config.row_encoder)  # by an adapter's processor
@@ -111,6 +115,11 @@ class Engine:
     def fingerprint(self) -> str:
         """A digest of the model's config and weights as they were loaded."""
         return self._model.fingerprint
+
+    @property
+    def teacher_fingerprint(self) -> str | None:
+        """The same for the teacher with its adapter, or None if there is no teacher."""
+        return self._teacher and f"{self._teacher.model.fingerprint} {self._teacher.config.warm_start_fingerprint()}"
 
     @property
     def weight_reads(self) -> ReadTotals | None:
@@ -195,7 +204,29 @@ class Engine:
         After an error in the pass, the adapter has no gradient left. If the device runs out of memory, the batch is
         repeated in smaller micro-batches, so `loss` may be called again for an example.
         """
-        trained, units = self._adapters.trainable(adapter), list(examples)
+        return self._accumulate(list(examples), loss, normalizer, adapter)
+
+    def distill(
+        self, examples: Iterable[Example], normalizer: float | None = None, *, adapter: str = DEFAULT_ADAPTER
+    ) -> BatchResult:
+        """As `forward_backward`, but each token's loss is KL(teacher, adapter) over the whole vocabulary."""
+        teacher, plain = self._teacher_for(examples := list(examples)), map(_without_replay, examples)
+        return self._accumulate(list(plain), CROSS_ENTROPY, normalizer, adapter, teacher)
+
+    def teacher_kl(self, examples: Iterable[Example], *, adapter: str = DEFAULT_ADAPTER) -> list[Tensor]:
+        """KL(teacher, adapter) over the whole vocabulary, at each target of each example that has a weight."""
+        teacher, plain = self._teacher_for(examples := list(examples)), map(_without_replay, examples)
+        return [-scores for scores in self._score(list(plain), self._adapters[adapter], True, teacher=teacher)]
+
+    def _accumulate(
+        self,
+        units: Sequence[LossUnit],
+        loss: Loss | CustomLoss,
+        normalizer: float | None,
+        adapter: str,
+        teacher: NamedAdapter | None = None,
+    ) -> BatchResult:
+        trained = self._adapters.trainable(adapter)
         flat = [example for unit in units for example in examples_of(unit)]
         self._config.check_examples(flat)
         trained_tokens = sum(example.trained_tokens for example in flat)
@@ -211,6 +242,7 @@ class Engine:
             [trained],
             unit_loss,
             normalizer or trained_tokens,
+            teacher,
             at_least=settings.parallel.pp,
             dropout_key=derive_key(settings.seed, "dropout", trained.steps) if settings.lora.dropout else None,
             share_prefixes=not settings.moe.aux_loss_coef,  # the load-balancing loss counts each example's tokens
@@ -270,7 +302,7 @@ class Engine:
         self,
         examples: Iterable[Example],
         *,
-        policy: PolicyName = "live",
+        policy: PolicyName | Literal["teacher"] = "live",
         weighted_only: bool = False,
         adapter: str = DEFAULT_ADAPTER,
         replay_routes: bool | None = None,
@@ -279,10 +311,17 @@ class Engine:
 
         Recorded routes are taken to be those of the policy in training, so by default a frozen adapter ignores them.
         """
-        scored, examples = self._resolve(policy, adapter), list(examples)
-        self._config.check_examples(examples)
+        examples = list(examples)
+        is_teacher = policy == "teacher" and adapter == DEFAULT_ADAPTER
+        scored = self._teacher_for(examples) if is_teacher else self._resolve(policy, adapter)
         replays = scored.config.trainable if replay_routes is None else replay_routes
-        scores = self._runner.score(examples, [scored], score_all=not weighted_only, replay_routes=replays)
+        return self._score(examples, scored, weighted_only, replay_routes=replays)
+
+    def _score(
+        self, examples: list[Example], scored: NamedAdapter, weighted_only: bool, **options: Any
+    ) -> list[Tensor]:
+        self._config.check_examples(examples)
+        scores = self._runner.score(examples, [scored], score_all=not weighted_only, **options)
         if not all(logprobs.isfinite().all() for logprobs in scores.values()):
             raise NotFiniteError("The model's log-probabilities are not finite.")
         for index, example in enumerate(examples):
@@ -419,7 +458,13 @@ class Engine:
         with self._adapters.writing(exported, user_path(folder), overwrite, files) as scratch:
             self._adapters.export(exported, scratch)
 
-    def _resolve(self, policy: PolicyName, adapter: str) -> NamedAdapter:
+    def _teacher_for(self, examples: Sequence[Example]) -> NamedAdapter:
+        if not (self._teacher and self._config.teacher):
+            raise UserError("This engine has no teacher. Give distill.teacher or distill.teacher_adapter.")
+        self._config.teacher.model.check_examples(examples)
+        return self._teacher
+
+    def _resolve(self, policy: str, adapter: str) -> NamedAdapter:
         """`policy="start"` and `policy="base"` are other ways to name those two adapters."""
         if policy not in ("live", START_ADAPTER, BASE_ADAPTER):
             raise UserError(f"policy={policy!r} should be one of live, start, base.")
@@ -451,3 +496,9 @@ class Engine:
             for adapter in self._adapters:
                 if adapter.config.trainable:
                     adapter.optimizer.offload_moments(to_host)
+
+
+def _without_replay(example: Example) -> Example:
+    if example.targets is not None or example.loss_inputs:
+        raise UserError("The KL to a teacher covers the whole vocabulary, so it takes no targets and no loss inputs.")
+    return Example(example.tokens, example.weights)

@@ -20,7 +20,7 @@ from graftwork.distributed.mesh import ParallelDims
 from graftwork.distributed.sharding import ShardSpec
 from graftwork.engine.fsdp import is_fsdp_sharded
 from graftwork.engine.memory import MetaModel, PassCost
-from graftwork.engine.model_config import DEFAULT_MAX_LENGTH
+from graftwork.engine.model_config import DEFAULT_MAX_LENGTH, ModelConfig
 from graftwork.layers.base import ParameterInfo, parameter_infos, storage_dtype
 from graftwork.lora.weights import AdapterLayer, LoraLayer
 from graftwork.models.partition import stage_layers
@@ -36,7 +36,7 @@ class StageMemory(NamedTuple):
     gradients: int
     optimizer: int
     activations: int
-    cache: int  # the KV cache during a rollout, which has no gradients or activations
+    cache: int  # the KV cache. Without `rl.max_staleness` it is gone before there are gradients or activations
     working: int  # the process itself, FSDP's gathered weights and the temporaries of a pass
     peak: int
 
@@ -71,6 +71,7 @@ class _ParameterBytes:
     """Of one layer, or of all that a stage holds outside its layers."""
 
     weights: int = 0  # the base's and the adapter's
+    adapter: int = 0
     trained: int = 0
     reference: int = 0  # a frozen copy of the base, which full tuning needs as a reference policy
     unsharded: int = 0  # FSDP's gathered weights
@@ -86,9 +87,10 @@ class _ParameterBytes:
 
 
 class Estimator:
-    """`process_bytes` is what the process takes without any tensor."""
+    """`process_bytes` is what the process takes without any tensor. FSDP gathers all of a model that `samples`."""
 
-    def __init__(self, model: MetaModel, process_bytes: int) -> None:
+    def __init__(self, model: MetaModel, process_bytes: int, samples: bool = True) -> None:
+        self._samples = samples
         self.model, self.dims, self._process_bytes = model, model.dims, process_bytes
         self.settings, self.spec = model.config.settings, model.config.decoder.spec
 
@@ -99,6 +101,26 @@ class Estimator:
         built = {i: self._parameter_bytes(parameter_infos(layer), no_adapters) for i, layer in model.layers.items()}
         parts = [self._parameter_bytes(self._outside_infos, no_adapters), *(built[i] for i in model.representatives)]
         return sum(part.weights for part in parts)
+
+    @cached_property
+    def adapter_bytes(self) -> list[int]:
+        """A rank's share of the adapter's weights, in each pipeline stage."""
+        return [sum(module.adapter for module in modules) for modules in self._stage_parameters]
+
+    @property
+    def gathered_root_bytes(self) -> int:
+        """What FSDP gathers along with the head."""
+        return self._stage_parameters[-1][0].unsharded
+
+    @cached_property
+    def _stage_parameters(self) -> list[list[_ParameterBytes]]:
+        """For each pipeline stage, what it holds outside its layers, and then each layer."""
+        model, last = self.model, self.dims.pp - 1
+        built = {index: self._parameter_bytes(parameter_infos(layer), layer) for index, layer in model.layers.items()}
+        return [
+            [self._outside_layers(number == 0, number == last), *(built[model.representatives[i]] for i in layers)]
+            for number, layers in enumerate(stage_layers(self.spec, self.dims.pp))
+        ]
 
     def stages(
         self, work: Workload, recompute: Recompute, measure: bool = True, is_layerwise: bool = False
@@ -116,14 +138,13 @@ class Estimator:
                 costs = without_recompute = [replace(c, saved=0, transient=c.saved + c.transient) for c in costs]
             elif model.runtime.device.type == "cpu" and model.config.trainable:
                 without_recompute = model.measure(*sizes, "none")
-        built = {index: self._parameter_bytes(parameter_infos(layer), layer) for index, layer in model.layers.items()}
 
         stages = []
         for number, layers in enumerate(stage_layers(self.spec, self.dims.pp)):
             is_first, is_last = number == 0, number == self.dims.pp - 1
             modules = slice(0 if is_first else layers.start + 1, None if is_last else layers.stop + 1)
             freed = sum(cost.saved for cost in without_recompute[modules]) - sum(cost.saved for cost in costs[modules])
-            parameters = [self._outside_layers(is_first, is_last), *(built[model.representatives[i]] for i in layers)]
+            parameters = self._stage_parameters[number]
             memory, forward_peak = self._memory(work, number, layers, parameters, costs[modules], freed)
             sent = self._traffic(work, layers, parameters, costs[modules])
             stages.append(StagePlan(layers, memory, sent, forward_peak))
@@ -139,7 +160,8 @@ class Estimator:
         freed: int,
     ) -> tuple[StageMemory, int]:
         settings, on_cpu = self.settings, self.model.runtime.device.type == "cpu"
-        weights = sum(module.weights for module in parameters)
+        snapshots = num_snapshots(self.model.config)
+        weights = sum(module.weights + snapshots * module.adapter for module in parameters)
         if self.model.config.tunes_base and settings.uses_reference:
             weights += sum(module.reference for module in parameters)
         gradients = sum(module.trained for module in parameters)
@@ -162,7 +184,7 @@ class Estimator:
             process += 2 * tokens * self.dims.dispatch_size * self.spec.hidden_size
         # Without a backward pass, what a module would save lives only while it runs.
         forward = max(cost.saved + cost.transient for cost in costs)
-        forward_working = process + all_gathered + int(forward * (1 + ALLOCATOR_SLACK))
+        forward_working = process + (all_gathered if self._samples else gathered) + int(forward * (1 + ALLOCATOR_SLACK))
         if not self.model.config.trainable:
             return StageMemory(
                 weights, 0, 0, 0, 0, forward_working, weights + forward_working
@@ -238,11 +260,18 @@ class Estimator:
             if parameter.requires_grad:
                 sizes.add_trained(elements, shard)
         for layer in (module for module in lora_root.modules() if isinstance(module, AdapterLayer)):
-            sizes.weights += layer.copy_bytes if isinstance(layer, LoraLayer) else 0
+            sizes.adapter += layer.copy_bytes if isinstance(layer, LoraLayer) else 0
             for matrix, shard in layer.sharded_tensors.values():
-                sizes.weights += matrix.nbytes
+                sizes.adapter += matrix.nbytes
                 sizes.add_trained(matrix.numel(), shard)
+        sizes.weights += sizes.adapter
         return sizes
+
+
+def num_snapshots(config: ModelConfig) -> int:
+    """The frozen copies of the adapter that unfinished episodes may be sampling from."""
+    staleness = config.settings.rl.max_staleness if config.trainable and config.settings.is_rl else 0
+    return staleness + 1 if staleness else 0
 
 
 def sequences_per_row(settings: Settings) -> int:

@@ -148,6 +148,10 @@ class LocalModel:
         """Under FSDP, keeps all weights all-gathered until the context ends."""
         return self._fsdp.unsharded() if self._fsdp else nullcontext()
 
+    def with_head(self) -> AbstractContextManager[None]:
+        """Under FSDP, keeps the head all-gathered, for `compute_logits` outside this model's own pass."""
+        return self._fsdp.gathered(self.decoder) if self._fsdp else nullcontext()
+
     def streaming(self) -> AbstractContextManager[None]:
         """Every pass runs in this context, which fails if offloaded weights could not be read as they were loaded."""
         return self.streamer.running() if self.streamer else nullcontext()

@@ -198,6 +198,9 @@ class MetaModel:
         lengths = (min(row_tokens, tokens - start) for start in range(0, tokens, row_tokens))
         packer = Packer(tokens, _META, (DEFAULT_ADAPTER,), dropout_key, share_prefixes=False)
         (batch,) = packer.pack([Example(np.zeros(length + 1, int)) for length in lengths])
+        if batch.targets and self.config.teacher and self.config.settings.distills_on_data:
+            teacher = partial(_fake_teacher_logprobs, len(batch.outputs), self.config.teacher.model.vocab_size)
+            batch = replace(batch, targets=replace(batch.targets, teacher=teacher))
         trained = [parameter for parameter in decoder.parameters() if parameter.requires_grad]
         for parameter in trained:  # as an earlier micro-batch leaves them
             parameter.grad = torch.empty_like(parameter)
@@ -230,6 +233,10 @@ class MetaModel:
         embedding, *layers, head = tracker.finish()
         by_index = dict(zip(self.layers, layers, strict=True))
         return [embedding, *(by_index[index] for index in self.representatives), head]
+
+
+def _fake_teacher_logprobs(num_rows: int, vocab_size: int, rows: slice) -> Tensor:
+    return torch.empty(len(range(num_rows)[rows]), vocab_size, device=_META).log_softmax(1)
 
 
 class _MemoryTracker(TorchDispatchMode):

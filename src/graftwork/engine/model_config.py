@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from datetime import datetime
 from functools import cache, cached_property, partial
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -51,6 +52,11 @@ def _warn_of_short_context(tokens: int) -> None:
     )
 
 
+class TeacherConfig(NamedTuple):
+    model: "ModelConfig"  # frozen, with `distill.teacher_adapter` as its adapter
+    shares_base: bool  # whether it runs on the student's weights
+
+
 class ModelConfig:
     """The settings, resolved against the model's config.json. It describes the whole model, alike on every rank.
 
@@ -68,6 +74,7 @@ class ModelConfig:
         source: ModelSource | None = None,
     ) -> None:
         self.settings, self.trainable = settings, trainable
+        self.teacher: TeacherConfig | None = None  # until `open_teacher` is called
         self.tunes_base = trainable and settings.tuning == "full"
         self.source = source or open_base(settings)
         if settings.data.new_tokens:
@@ -124,7 +131,9 @@ class ModelConfig:
 
     @property
     def context_length(self) -> int:
-        return self.source.family.context_length
+        """A teacher must read all that the student does, so the shorter of their contexts counts."""
+        own = self.source.family.context_length
+        return min(own, self.teacher.model.context_length) if self.teacher else own
 
     @property
     def max_length(self) -> int:
@@ -191,7 +200,8 @@ class ModelConfig:
     def row_encoder(self, processor: TextProcessor | None = None) -> RowEncoder:
         processor = processor or self.processor
         processor.check_settings()
-        return RowEncoder(processor, self.settings.data, vocab_size=self.vocab_size, max_length=self.max_length)
+        vocab_size = min(self.vocab_size, self.teacher.model.vocab_size) if self.teacher else self.vocab_size
+        return RowEncoder(processor, self.settings.data, vocab_size=vocab_size, max_length=self.max_length)
 
     def check_examples(self, examples: Sequence[Example]) -> None:
         vocab_size, context = self.vocab_size, self.context_length

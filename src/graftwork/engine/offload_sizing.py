@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
-from graftwork.engine.estimator import ALLOCATOR_SLACK, Estimator, StagePlan, Workload
+from graftwork.engine.estimator import ALLOCATOR_SLACK, Estimator, StagePlan, Workload, num_snapshots
 from graftwork.engine.free_memory import GIB, MemoryBudget
 from graftwork.errors import UserError
 from graftwork.lora.weights import LoraLayer
@@ -75,7 +75,7 @@ class OffloadSizer:
         memory, freed_weights = stage.memory, self._offloadable - self._in_memory(plan)
         freed_gradients = freed_moments = added_working = 0
         if plan.adapters_on_host:
-            freed_weights += sum(self._adapters) + self._adapter_copies
+            freed_weights += (sum(self._adapters) + self._adapter_copies) * (1 + num_snapshots(self._model.config))
             freed_gradients = min(sum(self._adapters), memory.gradients)
             freed_moments = min(2 * sum(self._adapters), memory.optimizer)
             added_working = 3 * max(self._adapters)  # one layer's: in fp32, cast, and their gradients
@@ -192,6 +192,7 @@ class OffloadSizer:
 
     def _host_adapter_bytes(self, plan: OffloadPlan) -> int:
         per_weight = (4 if self._settings.optim.name == "adamw" else 2) if self._trains else 1
+        per_weight += num_snapshots(self._model.config)
         return plan.adapters_on_host * per_weight * sum(self._adapters)
 
     def _sweep_size(self, plan: OffloadPlan, work: Workload) -> int:

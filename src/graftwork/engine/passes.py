@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import reduce
 from typing import cast
 
@@ -44,20 +44,35 @@ def add_expert_loads(total: ExpertLoad, more: ExpertLoad) -> ExpertLoad:
 def micro_batches(model: CausalLM, packer: Packer, units: Sequence[LossUnit], at_least: int = 1) -> list[MicroBatch]:
     """This replica's micro-batches, padded with dummies so that all replicas run the same number of passes."""
     replicas = model.mesh.dp
-    batches = list(packer.pack(units, replicas.rank, replicas.size, at_least))
-    count = replicas.all_reduce_max(max(len(batches), at_least))
+    return with_dummies(model, packer, list(packer.pack(units, replicas.rank, replicas.size, at_least)), at_least)
+
+
+def with_dummies(model: CausalLM, packer: Packer, batches: list[MicroBatch], at_least: int = 1) -> list[MicroBatch]:
+    count = model.mesh.dp.all_reduce_max(max(len(batches), at_least))
     return batches + [packer.dummy_batch()] * (count - len(batches))
 
 
-@torch.no_grad()
 def score(model: CausalLM, batches: Sequence[MicroBatch], streamer: WeightStreamer | None = None) -> dict[int, Tensor]:
     """The log-probabilities of each unit's scored targets, by the unit's index."""
-    scores: dict[int, Tensor] = {}
+    scores = _outputs_by_unit(model, batches, streamer, lambda output: output)
+    return model.mesh.all_gather_dict(dict(zip(scores, _to_host(list(scores.values())), strict=True)))
+
+
+def hidden_states(model: CausalLM, batches: Sequence[MicroBatch], streamer: WeightStreamer | None) -> dict[int, Tensor]:
+    """The head's input [scored targets, hidden size] for this replica's units, on the last pipeline stage's host."""
+    return _outputs_by_unit(model, [replace(batch, targets=None) for batch in batches], streamer, Tensor.cpu)
+
+
+@torch.no_grad()
+def _outputs_by_unit(
+    model: CausalLM, batches: Sequence[MicroBatch], streamer: WeightStreamer | None, keep: Callable[[Tensor], Tensor]
+) -> dict[int, Tensor]:
+    outputs: dict[int, Tensor] = {}
 
     def record(number: int, output: Tensor, *_: object) -> None:
         batch = batches[number]
         if model.mesh.is_last_stage and batch.units:
-            scores.update(zip(batch.units, _by_unit(batch, output).split(batch.counts), strict=True))
+            outputs.update(zip(batch.units, keep(_by_unit(batch, output)).split(batch.counts), strict=True))
 
     def step(number: int, hidden: Tensor | None) -> Tensor:
         output = _forward(model, batches[number], hidden)[0]
@@ -68,7 +83,7 @@ def score(model: CausalLM, batches: Sequence[MicroBatch], streamer: WeightStream
         run_layerwise(cast(LayerwiseLM, model), streamer, batches, record)
     else:
         run_forward(model, [len(batch.tokens) for batch in batches], step)
-    return model.mesh.all_gather_dict(dict(zip(scores, _to_host(list(scores.values())), strict=True)))
+    return outputs
 
 
 @torch.enable_grad()

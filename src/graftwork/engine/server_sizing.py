@@ -4,21 +4,18 @@ A server's KV cache keeps the prefixes of finished requests. So in time it fills
 training batches and other bases run. Every cache is therefore counted whole, beside everything else.
 """
 
-import logging
 import math
 from collections.abc import Sequence
 from functools import cached_property
 from typing import Self
 
 from graftwork.distributed import parallel_state
-from graftwork.engine.estimator import ALLOCATOR_SLACK, Estimator
+from graftwork.engine.estimator import Estimator
 from graftwork.engine.free_memory import GIB, MemoryBudget
 from graftwork.engine.memory import MetaModel
 from graftwork.engine.model_config import ModelConfig
 from graftwork.engine.sizing import CPU_CACHE_GIB, Sizer, Sizes, decode_step_bytes, rounded_gib
 from graftwork.errors import UserError
-
-log = logging.getLogger(__name__)
 
 _LEAST_TOKENS = 512  # in a micro-batch. With fewer, prompts are computed in tiny chunks
 _TRAINED_PARTS, _FROZEN_PARTS = 3, 2  # equal ones: a KV cache, a pass, and on the base that trains, the adapters
@@ -143,23 +140,6 @@ class ServerSizer(Sizer):
         config = self._config
         peak = self._peak(config.micro_batch_tokens, self.leanest_mode) + decode_step_bytes(config)
         return peak + self._beyond_least(config.cache_gib) - self.budget.process
-
-    def _beyond_least(self, cache_gib: float) -> float:
-        """The bytes of a full KV cache that `_peak` does not count."""
-        return max(0, cache_gib * GIB - self.least_cache_bytes()) * (1 + ALLOCATOR_SLACK)
-
-    def _choose_cache(self, part: float) -> float:
-        """`sampling.cache_gib` is an upper limit too, so the cache gets less where that would pass the memory."""
-        tokens, mode, given = self._least_tokens, self.leanest_mode, self._settings.sampling.cache_limit
-        if given and self.fits(tokens, mode, beside=self._beyond_least(given)):
-            return given
-        if not self.fits(tokens, mode, beside=part):
-            part = max(0, self.budget.limit - self._peak(tokens, mode))
-        cache_gib = self._cache_gib_within(part)
-        if given and cache_gib < given:
-            message = "sampling.cache_gib=%g does not fit in the memory, so the KV cache of %s gets %.3g GiB."
-            log.warning(message, given, self._settings.model, cache_gib)
-        return min(cache_gib, given or cache_gib)
 
     def _room_beside_default_pass(self) -> float:
         """A CPU without `memory_gib` keeps its default micro-batch if it can, and sets nothing aside for adapters."""

@@ -12,12 +12,13 @@ from typing import NamedTuple, Self, get_args
 
 from graftwork.config.sections.training import Recompute
 from graftwork.distributed import parallel_state
-from graftwork.engine.estimator import ALLOCATOR_SLACK, Estimator, StagePlan, Workload, workload
+from graftwork.engine.estimator import ALLOCATOR_SLACK, Estimator, StagePlan, Workload, num_snapshots, workload
 from graftwork.engine.free_memory import GIB, MemoryBudget
 from graftwork.engine.memory import MetaModel
 from graftwork.engine.model_config import ModelConfig
 from graftwork.engine.offload_sizing import OffloadSizer, OffloadSummary
 from graftwork.engine.speed import Speed
+from graftwork.engine.teacher_sizing import TeacherSizer
 from graftwork.errors import UserError
 from graftwork.offload.plan import OffloadPlan
 from graftwork.sampling.kv_cache import CacheCapacity, pages_for
@@ -66,6 +67,9 @@ class Sizer:
         self._has_soft_limit = self._on_cpu and not self._settings.memory_gib
         self._estimator = Estimator(model, budget.process)
         self.speed = Speed(self._estimator)
+        self.teacher = TeacherSizer(model, budget) if self._config.teacher else None
+        # Unfinished episodes keep their place in the KV cache while a step trains.
+        self.keeps_cache = self._serves or bool(num_snapshots(self._config))
         asked = self._settings.train.recompute
         possible: tuple[Recompute, ...] = ("none", "full") if self._config.source.is_wrapped else MODES
         self._modes = possible if asked == "auto" else (asked,)
@@ -87,6 +91,8 @@ class Sizer:
     def _applied(self) -> Self:
         self._config.micro_batch_tokens, self._config.cache_gib = self.choose_or_refuse()
         self._config.offload = self.offload
+        if self.teacher:
+            self.teacher.config.offload = self.teacher.offload
         return self
 
     @property
@@ -123,6 +129,8 @@ class Sizer:
         """Call it before `choose`. It offloads if that is asked for, or if the run does not fit and it would help."""
         settings, limit, trains = self._settings, self.budget.limit, self._config.trainable
         is_asked = settings.offload == "disk" or (settings.offload == "host" and not self._on_cpu)
+        if self.teacher and self.teacher.can_offload:
+            self._offload_teacher(self.teacher, is_asked)
         if not is_asked and self.why_not_offload():
             return
         fits_resident = not is_asked and (self._fits_easily() or self._least_needed(trains) <= limit)
@@ -149,6 +157,10 @@ class Sizer:
 
     def choose(self) -> Sizes:
         """If nothing fits, the sizes that take least."""
+        if self.keeps_cache:
+            cache_gib = self._choose_lasting_cache()
+            self._set_aside = self._beyond_least(cache_gib)
+            return Sizes(self._choose_micro_batch(), cache_gib)
         tokens = self._choose_micro_batch()
         return Sizes(tokens, self._cache_gib(self._room_for_cache(tokens)))
 
@@ -189,7 +201,7 @@ class Sizer:
             work = self._work_of(tokens)
             plans = self._offload_sizer.least_plans(work)
             peak = min(self._offload_sizer.stage(work, plan).memory.peak for plan in plans)
-            least = rounded_gib(peak + self._serves * self._least_cache_room)
+            least = rounded_gib(peak + self.keeps_cache * self._least_cache_room)
             if self.offload or least <= settings.memory_gib:
                 more = f" and memory_gib={least:g}" * (least > settings.memory_gib)
                 raise UserError(
@@ -228,6 +240,7 @@ class Sizer:
             summary = self.offload_summary(self.work(config.micro_batch_tokens))
             parts.append(f"{summary.resident / GIB:,.2f} of {summary.total / GIB:,.2f} GiB of frozen weights in memory")
             parts += ["the experts' adapters on the host"] * self.offload.adapters_on_host
+        parts += ["the teacher offloaded"] * bool(self.teacher and self.teacher.offload)
         source = f"memory_gib={limit:g}" if self._settings.memory_gib else f"{limit:,.1f} GiB free"
         return f"{source}: {', '.join(parts)}"
 
@@ -250,8 +263,10 @@ class Sizer:
     def stages(self, work: Workload, mode: Recompute, measure: bool = True) -> list[StagePlan]:
         self._has_measured |= measure
         if self.offload:
-            return [self._offload_sizer.stage(work, self.offload, measure)]
-        return self._estimator.stages(work, mode, measure)
+            stages = [self._offload_sizer.stage(work, self.offload, measure)]
+        else:
+            stages = self._estimator.stages(work, mode, measure)
+        return self.teacher.added_to(stages, work, measure) if self.teacher else stages
 
     def offload_summary(self, work: Workload, samples: int = 0) -> OffloadSummary:
         assert self.offload
@@ -310,6 +325,24 @@ class Sizer:
         self.offload, self._peaks = plan, {mode: {} for mode in MODES}
         vars(self).pop("_weight_bytes", None)
 
+    def _offload_teacher(self, teacher: TeacherSizer, is_asked: bool) -> None:
+        """The teacher goes first, since a step reads its weights only once, and never to sample."""
+        limit, trains = self.budget.limit, self._config.trainable
+        if not is_asked and (self._fits_easily() or self._least_needed(trains) <= limit):
+            return
+        resident_needs = math.inf if is_asked else self._least_needed(trains)
+        work = self.work(self._settings.train.micro_batch_tokens or self._largest_micro_batch())
+        for plan in teacher.least_plans(work):
+            teacher.offload = plan
+            self._use(None)
+            if (needs := self._least_needed(trains)) <= limit:
+                break
+        if resident_needs <= needs:  # it would not help
+            teacher.offload = None
+        else:  # the other half is for the student's pass and its KV cache
+            teacher.grow(work, (limit * _MOST_FILLED - self._peak(work.micro_batch_tokens, self.leanest_mode)) / 2)
+        self._use(None)
+
     def _grown(self, plan: OffloadPlan, most_reserved: float) -> OffloadPlan:
         """Gives the plan what the largest micro-batch leaves, less the shares of the KV cache and of a server.
 
@@ -328,7 +361,7 @@ class Sizer:
         work = self._work_of(tokens)
         spare = limit * _MOST_FILLED - self._peak(tokens, "full")
         for_cache = (settings.sampling.cache_limit or 0) * GIB * (1 + ALLOCATOR_SLACK)
-        if self._serves and self._config.trainable:
+        if self.keeps_cache and self._config.trainable:
             spare = (spare - for_cache) / 2
         elif settings.is_rl or not rows:
             (stage,) = self.stages(work, "full")
@@ -350,6 +383,9 @@ class Sizer:
             ways += ["set train.recompute=auto"] * (self.leanest_mode != "full" and self._config.tunes_base)
             ways += ["lower sampling.max_new_tokens" if settings.is_rl else "lower data.max_length"]
         ways += ["set quantize=mxfp4"] * (not self._config.tunes_base and settings.quantize not in ("mxfp4", "nf4"))
+        if (teacher := self._config.teacher) and not teacher.shares_base and settings.distill.teacher:
+            ways += ["set distill.teacher_quantize=mxfp4"] * (teacher.model.quantize not in ("mxfp4", "nf4"))
+        ways += ["lower rl.max_staleness"] * bool(num_snapshots(self._config))
         if not self.offload and (change := self.why_not_offload()):
             ways += [f"{change} so that frozen weights can be offloaded"]
         return UserError(
@@ -417,6 +453,34 @@ class Sizer:
         can_train = self._rows or all(stage.memory.peak <= limit for stage in stages)
         return limit - max(stage.forward_peak - (0 if can_train else stage.memory.optimizer) for stage in stages)
 
+    def _choose_lasting_cache(self) -> float:
+        """A KV cache that stays during training gets half of what the least pass leaves."""
+        tokens, limit = self._least_tokens, self.budget.limit
+        if (room := limit - self._bound(tokens)) < (4 * CPU_CACHE_GIB * GIB if self._on_cpu else limit * 3 / 4):
+            room = limit - self._peak(tokens, self.leanest_mode)
+        return self._choose_cache(max(0, room) / 2)
+
+    @property
+    def _least_tokens(self) -> int:
+        return self.least_work().micro_batch_tokens
+
+    def _beyond_least(self, cache_gib: float) -> float:
+        """The bytes of a full KV cache that `_peak` does not count."""
+        return max(0, cache_gib * GIB - self.least_cache_bytes()) * (1 + ALLOCATOR_SLACK)
+
+    def _choose_cache(self, part: float) -> float:
+        """`sampling.cache_gib` is an upper limit too, so the cache gets less where that would pass the memory."""
+        tokens, mode, given = self._least_tokens, self.leanest_mode, self._settings.sampling.cache_limit
+        if given and self.fits(tokens, mode, beside=self._beyond_least(given)):
+            return given
+        if not self.fits(tokens, mode, beside=part):
+            part = max(0, self.budget.limit - self._peak(tokens, mode))
+        cache_gib = self._cache_gib_within(part)
+        if given and cache_gib < given:
+            message = "sampling.cache_gib=%g does not fit in the memory, so the KV cache of %s gets %.3g GiB."
+            log.warning(message, given, self._settings.model, cache_gib)
+        return min(cache_gib, given or cache_gib)
+
     def _cache_gib(self, room: float) -> float:
         sampling = self._settings.sampling
         if sampling.cache_limit or math.isinf(room):
@@ -452,13 +516,15 @@ class Sizer:
         return self._peaks[mode][tokens]
 
     def _peak_with_cache(self, stages: Iterable[StagePlan], cache: int) -> int:
-        return max(max(stage.memory.peak + self._serves * cache, stage.forward_peak + cache) for stage in stages)
+        return max(max(stage.memory.peak + self.keeps_cache * cache, stage.forward_peak + cache) for stage in stages)
 
     def _bound(self, tokens: int) -> float:
         """Far more than a rank takes, and found without building or running anything."""
         config, spec = self._config, self._config.decoder.spec
         states = _BOUND_STATES * 4 * tokens * spec.hidden_size * spec.num_layers
-        return self.budget.process + _BOUND_BYTES + 6 * config.parameters + 32 * config.trainable_parameters + states
+        weights = 6 * config.parameters + (32 + 8 * num_snapshots(config)) * config.trainable_parameters
+        teacher = self.teacher.upper_bound(self._work_of(tokens)) if self.teacher else 0
+        return self.budget.process + _BOUND_BYTES + weights + states + teacher
 
 
 def rounded_gib(needed: float) -> float:

@@ -1,6 +1,6 @@
 """The summary that a command prints first: the model, its kernels, the parallel layout and what is trained."""
 
-from graftwork.engine.model_config import ModelConfig
+from graftwork.engine.model_config import ModelConfig, TeacherConfig
 from graftwork.kernels.quantization import QuantCodec
 from graftwork.lora.copies import describe_copies
 from graftwork.lora.spec import describe_lora_specs
@@ -19,11 +19,20 @@ def summarize(config: ModelConfig) -> dict[str, str]:
     if config.settings.adapter:
         dropout = config.adapter.settings.lora.dropout
         summary["Warm start"] = config.settings.adapter + (f", with dropout {dropout:g}" if dropout else "")
+    if config.teacher:
+        summary["Teacher"] = _describe_teacher(config.teacher)
     summary["Targets"] = "\n".join(
         [describe_lora_specs(config.adapter.specs) or "every weight", *describe_copies(config.adapter.copies)]
     )
     summary["Trainable"] = f"{trained:,} parameters ({trained / total:.2%} of the base)"
     return summary
+
+
+def _describe_teacher(teacher: TeacherConfig) -> str:
+    model = teacher.model
+    base = f"{model.source.name} ({model.source.family.model_type}, {model.parameters:,} parameters)"
+    adapter = f", with the adapter {model.settings.adapter}" if model.settings.adapter else ""
+    return ("the student's own base" if teacher.shares_base else base) + adapter
 
 
 def _describe_compute(config: ModelConfig) -> str:

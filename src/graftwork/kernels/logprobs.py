@@ -2,6 +2,9 @@
 
 Under tensor parallelism each rank has the logits of its shard of the vocabulary. One all-reduce of the target's logit
 and each rank's logsumexp gives the logprob. Shapes: N rows, H hidden size, V this rank's vocabulary.
+
+A teacher's distribution p can take the target's place. The score is then -KL(p, model), which is the logprob again if p
+is certain of one token. The target's logit becomes the sum of p * (logit - log p), and the rest stays the same.
 """
 
 from collections.abc import Callable
@@ -11,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from graftwork.batch.forward_batch import VocabMask
+from graftwork.batch.forward_batch import TeacherLogprobs, VocabMask
 from graftwork.distributed.collectives import SINGLE_RANK, RankGroup
 from graftwork.kernels.autograd import maybe_checkpoint
 from graftwork.kernels.base import TORCH_KERNELS, Kernels
@@ -49,6 +52,11 @@ def _chunks(rows: int, vocab_size: int, group: RankGroup) -> list[slice]:
     return [slice(start, start + size) for start in range(0, rows, size)]
 
 
+def _row_size_with_teacher(vocab_size: int, group: RankGroup) -> int:
+    """A rank holds the teacher's whole row beside its shard of the model's."""
+    return vocab_size * (1 + group.size)
+
+
 def _apply_mask(logits: Tensor, mask: VocabMask | None, rows: slice, columns: range) -> Tensor:
     return logits if mask is None else logits.masked_fill_(mask.excluded(rows, columns), _MASKED_LOGIT)
 
@@ -75,6 +83,7 @@ def recomputed_logprobs(
     mask: VocabMask | None = None,
     group: RankGroup = SINGLE_RANK,
     kernels: Kernels = TORCH_KERNELS,
+    teacher: TeacherLogprobs | None = None,
 ) -> Tensor:
     """Compute logprobs through any `head(hidden[rows], rows) -> logits`. The backward pass recomputes the logits.
 
@@ -85,6 +94,10 @@ def recomputed_logprobs(
 
     def score(chunk: Tensor, rows: slice) -> Tensor:
         logits = _apply_mask(head(chunk, rows).float(), mask, rows, columns)
+        if teacher:
+            expected = teacher(rows)[:, columns.start : columns.stop]
+            matched = ((logits[:, : expected.shape[1]] - expected) * expected.exp()).sum(1, keepdim=True)
+            return torch.cat([matched, logits.logsumexp(1, keepdim=True)], dim=1)
         if group.size == 1:
             with_gradient = torch.is_grad_enabled() and logits.requires_grad
             logprobs, d_logits = kernels.target_logprobs(logits.detach().clone(), local[rows, 0], with_gradient)
@@ -94,9 +107,9 @@ def recomputed_logprobs(
             return torch.cat([first, logits.log_softmax(1).gather(1, local[rows, 1:])], dim=1)
         return torch.cat([logits.gather(1, local[rows]) * is_local[rows], logits.logsumexp(1, keepdim=True)], dim=1)
 
-    chunks = _chunks(len(hidden), vocab_size, group)
+    chunks = _chunks(len(hidden), _row_size_with_teacher(vocab_size, group) if teacher else vocab_size, group)
     scores = torch.cat([maybe_checkpoint(score, hidden[rows], rows) for rows in chunks])
-    if group.size > 1:
+    if group.size > 1 or teacher:
         scores = torch.sub(*_all_reduce_scores(scores[:, :-1], scores[:, -1:], group))
     return scores.flatten().clone()  # FSDP warns if a module returns a view
 
@@ -111,6 +124,7 @@ def frozen_head_logprobs(
     kernels: Kernels = TORCH_KERNELS,
     cap: LogitCap | None = None,
     replaced: ReplacedLogits | None = None,
+    teacher: TeacherLogprobs | None = None,
 ) -> Tensor:
     """Compute the same as `recomputed_logprobs` for a frozen LM head [V, H] without LoRA, with no recomputation.
 
@@ -127,6 +141,7 @@ def frozen_head_logprobs(
         # Each chunk reads the whole head twice. A GPU keeps bf16 logits as they are, so twice the rows fit in a chunk.
         # A cap makes two fp32 tensors of them.
         row_size = 2 * vocab_size if cap else vocab_size if hidden.is_cpu else vocab_size * hidden.itemsize // 4
+        row_size = _row_size_with_teacher(vocab_size, group) if teacher else row_size
         for rows in _chunks(len(hidden), row_size, group):
             logits, slopes = kernels.matmul(hidden[rows], weight), None
             if replaced:
@@ -134,7 +149,9 @@ def frozen_head_logprobs(
             if cap:
                 logits, slopes = cap.with_slopes(logits, rows)
             logits = _apply_mask(logits, mask, rows, columns)
-            if group.size == 1:
+            if teacher:
+                logprobs[rows], d_logits = _negative_kl(logits, teacher(rows), columns, group, with_gradient)
+            elif group.size == 1:
                 logprobs[rows], d_logits = kernels.target_logprobs(logits, local[rows, 0], with_gradient)
             else:
                 logprobs[rows], d_logits = _tp_logprobs(logits, local[rows], is_local[rows], group, with_gradient)
@@ -164,6 +181,21 @@ def _tp_logprobs(
         logits.sub_(logsumexp).exp_()
         logits.scatter_(1, local, logprobs.expm1().where(is_local, logits.gather(1, local)))
     return logprobs.squeeze(1), logits
+
+
+def _negative_kl(
+    logits: Tensor, teacher: Tensor, columns: range, group: RankGroup, with_gradient: bool
+) -> tuple[Tensor, Tensor]:
+    """Like `_tp_logprobs`, for a teacher's logprobs. It overwrites both tensors."""
+    logits, expected = logits.float(), teacher[:, columns.start : columns.stop]
+    logsumexp = logits.logsumexp(1, keepdim=True)
+    probabilities, shared = expected.exp(), logits[:, : expected.shape[1]]
+    matched = expected.neg_().add_(shared).mul_(probabilities).sum(1, keepdim=True)
+    matched, logsumexp = _all_reduce_scores(matched, logsumexp, group)
+    if with_gradient:
+        logits.sub_(logsumexp).exp_()
+        shared.sub_(probabilities)
+    return (matched - logsumexp).squeeze(1), logits
 
 
 class _PrecomputedGradient(torch.autograd.Function):

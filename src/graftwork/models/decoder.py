@@ -206,9 +206,9 @@ class Decoder(ShardedModel):
             return cap(raw, rows) if cap else raw
 
         if not head.is_frozen(lora) or targets.tokens.ndim > 1:
-            return recomputed_logprobs(logits, hidden, *arguments, head.kernels)
+            return recomputed_logprobs(logits, hidden, *arguments, head.kernels, targets.teacher)
         weight, replaced = head.read_weight(hidden.dtype), head.trained_token_logits(hidden, lora.adapter)
-        return frozen_head_logprobs(hidden, weight, *arguments, head.kernels, cap, replaced)
+        return frozen_head_logprobs(hidden, weight, *arguments, head.kernels, cap, replaced, targets.teacher)
 
     def _head_input(self, hidden: Tensor, temperatures: Tensor | None) -> tuple[Tensor, LogitCap | None]:
         """Without a cap the head is linear, so scaling its input does the same as scaling its much larger logits."""

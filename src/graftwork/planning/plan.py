@@ -16,6 +16,7 @@ from graftwork.engine.memory import MetaModel
 from graftwork.engine.model_config import ModelConfig
 from graftwork.engine.offload_sizing import OffloadSummary
 from graftwork.engine.sizing import RowLengths, Sizer, Sizes
+from graftwork.engine.teacher import open_teacher, teacher_dims
 from graftwork.errors import UserError
 from graftwork.kernels.runtime import choose_runtime
 from graftwork.models.partition import valid_parallel_dims
@@ -61,7 +62,7 @@ class ParallelLayout(NamedTuple):
         model, stages, rollout = sizer.model, sizer.stages(work, mode, measure), None
         if model.config.settings.is_rl:
             rollout = _rollout_size(model, row_tokens, sizes.cache_gib)
-            stages = [_with_cache(stage, rollout.cache_bytes) for stage in stages]
+            stages = [_with_cache(stage, rollout.cache_bytes, sizer.keeps_cache) for stage in stages]
         return cls(model.dims, model.fsdp, stages, sizes, work, mode, rollout)
 
     @property
@@ -105,6 +106,7 @@ class RunPlan:
     smallest: ParallelLayout | None
     offload: PlannedOffload | None
     to_allow_offloading: str | None  # the change of settings, where they rule it out
+    offloads_teacher: bool
 
     @property
     def fits(self) -> bool | None:
@@ -117,6 +119,7 @@ def make_plan(settings: Settings, card: str | None = None, row_tokens: int | Non
         raise UserError("--card plans for a GPU, and the recipe has device=cpu. Add device=auto.")
     needs_gpu = bool(card) or settings.device == "cuda" or settings.moe.dispatcher == "hybridep"
     config = ModelConfig(settings, runtime=choose_runtime(settings, assume_gpu=needs_gpu))
+    open_teacher(config)
     longest = config.max_length
     if row_tokens and row_tokens > longest:
         raise UserError(f"--row-tokens {row_tokens} is past data.max_length, which is {longest}. Raise that.")
@@ -134,19 +137,20 @@ def make_plan(settings: Settings, card: str | None = None, row_tokens: int | Non
     sizer = _sizer(MetaModel(config), limit, row_tokens)
     sizer.choose_offload()
     layout = ParallelLayout.chosen(sizer, row_tokens)
-    lacks_room = layout.peak > limit or (sizer.offload and settings.offload == "auto")
+    offloads_teacher = bool(sizer.teacher and sizer.teacher.offload)
+    lacks_room = layout.peak > limit or ((sizer.offload or offloads_teacher) and settings.offload == "auto")
     smallest = _smallest_layout(config, row_tokens, limit) if card and lacks_room else None
     offload = PlannedOffload.of(sizer, layout)
     to_allow = None if offload or config.tunes_base else sizer.why_not_offload()
-    return RunPlan(sizer.model, layout, row_tokens, card_bytes, smallest, offload, to_allow)
+    return RunPlan(sizer.model, layout, row_tokens, card_bytes, smallest, offload, to_allow, offloads_teacher)
 
 
 def _sizer(model: MetaModel, limit: float, row_tokens: int) -> Sizer:
     return Sizer(model, MemoryBudget.assumed(model.runtime.device, limit), RowLengths(row_tokens, row_tokens))
 
 
-def _with_cache(stage: StagePlan, cache_bytes: int) -> StagePlan:
-    peak = max(stage.memory.peak, stage.forward_peak + cache_bytes)
+def _with_cache(stage: StagePlan, cache_bytes: int, is_kept: bool) -> StagePlan:
+    peak = max(stage.memory.peak + is_kept * cache_bytes, stage.forward_peak + cache_bytes)
     return stage._replace(memory=stage.memory._replace(cache=cache_bytes, peak=peak))
 
 
@@ -164,6 +168,8 @@ def _rollout_size(model: MetaModel, row_tokens: int, cache_gib: float) -> Rollou
     concurrent = bisect_right(range(1, wanted + 1), capacity.pages, key=pages)
     # An episode stays in the KV cache between its turns, for as long as there is room.
     used = pages(samples) + samples * capacity.state_pages if settings.rl.has_episodes else pages(wanted)
+    if settings.rl.max_staleness:  # the cache is never emptied, so in time finished prefixes fill it
+        used = capacity.pages
     return RolloutSize(samples, concurrent, min(capacity.pages, used) * capacity.page_bytes)
 
 
@@ -204,8 +210,11 @@ def _candidates(config: ModelConfig, world_size: int) -> Iterator[MetaModel]:
     sequences = config.settings.train.batch_size * sequences_per_row(config.settings)
     # A larger ep never costs memory, so only the largest is tried.
     widest = {(dims.dp, dims.tp, dims.pp): dims for dims in valid_parallel_dims(config.decoder.spec, world_size)}
+    teacher = config.teacher.model.decoder.spec if config.teacher else None
     for dims in widest.values():
         if dims.tp > _MAX_TP or dims.pp > _MAX_PP or dims.dp > sequences:
+            continue
+        if teacher and teacher_dims(teacher, dims) not in valid_parallel_dims(teacher, world_size):
             continue
         for fsdp in (False, True):
             try:

@@ -225,15 +225,16 @@ class WrappedModel(ShardedModel):
 
     def _target_logprobs(self, hidden: Tensor, targets: Targets, lora: LoraContext) -> Tensor:
         head, arguments = self._linear_head, (targets.tokens, self.spec.vocab_size, targets.kept)
+        options: dict[str, Any] = {"kernels": self.kernels, "teacher": targets.teacher}
         if head and head.is_frozen(lora) and targets.tokens.ndim == 1:
             scaled = self._scale(hidden, targets.temperatures)
             weight, replaced = head.read_weight(hidden.dtype), head.trained_token_logits(scaled, lora.adapter)
-            return frozen_head_logprobs(scaled, weight, *arguments, kernels=self.kernels, replaced=replaced)
+            return frozen_head_logprobs(scaled, weight, *arguments, replaced=replaced, **options)
 
         def logits(chunk: Tensor, rows: slice) -> Tensor:
             return self.compute_logits(chunk, targets.temperatures[rows], lora.select(rows))
 
-        return recomputed_logprobs(logits, hidden, *arguments, kernels=self.kernels)
+        return recomputed_logprobs(logits, hidden, *arguments, **options)
 
     @property
     def _linear_head(self) -> Linear | None:
