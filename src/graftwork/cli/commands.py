@@ -32,7 +32,7 @@ from graftwork.data.row_formats import is_multiple_choice
 from graftwork.distributed import parallel_state
 from graftwork.distributed.launch import run_on_ranks
 from graftwork.distributed.mesh import ParallelDims
-from graftwork.engine import BASE_ADAPTER, DEFAULT_ADAPTER, Engine, ModelConfig, RowLengths, Sizer
+from graftwork.engine import BASE_ADAPTER, DEFAULT_ADAPTER, Engine, ModelConfig, RowLengths, Sizer, open_teacher
 from graftwork.engine.launch import check_before_launch
 from graftwork.errors import RunError, UserError
 from graftwork.files import user_path
@@ -41,6 +41,7 @@ from graftwork.rng import derive_key
 from graftwork.trainers import evaluation
 from graftwork.trainers.by_source import lines_by_source, measure_by_source
 from graftwork.trainers.callbacks import Metrics
+from graftwork.trainers.distillation import DistillTrainer
 from graftwork.trainers.mixing import shares_of
 from graftwork.trainers.preferences import PreferenceTrainer, preference_metrics
 from graftwork.trainers.rl import RlTrainer
@@ -115,7 +116,8 @@ def train(settings: Settings) -> None:
                 run.fit_to_memory(inputs.training_lengths(prompts.train)._replace(longest=longest))
                 RlTrainer(settings, run, prompts, inputs.collector()).train()
             else:
-                trainer = PreferenceTrainer if settings.preference else SftTrainer
+                supervised = DistillTrainer if settings.has_teacher else SftTrainer
+                trainer = PreferenceTrainer if settings.preference else supervised
                 examples = DataSplit.open(settings, inputs.examples)
                 run.fit_to_memory(inputs.training_lengths(examples.train))
                 trainer(settings, run, examples).train()
@@ -164,12 +166,13 @@ def chat(settings: Settings) -> None:
 
 def evaluate(settings: Settings, as_json: bool) -> None:
     config = _inference_config(settings)
+    open_teacher(config)
     sizer = Sizer.for_this_machine(config)
     with CommandInputs(config) as inputs:
         rows, measure = _choose_evaluation(settings, inputs)
         engine, results = Engine(sizer), {}
         _log_summary(rows)
-        per_token, n = measure is evaluation.mean_loss, settings.sampling.n or 1
+        per_token, n = measure in (evaluation.mean_loss, evaluation.teacher_kl_and_loss), settings.sampling.n or 1
         adapters = {"base": BASE_ADAPTER, "adapter": DEFAULT_ADAPTER} if settings.adapter else {"base": BASE_ADAPTER}
         for name, adapter in adapters.items():
             with status_line(f"Evaluating the {name}"):
@@ -204,6 +207,7 @@ def data(settings: Settings, rows: int) -> None:
     if not any(given.values()):
         raise UserError("data.train is not set. Give the rows to show.")
     config, out = ModelConfig(settings, trainable=False), Console()
+    open_teacher(config)  # its context and vocabulary bound the rows
     with CommandInputs(config) as inputs:
         for key, sources in given.items():
             parts: list[Subset[Any]] = []
@@ -254,9 +258,17 @@ def _inference_config(settings: Settings) -> ModelConfig:
 
 def _choose_evaluation(settings: Settings, inputs: CommandInputs) -> tuple[Mixture[Any], Callable[..., Metrics]]:
     """Chooses the rows and the metrics of `eval`, from the settings and each source's first row."""
-    if settings.rl.reward or settings.rl.has_episodes:
+    if settings.distills_on_data:
+        if settings.preference:
+            raise UserError("The KL to a teacher is measured on SFT's rows, not on preferences. Set algorithm=distill.")
+        return evaluation_rows(settings, inputs.examples), evaluation.teacher_kl_and_loss
+    if settings.has_teacher:
+        sampling = settings.sampling
+        if obstacle := sampling.replay_obstacle if sampling.temperature else "sampling.temperature is 0":
+            raise UserError(f"The KL to the teacher cannot be estimated from these samples. {obstacle}.")
+    if settings.rl.reward or settings.rl.has_episodes or settings.has_teacher:
         prompts = evaluation_rows(settings, inputs.prompts)
-        return prompts, partial(evaluation.mean_reward, collector=inputs.collector(), n=settings.sampling.n or 1)
+        return prompts, partial(evaluation.measure_samples, collector=inputs.collector(), n=settings.sampling.n or 1)
     if settings.is_rl:
         raise UserError(f"algorithm={settings.algorithm} is evaluated by its reward. Give rl.reward.")
     if settings.preference:

@@ -18,6 +18,7 @@ from graftwork.engine.sizing import RowLengths, Sizer, Sizes
 from graftwork.engine.summary import summarize
 from graftwork.engine.teacher import open_teacher
 from graftwork.lora.selection import tinker_flags
+from graftwork.models.reward_model import RewardModelSource
 from graftwork.models.source import ModelSource
 from graftwork.sampling.detokenizer import Detokenizer
 from graftwork.sampling.grammar import check_grammar

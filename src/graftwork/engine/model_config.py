@@ -31,6 +31,7 @@ from graftwork.models.backends import AnySpec, build_model, check_wrapped_settin
 from graftwork.models.invariance import batch_invariant_spec
 from graftwork.models.partition import check_parallel_dims
 from graftwork.models.quantization import expected_projection_format
+from graftwork.models.reward_model import RewardModelSource, find_reward_models
 from graftwork.models.source import ModelSource
 from graftwork.models.wrapped.spec import WrappedSpec
 from graftwork.offload.plan import OffloadPlan
@@ -102,6 +103,11 @@ class ModelConfig:
         self.max_adapter_parameters = math.inf  # and this, if a server cannot train an adapter of `serve.max_rank`
         self._capacity_of = cache(partial(CacheCapacity.of, spec, self.runtime, tp=self.parallel_dims.tp))
         self.file_pool: Path | None = None  # if set, saved adapters share one copy of a vocabulary, which is kept here
+        self.reward_models: dict[str, RewardModelSource] = {}  # by entry of rl.reward, after `find_reward_models`
+
+    def find_reward_models(self) -> None:
+        """For a command that runs them. Every rank must call this before sizing, which leaves room for them."""
+        self.reward_models = find_reward_models(self.settings, self.runtime)
 
     def choose_token_rows(self, resumed: SavedState | None = None) -> None:
         """Looks at the chat template's tokens, if the rows that have been read use it. Every rank must call this."""

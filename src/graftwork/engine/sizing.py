@@ -59,6 +59,8 @@ class Sizer:
     def __init__(
         self, model: MetaModel, budget: MemoryBudget, rows: RowLengths | None = None, earlier: Sizes | None = None
     ) -> None:
+        judges = sum(judge.memory_bytes for judge in model.config.reward_models.values())
+        budget = budget._replace(process=budget.process + judges)  # their processes share rank 0's device
         self.model, self.budget, self._rows, self._earlier = model, budget, rows, earlier
         self._config, self._settings = model.config, model.config.settings
         self._on_cpu = model.runtime.device.type == "cpu"

@@ -120,6 +120,8 @@ def make_plan(settings: Settings, card: str | None = None, row_tokens: int | Non
     needs_gpu = bool(card) or settings.device == "cuda" or settings.moe.dispatcher == "hybridep"
     config = ModelConfig(settings, runtime=choose_runtime(settings, assume_gpu=needs_gpu))
     open_teacher(config)
+    if settings.is_rl:
+        config.find_reward_models()
     longest = config.max_length
     if row_tokens and row_tokens > longest:
         raise UserError(f"--row-tokens {row_tokens} is past data.max_length, which is {longest}. Raise that.")

@@ -41,6 +41,7 @@ class ChartSpec(NamedTuple):
 # A chart is drawn when either of its keys occurs in the metrics. The first gets the page's full width.
 CHART_SPECS = (
     ChartSpec("reward", "Reward", validation_key="eval_reward"),
+    ChartSpec("teacher_kl", "KL to the teacher", validation_key="eval_teacher_kl"),
     ChartSpec("loss", "Loss", validation_key="eval_loss"),
     ChartSpec("token_accuracy", "Token accuracy", validation_key="eval_token_accuracy"),
     ChartSpec("margin", "Margin of the chosen answer", validation_key="eval_margin"),

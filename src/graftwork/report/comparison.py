@@ -25,7 +25,7 @@ from graftwork.trainers.validations import Validations
 Table = dict[str, list[str]]  # a row's label -> a cell for each run
 
 _NONE = "-"  # in the cell of a run that has no such setting or result
-_OWN_TO_EACH_ALGORITHM = ("loss", "margin")
+_OWN_TO_EACH_ALGORITHM = ("loss", "margin", "teacher_kl")
 
 
 def differing_settings(runs: Sequence[RecordedRun]) -> Table:
@@ -74,7 +74,7 @@ def _results_of(run: RecordedRun) -> Iterator[tuple[tuple[int, str], str]]:
     yield (0, "steps"), f"{run.last_step:,}"
     if run.kept_step:
         yield (0, "result kept from step"), f"{run.kept_step:,}"
-    metric = "reward" if any("reward" in line for line in history) else "loss"
+    metric = next((key for key in ("reward", "teacher_kl") if any(key in line for line in history)), "loss")
     yield (1, f"training {metric}"), format_loss(final_mean(history, metric)[0])
 
     validations: dict[str, dict[int, float]] = {}
@@ -102,7 +102,7 @@ def comparison_charts(runs: Sequence[RecordedRun]) -> list[Chart]:
     held_out: dict[str, list[Curve]] = {}
     training: dict[str, list[Curve]] = {}
     all_series = [series_by_key(run.history) for run in runs]
-    algorithms = [run.settings.algorithm if run.settings else "unknown" for run in runs]
+    algorithms = [_algorithm_of(run.settings) if run.settings else "unknown" for run in runs]
     is_mixed = len({algorithm for algorithm, run in zip(algorithms, runs, strict=True) if run.history}) > 1
     for spec in CHART_SPECS:
         for index, (run, series) in enumerate(zip(runs, all_series, strict=True)):
@@ -122,6 +122,10 @@ def comparison_charts(runs: Sequence[RecordedRun]) -> list[Chart]:
         draw_chart(title, curves, max(1, *(int(curve.measured.steps[-1]) for curve in curves)))
         for title, curves in (held_out | training).items()
     ]
+
+
+def _algorithm_of(settings: Settings) -> str:
+    return "distill on data" if settings.distills_on_data else settings.algorithm
 
 
 def comparison_page(runs: Sequence[RecordedRun], settings: Table, outcomes: Table) -> bytes:

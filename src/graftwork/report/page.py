@@ -97,7 +97,7 @@ def describe_choice(state: RunState, settings: Settings) -> list[str]:
         results = dict(validation_results(state.history, metric))
         figure = f" ({format_loss(results[step])})" if step in results else ""
         sentences.append(f"The result is that of step {step:,}, the best by held-out {metric}{figure}.")
-        if {0, step} <= results.keys() and (results[step] - results[0]) * (-1 if settings.is_rl else 1) > 0:
+        if {0, step} <= results.keys() and (results[step] - results[0]) * (-1 if metric == "reward" else 1) > 0:
             sentences.append(f"The model was better before training ({format_loss(results[0])}).")
     return sentences
 

@@ -34,8 +34,9 @@ def measure_by_source(
         for metrics, part, part_tokens, repeats in zip(results, rows.parts, tokens, rows.repeats, strict=True):
             if key in metrics:
                 unrewarded = metrics["left_out"] / samples_per_row if key == "reward" else 0
+                sampled = metrics.get("length", 1) if key == "teacher_kl" else 1  # it is a mean over tokens
                 values.append(metrics[key])
-                weights.append(repeats * (part_tokens if key in token_keys else len(part) - unrewarded))
+                weights.append(repeats * sampled * (part_tokens if key in token_keys else len(part) - unrewarded))
         if key == "left_out":
             return sum(values)
         return math.exp(fmean(map(math.log, values), weights)) if key == "perplexity" else fmean(values, weights)

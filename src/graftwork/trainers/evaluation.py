@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from itertools import chain
+from statistics import fmean
 from typing import Any
 
 import numpy as np
@@ -23,6 +24,7 @@ from graftwork.trainers.callbacks import Metrics
 from graftwork.trainers.rewards.values import mean
 from graftwork.trainers.rollouts.collector import RolloutCollector
 from graftwork.trainers.rollouts.reporting import sample_fields
+from graftwork.trainers.rollouts.teacher_scores import score_with_teacher
 from graftwork.trainers.splits import Subset
 
 ExampleRows = Subset[list[Example]]
@@ -77,22 +79,49 @@ def choice_accuracy(engine: Engine, rows: ExampleRows, adapter: str = DEFAULT_AD
     return {"accuracy": right / len(rows), "accuracy_per_token": right_per_token / len(rows)}
 
 
-def mean_reward(
+def mean_teacher_kl(engine: Engine, rows: ExampleRows, adapter: str = DEFAULT_ADAPTER) -> Metrics:
+    """KL(teacher, adapter) over the vocabulary, in a mean over the trained tokens."""
+    total, tokens = 0.0, 0
+    for window in example_windows(engine, rows):
+        values = torch.cat(engine.teacher_kl(chain.from_iterable(window.values()), adapter=adapter))
+        total, tokens = total + float(values.double().sum()), tokens + len(values)
+    return {"teacher_kl": total / tokens}
+
+
+def teacher_kl_and_loss(engine: Engine, rows: ExampleRows, adapter: str = DEFAULT_ADAPTER) -> Metrics:
+    return mean_teacher_kl(engine, rows, adapter) | mean_loss(engine, rows, adapter)
+
+
+def measure_samples(
     engine: Engine, rows: PromptRows, collector: RolloutCollector, n: int, adapter: str = DEFAULT_ADAPTER
 ) -> Metrics:
-    """Each row has the seed that `generate` gives it, so every validation draws with the same randomness."""
+    """The mean reward, and with a teacher the mean KL to it for each sampled token.
+
+    Each row has the seed that `generate` gives it, so every validation draws with the same randomness.
+    """
     rewards: list[float] = []
-    tokens = 0
+    divergences: list[tuple[float, int]] = []  # each rollout's mean, and its length
+    tokens, teacher = 0, engine.config.teacher
     for window, seeds in _prompt_windows(engine, rows, n):
-        for group in collector.collect(engine, list(window.values()), seeds, n, adapter)[0]:
+        groups, _ = collector.collect(engine, list(window.values()), seeds, n, adapter)
+        if teacher:
+            divergences += [(rollout.teacher_kl, rollout.length) for rollout in score_with_teacher(engine, groups)]
+        for group in groups:
             rewards += group.rewards
             tokens += sum(rollout.length for rollout in group.rollouts)
-    if not rewards:
+    if teacher and not divergences:
+        raise UserError(f"Every episode on {rows.dataset.source} failed, so the teacher had nothing to score.")
+    if not rewards and (engine.settings.uses_reward or not teacher):
         raise UserError(
             f"rl.reward gave None for every sample of {rows.dataset.source}. Check the column that it reads."
         )
     samples = len(rows) * n
-    return {"reward": mean(rewards), "length": tokens / samples, "left_out": samples - len(rewards)}
+    return {
+        **({"reward": mean(rewards)} if rewards else {}),
+        **({"teacher_kl": fmean(*zip(*divergences, strict=True))} if teacher else {}),
+        "length": tokens / samples,
+        "left_out": samples - len(rewards or divergences),
+    }
 
 
 def score_lines(engine: Engine, rows: ExampleRows) -> Iterator[dict[str, Any]]:

@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 from graftwork.config.settings import Settings
 from graftwork.trainers.callbacks import HealthWarning, Metrics
+from graftwork.trainers.validations import main_metric
 
 _LEAST_STEPS, _LEAST_GROUPS = 3, 16  # in a window, so that one odd prompt decides nothing
 _STARTING_GROUPS = 4
@@ -49,6 +50,7 @@ class Evidence:
         self.first: list[Metrics] = []  # the run's first window
         self.recent: deque[Metrics] = deque(maxlen=self.window)
         self.lowest_reward, self.highest_reward = math.inf, -math.inf
+        self.held_out_key = "eval_teacher_kl" if main_metric(settings) == "teacher_kl" else "eval_loss"
         self.held_out: dict[str, _HeldOutLoss] = {}  # by metric
 
     def add(self, line: Metrics) -> None:
@@ -61,7 +63,7 @@ class Evidence:
         self.add_validation(line)
 
     def add_validation(self, line: Metrics) -> None:
-        for prefix, step in (("initial_eval_loss", 0), ("eval_loss", self.step)):
+        for prefix, step in ((f"initial_{self.held_out_key}", 0), (self.held_out_key, self.step)):
             for key in [key for key in line if key.startswith(prefix)]:
                 start = _HeldOutLoss(line[key], step, line[key], step)
                 self.held_out.setdefault(key.removeprefix("initial_"), start).add(step, line[key])
@@ -131,7 +133,8 @@ def _length_collapse(run: Evidence) -> Symptom | None:
         figures = f"The mean length fell from {start:,.1f} tokens at first to {length:,.1f} in {run.span}."
     else:
         return None
-    advice = "Check in rollouts.jsonl that the reward does not favour saying little or nothing."
+    source = "reward" if run.settings.uses_reward else "teacher"
+    advice = f"Check in rollouts.jsonl that the {source} does not favour saying little or nothing."
     return Symptom(figures, f"{advice} If it does not, {run.restrain_the_policy}.")
 
 
@@ -141,7 +144,8 @@ def _entropy_collapse(run: Evidence) -> Symptom | None:
     is_one_answer = repeated >= _NEARLY_ALL and run.settings.train.batch_size > 1
     if not entropy < start / 10 or (run.is_solved and not is_one_answer and start < _OPEN_ENDED_ENTROPY):
         return None
-    outcome = f"{repeated:.0%} of the samples alike" if is_one_answer else f"a reward of {run.mean('reward'):.3g}"
+    metric = main_metric(run.settings)
+    outcome = f"{repeated:.0%} of the samples alike" if is_one_answer else f"a {metric} of {run.mean(metric):.3g}"
     return Symptom(
         f"Entropy fell from {start:.3g} at first to {entropy:.2g} in {run.span}, with {outcome}.",
         f"The model has stopped exploring. Unless its samples are what you want, {run.restrain_the_policy}, and start "
@@ -152,7 +156,9 @@ def _entropy_collapse(run: Evidence) -> Symptom | None:
 def _no_gradient(run: Evidence) -> Symptom | None:
     cut, is_masked = run.latest("truncated_share"), run.settings.rl.mask_truncated
     has_only_penalties = cut == run.latest("flat_group_share") == 1  # a KL penalty has a gradient all the same
-    if not (has_only_penalties or (cut >= _NEARLY_ALL and run.latest("grad_norm") == 0)):
+    if not (
+        (has_only_penalties and not run.settings.has_teacher) or (cut >= _NEARLY_ALL and run.latest("grad_norm") == 0)
+    ):
         return None
     best = run.recent[-1].get("reward_max", run.latest("reward"))
     if not is_masked and run.reward_level(best) >= _SOLVED:  # a cut sample can be right, so the cut is not at fault
@@ -166,7 +172,8 @@ def _no_gradient(run: Evidence) -> Symptom | None:
 
 def _cut_samples(run: Evidence) -> Symptom | None:
     cut = run.mean("truncated_share")
-    if not cut >= 0.5:
+    # A teacher scores each token, so a cut sample teaches as much as a whole one.
+    if not cut >= 0.5 or not (run.settings.uses_reward or run.settings.rl.mask_truncated):
         return None
     # A run may read only the start of each sample, and so cut them all by design. That is fine while it learns.
     if _mean(run.first, "truncated_share") >= _NEARLY_ALL and not run.settings.rl.mask_truncated:
@@ -179,7 +186,7 @@ def _cut_samples(run: Evidence) -> Symptom | None:
 def _flat_groups(run: Evidence) -> Symptom | None:
     is_flat_from_the_start = run.step >= _LEAST_STEPS and _mean(run.first, "flat_group_share") == 1
     flat = 1.0 if is_flat_from_the_start and len(run.recent) < run.window else run.mean("flat_group_share")
-    if not flat >= _NEARLY_ALL or run.is_solved:
+    if not flat >= _NEARLY_ALL or run.is_solved or run.settings.has_teacher:
         return None
     return Symptom(
         f"In {flat:.0%} of the groups of {run.span} all rewards are equal, so they teach nothing. The mean reward is "
@@ -209,7 +216,7 @@ def _held_out_loss_rising(run: Evidence) -> Symptom | None:
         if not loss.lowest_step:
             return Symptom(figures, f"Check that the training rows resemble those, and {run.lower_the_rate}.")
         advice = "The model is overfitting. Train for fewer steps, or on more rows."
-        if key != "eval_loss":
+        if key != run.held_out_key:
             advice += " If training has few rows like that source's, give them more weight."
         if not run.settings.train.keep_best:
             advice += " train.keep_best=true keeps the best step, and train.patience stops soon after it."
@@ -244,6 +251,7 @@ CHECKS = {
     "Flat groups": Check("flat_group_share", _flat_groups),
     "Runaway KL": Check("kl", _runaway_kl),
     "Held-out loss rising": Check("eval_loss", _held_out_loss_rising),
+    "Held-out KL rising": Check("eval_teacher_kl", _held_out_loss_rising),
     "Dead experts": Check("dead_expert_share", _dead_experts),
 }
 

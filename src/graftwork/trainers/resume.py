@@ -105,6 +105,14 @@ def check_same_data(saved: Mapping[str, str], fingerprints: Mapping[str, str], n
             )
 
 
+def check_same_teacher(saved: str, fingerprint: str) -> None:
+    if saved != fingerprint:
+        raise UserError(
+            "The teacher is not the one that this run was started with: the weights of distill.teacher or of "
+            "distill.teacher_adapter differ. Restore them, or start a new run with another output."
+        )
+
+
 def _changed_settings(saved: Mapping[str, Any], settings: Settings) -> dict[str, Any]:
     """The new value of each changed setting that bears on the result. A warm start's shape is its adapter's."""
     ignored = ("free", "adapter_shape") if saved.get("adapter") or settings.adapter else ("free",)

@@ -1,4 +1,7 @@
-"""Reinforcement learning on groups of samples: GRPO, GSPO, DAPO, Dr. GRPO and CISPO."""
+"""Reinforcement learning on groups of samples: GRPO, GSPO, DAPO, Dr. GRPO, CISPO and on-policy distillation.
+
+A token's advantage is its sample's within the group, plus with a teacher its log-ratio of teacher to sampler.
+"""
 
 import logging
 import time
@@ -8,19 +11,21 @@ from functools import reduce
 from statistics import fmean, stdev
 from typing import Any, Literal, NamedTuple, get_args
 
+import numpy as np
 import torch
 
 from graftwork.config.settings import RlAlgorithmName, Settings
 from graftwork.data.encoder import EncodedPrompt
-from graftwork.engine import LOSSES, START_ADAPTER, BatchResult, Engine, Example, Loss, add_expert_loads
+from graftwork.engine import LOSSES, START_ADAPTER, BatchResult, Engine, Example, Loss, Sample, add_expert_loads
 from graftwork.errors import UserError
 from graftwork.trainers.callbacks import Metrics
-from graftwork.trainers.evaluation import mean_reward
+from graftwork.trainers.evaluation import measure_samples
 from graftwork.trainers.rewards.values import mean, safe_unit
 from graftwork.trainers.rollouts.collector import RolloutCollector
 from graftwork.trainers.rollouts.pipeline import GroupOrigin, GroupPipeline, NumberedRows
-from graftwork.trainers.rollouts.records import RolloutGroup
+from graftwork.trainers.rollouts.records import Rollout, RolloutGroup
 from graftwork.trainers.rollouts.reporting import best_and_worst, rollout_lines, rollout_metrics
+from graftwork.trainers.rollouts.teacher_scores import score_with_teacher
 from graftwork.trainers.run import StepResult, TrainingRun
 from graftwork.trainers.splits import DataSplit, Subset
 from graftwork.trainers.trainer import Trainer
@@ -29,6 +34,7 @@ log = logging.getLogger(__name__)
 
 _STD_EPSILON = 1e-6
 _MAX_ADVANTAGE = 1e15  # the gradient grows with it, and its squared norm must fit in fp32
+_NO_CLIP = 1e30
 _PATIENCE = 3  # steps without a reward before the run stops
 _SUMMED = "reward_failures", "sampling_seconds", "waiting_seconds", "scoring_seconds"  # over the rollouts of a step
 # Stands in where every episode has failed before its first turn. Its mask leaves no gradient.
@@ -57,8 +63,11 @@ RL_ALGORITHMS = {
     "dapo": RlAlgorithm("ppo", "tokens"),
     "dr_grpo": RlAlgorithm("ppo", "token_limit", scales_advantages=False),
     "cispo": RlAlgorithm("cispo", "tokens"),
+    "distill": RlAlgorithm("ppo", "tokens"),  # which by default clips nothing
 }
-assert set(RL_ALGORITHMS) == set(get_args(RlAlgorithmName)), "each name that `algorithm=` accepts needs an entry"
+assert set(RL_ALGORITHMS) == {*get_args(RlAlgorithmName), "distill"}, (
+    "each name that `algorithm=` accepts needs an entry"
+)
 
 
 class Minibatch(NamedTuple):
@@ -78,11 +87,15 @@ class RlTrainer(Trainer[EncodedPrompt]):
     ) -> None:
         super().__init__(settings, run, split)
         rl = settings.rl
-        assert settings.sampling.n and rl.clip_low is not None and rl.clip_high is not None
         self._collector = collector
         self._pipeline = GroupPipeline(settings, collector, self._numbered_rows, self.rows_at(run.carried_rows))
         self._algorithm = RL_ALGORITHMS[settings.algorithm]
-        clip = {"clip_low_threshold": 1 - rl.clip_low, "clip_high_threshold": 1 + rl.clip_high}
+        if settings.has_teacher and settings.algorithm == "gspo":  # the paper's variant for advantages by token
+            self._algorithm = self._algorithm._replace(loss="gspo_token")
+        clip = {
+            "clip_low_threshold": 0 if rl.clip_low is None else 1 - rl.clip_low,
+            "clip_high_threshold": _NO_CLIP if rl.clip_high is None else 1 + rl.clip_high,
+        }
         self._clip = {key: value for key, value in clip.items() if key in LOSSES[self._algorithm.loss].options}
         self._steps_without_reward = 0
 
@@ -91,8 +104,10 @@ class RlTrainer(Trainer[EncodedPrompt]):
             start = time.perf_counter()
             by_origin, metrics = self._roll_out(engine, step)
             groups, metrics["rollout_seconds"] = list(by_origin.values()), time.perf_counter() - start
-            for group in groups:
+            for group in groups if self.settings.uses_reward else ():
                 self._assign_advantages(group)
+            if self.settings.has_teacher:
+                metrics |= self._consult_teacher(engine, groups)
             # A minibatch holds whole groups, so that each prompt is still computed once.
             count = min(self.settings.rl.minibatches, len(groups))
             minibatches = [self._minibatch(engine, groups[index::count]) for index in range(count)]
@@ -111,7 +126,7 @@ class RlTrainer(Trainer[EncodedPrompt]):
         return StepResult(metrics, expert_load, lines, best_and_worst(groups), self._pipeline.carried_rows)
 
     def evaluate(self, engine: Engine, rows: Subset[EncodedPrompt]) -> Metrics:
-        return mean_reward(engine, rows, self._collector, n=1)
+        return measure_samples(engine, rows, self._collector, n=1)
 
     def _numbered_rows(self, count: int) -> NumberedRows:
         return dict(zip(range(self.position, self.position + count), self.next_rows(count), strict=True))
@@ -136,7 +151,10 @@ class RlTrainer(Trainer[EncodedPrompt]):
             key: (sum if key in _SUMMED else mean)([logged[key] for logged in rounds if key in logged])
             for key in ChainMap(*rounds)
         } | rollout_metrics(list(sampled.values()), rl, has_text)
-        self._check_rewards(step, "reward" in metrics)
+        if self.settings.uses_reward:
+            self._check_rewards(step, "reward" in metrics)
+        else:
+            del metrics["flat_group_share"]
         return dict(informative[:size]) if rl.resample and informative else groups, metrics
 
     def _assign_advantages(self, group: RolloutGroup) -> None:
@@ -157,22 +175,39 @@ class RlTrainer(Trainer[EncodedPrompt]):
             if not (rl.mask_truncated and rollout.is_truncated):
                 rollout.advantage = advantage
 
+    def _consult_teacher(self, engine: Engine, groups: list[RolloutGroup]) -> Metrics:
+        """A rollout that has no reward still learns from the teacher, unless its episode has failed."""
+        scored = score_with_teacher(engine, groups)
+        for rollout in scored:
+            if rollout.advantage is None and not (self.settings.rl.mask_truncated and rollout.is_truncated):
+                rollout.advantage = 0.0
+        lengths, failed = [rollout.length for rollout in scored], sum(len(one.rollouts) for one in groups) - len(scored)
+        metrics = {"teacher_kl": fmean([rollout.teacher_kl for rollout in scored], lengths)} if scored else {}
+        return metrics | ({} if self.settings.uses_reward else {"left_out": failed})
+
+    def _loss_inputs(self, rollout: Rollout, sample: Sample, is_split: bool) -> dict[str, Any]:
+        """`is_split` tells whether some episode of the minibatch has several samples."""
+        inputs: dict[str, Any] = {"logprobs": sample.sampled_logprobs, "advantages": rollout.advantage or 0.0}
+        if rollout.teacher_logprobs and rollout.advantage is not None:
+            taught = rollout.teacher_logprobs[[one is sample for one in rollout.samples].index(True)]
+            inputs["advantages"] += self.settings.distill.coef * np.subtract(taught, sample.sampled_logprobs)
+        if self._algorithm.loss == "gspo_token":  # it sums over the tokens, where GSPO takes their mean
+            inputs |= {"mask": 1 / rollout.length, "sequence_ratio_mask": 1}
+        elif self._algorithm.normalizer == "samples" and is_split:
+            inputs["mask"] = sum(sample.sampled) / rollout.length  # the branches' means add up to the episode's
+        return inputs
+
     def _minibatch(self, engine: Engine, groups: list[RolloutGroup]) -> Minibatch:
         rollouts = [rollout for group in groups for rollout in group.rollouts]
         counted = [rollout for rollout in rollouts if rollout.advantage is not None and rollout.samples]
-        # Without a KL term, a sample of advantage 0 has no gradient and is skipped. At least one sample is always
+        # Without a KL term or a teacher, a sample of advantage 0 has no gradient and is skipped. One is always
         # computed, so that the gap between the trainer's and the sampler's log-probabilities is measured.
         has_kl = bool(self.settings.rl.kl_coef and counted)
-        chosen = [rollout for rollout in counted if rollout.advantage or has_kl]
+        chosen = [rollout for rollout in counted if rollout.advantage or has_kl or rollout.teacher_logprobs]
         computed = [(rollout, sample) for rollout in chosen for sample in rollout.samples]
         computed = computed or [(rollout, sample) for rollout in rollouts for sample in rollout.samples][:1]
-        inputs: list[dict[str, Any]] = [
-            {"logprobs": sample.sampled_logprobs, "advantages": rollout.advantage or 0.0}
-            for rollout, sample in computed
-        ]
-        if self._algorithm.normalizer == "samples" and any(len(rollout.samples) > 1 for rollout, _ in computed):
-            for values, (rollout, sample) in zip(inputs, computed, strict=True):
-                values["mask"] = sum(sample.sampled) / rollout.length  # the branches' means add up to the episode's
+        is_split = any(len(rollout.samples) > 1 for rollout, _ in computed)
+        inputs = [self._loss_inputs(rollout, sample, is_split) for rollout, sample in computed]
         if has_kl:
             plain = [sample.example() for _, sample in computed]
             scores = engine.score(plain, adapter=START_ADAPTER, weighted_only=True)

@@ -14,7 +14,7 @@ from graftwork.config.settings import SETTINGS, Settings
 from graftwork.config.training import training_values, undoes_failed_steps
 from graftwork.distributed import parallel_state
 from graftwork.distributed.meeting import MeetingPoint
-from graftwork.engine import Engine, Example, ModelConfig, RowLengths, Sizer, summarize
+from graftwork.engine import Engine, Example, ModelConfig, RowLengths, Sizer, open_teacher, summarize
 from graftwork.errors import NotFiniteError, RunError, UserError
 from graftwork.files import folders
 from graftwork.hub import pinned_revisions
@@ -65,6 +65,7 @@ class TrainingRun:
         self._earlier_settings = saved.notes["settings"] if saved else origin.settings if origin else {}
         with pinned_revisions(self._notes.get("revisions")) as self._revisions:  # older checkpoints record none
             self.config = ModelConfig(resume.continue_warm_start(settings, self._earlier_settings, saved))
+            open_teacher(self.config)
         self._check_inputs_are_spared()
         # Chat templates may print the date. A resumed run keeps its first date, so that its tokens stay the same.
         first_clock = datetime.fromisoformat(saved.notes["clock"]) if saved else origin and origin.clock
@@ -115,6 +116,8 @@ class TrainingRun:
         `after_export` is called only if all went well.
         """
         settings, self._engine, self._total_steps = self.settings, Engine(self.sizer), total_steps
+        if teacher := self._engine.teacher_fingerprint:  # its weights have to be read for this, so it comes late
+            resume.check_same_teacher(self._data.setdefault("distill.teacher", teacher), teacher)
         if self._saved:
             self._engine.load(self._saved)
         meeting_point = MeetingPoint(self._world)
@@ -210,6 +213,9 @@ class TrainingRun:
         given, adapter = self._given, self.config.adapter.folder
         if self.config.source.folder.resolve() in replaced:
             raise UserError(f"This run would write over model={given.model}. Choose another output.")
+        teacher = self.config.teacher.model if self.config.teacher else None
+        if teacher and replaced & {path.resolve() for path in (teacher.source.folder, teacher.adapter.folder) if path}:
+            raise UserError(f"This run would write over its teacher, in {self._folder.path}. Choose another output.")
         if given.adapter and adapter and adapter.resolve() in replaced:
             raise UserError(
                 f"This run would write over adapter={given.adapter}. Choose another output; resume=true needs no "

@@ -27,7 +27,7 @@ _FILE_KEYS = ("data.template", "rl.reward", "rl.environment", "rl.agent")  # bes
 _SECRET_NAME = re.compile(r"key|secret|password|credential|(auth|access|api|hf)_?token|^token$", re.IGNORECASE)
 _URL = re.compile(r"\b([a-z][a-z0-9+.-]*)://\S+", re.IGNORECASE)
 _HIDDEN = "(not shown)"
-_TRAINING_METRICS = ("loss", "reward")
+_TRAINING_METRICS = ("loss", "reward", "teacher_kl")
 
 
 class RunCard:
@@ -104,7 +104,7 @@ class RunCard:
             }
         if not isinstance(value, str):
             return value
-        if key == "model":
+        if key in ("model", "distill.teacher", "distill.teacher_adapter"):
             return public_name(value).name
         if key in ("data.train", "data.eval"):
             return self._public_source(value, is_trained_on=key == "data.train")

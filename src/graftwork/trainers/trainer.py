@@ -1,4 +1,4 @@
-"""The training loop that every algorithm shares, and the step of SFT. The others are in preferences.py and rl.py."""
+"""The training loop that every algorithm shares, and the step of SFT. The others have files of their own."""
 
 import math
 import time
@@ -102,7 +102,7 @@ class Trainer(ABC, Generic[Item]):
         if self.split.held_out is None:
             return {}
         with self.run.signals.interruptible():
-            per_token = self.settings.algorithm == "sft"
+            per_token = not (self.settings.is_rl or self.settings.preference)
             metrics = measure_by_source(partial(self.evaluate, engine), self.split.held_out, per_token=per_token)
         return {prefix + name: value for name, value in metrics.items()}
 
@@ -138,7 +138,7 @@ class SftTrainer(Trainer[list[Example]]):
 
     def _answer_held_out_rows(self, engine: Engine) -> Sequence[HeldOutAnswer]:
         run, count = self.run, self.settings.report.answers
-        if self.settings.algorithm != "sft" or not count:
+        if self.settings.preference or not count:
             return ()
         if self.split.held_out is None:
             run.answers.why_missing = "The run has no held-out rows. Give data.eval or data.holdout."

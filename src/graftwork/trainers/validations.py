@@ -11,7 +11,7 @@ log = logging.getLogger(__name__)
 
 
 def main_metric(settings: Settings) -> str:
-    return "reward" if settings.is_rl else "loss"
+    return "reward" if settings.uses_reward else "teacher_kl" if settings.algorithm == "distill" else "loss"
 
 
 def check_can_choose(settings: Settings, has_validation: bool, total_steps: int) -> None:
@@ -31,13 +31,13 @@ def check_can_choose(settings: Settings, has_validation: bool, total_steps: int)
 
 
 class Validations:
-    """The held-out loss, or in RL the held-out reward, after each step that was validated.
+    """The held-out loss, reward or KL to the teacher, after each step that was validated.
 
     The validation before training is not among them, since it has no weights of the run's own to keep.
     """
 
     def __init__(self, settings: Settings, history: Iterable[Metrics] = ()) -> None:
-        self.key, self._sign = f"eval_{main_metric(settings)}", -1 if settings.is_rl else 1
+        self.key, self._sign = f"eval_{main_metric(settings)}", -1 if settings.uses_reward else 1
         self._patience = settings.train.patience
         self.values: dict[int, float] = {}  # by step
         for line in history:

@@ -32,6 +32,7 @@ class Rollout:
     rewards: dict[str, float] = field(default_factory=dict)  # by their source; empty if it is left out of its group
     extras: dict[str, Any] = field(default_factory=dict)  # what the reward functions logged about it
     advantage: float | None = None  # the trainer sets this, unless the rollout is not trained on
+    teacher_logprobs: list[list[float]] = field(default_factory=list)  # of each sample's sampled tokens
 
     @property
     def reward(self) -> float | None:
@@ -44,6 +45,12 @@ class Rollout:
     def length(self) -> int:
         """The tokens that the model sampled, without those of an environment."""
         return sum(sum(sample.sampled) for sample in self.samples)
+
+    @property
+    def teacher_kl(self) -> float:
+        """An estimate of KL(student, teacher) for each token: the mean log-ratio of the tokens that were sampled."""
+        drawn = sum(sum(sample.sampled_logprobs) for sample in self.samples)
+        return (drawn - sum(map(sum, self.teacher_logprobs))) / self.length
 
     @property
     def is_truncated(self) -> bool:

@@ -51,7 +51,8 @@ def rollout_lines(step: int, groups: Mapping[GroupOrigin, RolloutGroup], rl: RlS
     """A line for each sample. An episode that failed before its first turn has one with no tokens."""
     for number, (origin, group) in enumerate(groups.items()):
         for episode, rollout in enumerate(group.rollouts, origin.position * len(group.rollouts)):
-            for sample, transcript in list(zip_longest(rollout.samples, rollout.transcripts)) or [(None, None)]:
+            branches = zip_longest(rollout.samples, rollout.transcripts, rollout.teacher_logprobs)
+            for sample, transcript, taught in list(branches) or [(None, None, None)]:
                 turns = {
                     "episode": episode,
                     "sampled": sample.sampled if sample else [],
@@ -63,6 +64,7 @@ def rollout_lines(step: int, groups: Mapping[GroupOrigin, RolloutGroup], rl: RlS
                     **(sample_fields(sample) if sample else _NO_SAMPLE),
                     "reward": rollout.reward,
                     "advantage": rollout.advantage,
+                    **({"teacher_logprobs": _spread(taught, sample.sampled)} if sample and taught else {}),
                     **(turns if rl.has_episodes else {}),
                     **({"staleness": step - origin.step} if rl.max_staleness else {}),
                     **({"error": rollout.error.strip().splitlines()[-1]} if rollout.error else {}),
@@ -71,13 +73,22 @@ def rollout_lines(step: int, groups: Mapping[GroupOrigin, RolloutGroup], rl: RlS
 
 
 def best_and_worst(groups: Iterable[RolloutGroup]) -> list[dict[str, Any]]:
-    rewarded = [rollout for group in groups for rollout in group.rollouts if rollout.reward is not None]
-    rewarded.sort(key=lambda rollout: -(rollout.reward or 0))
+    """By their reward, or if none has one, by how near they are to the teacher."""
+    rollouts = [rollout for group in groups for rollout in group.rollouts]
+    ranked = sorted((one for one in rollouts if one.reward is not None), key=lambda one: -(one.reward or 0))
+    ranked = ranked or sorted((one for one in rollouts if one.teacher_logprobs), key=lambda one: one.teacher_kl)
     return [
         {"prompt": _prompt_text(rollout.prompt), "text": rollout.text, "reward": rollout.reward}
         | ({"messages": rollout.transcripts[-1].completion} if rollout.transcripts else {})
-        for rollout in rewarded[:_REPORTED_SAMPLES] + rewarded[_REPORTED_SAMPLES:][-_REPORTED_SAMPLES:]
+        | ({"teacher_kl": rollout.teacher_kl} if rollout.teacher_logprobs else {})
+        for rollout in ranked[:_REPORTED_SAMPLES] + ranked[_REPORTED_SAMPLES:][-_REPORTED_SAMPLES:]
     ]
+
+
+def _spread(values: Iterable[float], sampled: Iterable[bool]) -> list[float]:
+    """One value for each token of the completion, with 0 where the model did not write it."""
+    remaining = iter(values)
+    return [next(remaining) if is_sampled else 0.0 for is_sampled in sampled]
 
 
 def _is_empty(rollout: Rollout, has_text: bool) -> bool:
