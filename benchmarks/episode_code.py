@@ -6,6 +6,7 @@ import random
 import signal
 import subprocess
 import time
+from pathlib import Path
 
 import openai
 from examples.calculator.environment import Calculator
@@ -48,7 +49,7 @@ def fail_now_and_then() -> None:
     if random.random() >= 0.05:
         return
     fate = random.choice(["hangs", "raises", "dies"])
-    with open(os.environ["FATES"], "a") as fates:
+    with Path(os.environ["FATES"]).open("a") as fates:
         fates.write(f"{fate}\n")
     subprocess.Popen(["sleep", "3600"])
     if fate == "hangs":

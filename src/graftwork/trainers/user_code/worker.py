@@ -75,9 +75,8 @@ class WorkerServer:
             with warnings.catch_warnings(action="ignore", category=DeprecationWarning):  # the watchdog holds no lock
                 pid = os.fork()
         except OSError as error:
-            return self._connection.send(
-                ("user_error", f"No further worker can start ({error}). Lower rl.concurrency.")
-            )
+            self._connection.send(("user_error", f"No further worker can start ({error}). Lower rl.concurrency."))
+            return
         if not pid:
             os.setsid()
             self._connection.close()
