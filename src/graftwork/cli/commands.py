@@ -21,11 +21,12 @@ from graftwork.cli import next_steps
 from graftwork.cli.chat import check_one_process, run_chat
 from graftwork.cli.terminal import console, show_logs, status_line
 from graftwork.cli.verify import verify
+from graftwork.config.seed_sources import SeedSource, eval_sources, train_sources
 from graftwork.config.settings import Settings
 from graftwork.config.sources import DataSource
 from graftwork.config.training import check_preference_options, for_training
 from graftwork.data import preview
-from graftwork.data.dataset import ExampleDataset, PromptDataset
+from graftwork.data.dataset import ExampleDataset, PromptDataset, SeedDataset
 from graftwork.data.encoder import EncodedRow, RowEncoder
 from graftwork.data.readers import Row, read_rows
 from graftwork.data.row_formats import is_multiple_choice
@@ -36,6 +37,7 @@ from graftwork.engine import BASE_ADAPTER, DEFAULT_ADAPTER, Engine, ModelConfig,
 from graftwork.engine.launch import check_before_launch
 from graftwork.errors import RunError, UserError
 from graftwork.files import user_path
+from graftwork.planning.plan import DEFAULT_ROW_TOKENS
 from graftwork.report.callbacks import callbacks_for
 from graftwork.rng import derive_key
 from graftwork.trainers import evaluation
@@ -83,8 +85,13 @@ class CommandInputs(ExitStack):
 
         asked = self._settings.data.max_length
         max_length = asked if asked and asked < self._config.context_length else None
-        with status_line(f"Reading {source.path}") as on_progress:
-            prompts = PromptDataset.build(source, self.encoder, on_progress, max_length=max_length, check=check)
+        prompts: PromptDataset
+        if isinstance(source, SeedSource):
+            expected = max_length or min(DEFAULT_ROW_TOKENS, self._config.context_length - 1)
+            prompts = SeedDataset.generate(source, self.encoder, self._settings.seed, expected)
+        else:
+            with status_line(f"Reading {source.path}") as on_progress:
+                prompts = PromptDataset.build(source, self.encoder, on_progress, max_length=max_length, check=check)
         self._prompts.append(prompts)
         if len(lengths := prompts.lengths[prompts.trainable]):
             self.row_lengths.append(RowLengths(int(np.median(lengths)), int(lengths.max())))
@@ -141,6 +148,9 @@ def score(settings: Settings) -> None:
 def generate(settings: Settings) -> None:
     if not (settings.prompt or settings.data.eval or settings.data.holdout):
         raise UserError('There is nothing to answer. Give prompt="..." or data.eval=FILE.')
+    sources = () if settings.prompt else eval_sources(settings) or train_sources(settings)
+    if any(isinstance(source, SeedSource) for source in sources):
+        raise UserError(f'generate takes no prompts from {sources[0].path}. Use eval, or give prompt="...".')
     config = _inference_config(settings)
     sizer = Sizer.for_this_machine(config)  # first, since prompts are checked against the KV cache
     with CommandInputs(config) as inputs:
@@ -203,7 +213,7 @@ def _print_table(corner: str, results: dict[str, Metrics]) -> None:
 
 
 def data(settings: Settings, rows: int) -> None:
-    given = {"data.train": settings.data.train_sources, "data.eval": settings.data.eval_sources}
+    given = {"data.train": train_sources(settings), "data.eval": eval_sources(settings)}
     if not any(given.values()):
         raise UserError("data.train is not set. Give the rows to show.")
     config, out = ModelConfig(settings, trainable=False), Console()
@@ -212,7 +222,8 @@ def data(settings: Settings, rows: int) -> None:
         for key, sources in given.items():
             parts: list[Subset[Any]] = []
             for source in sources:
-                dataset = inputs.prompts(source) if settings.is_rl else inputs.examples(source)
+                is_prompts = settings.is_rl or isinstance(source, SeedSource)
+                dataset = inputs.prompts(source) if is_prompts else inputs.examples(source)
                 if sum(map(len, given.values())) > 1:
                     preview.print_heading(f"{key}: {dataset.label}", out)
                 if isinstance(dataset, PromptDataset):

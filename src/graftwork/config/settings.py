@@ -108,7 +108,7 @@ class Settings(Section):
     seed: Count = setting(
         0,
         "Fixes initialization, data order, dropout and sampling",
-        read_by="train generate chat eval serve",
+        read_by="train generate chat eval serve data",
         on_resume="fixed",
     )
     output: Text | None = setting(

@@ -10,6 +10,14 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, mo
 from graftwork.config.fields import PositiveAmount, PositiveCount, Text, as_text
 from graftwork.errors import suggest
 
+REASONING_GYM = "reasoning-gym"
+
+
+def gym_task(spec: str | None) -> str | None:
+    """What follows `reasoning-gym:` in a source or in `rl.environment`, or None if `spec` is something else."""
+    kind, _, task = (spec or "").partition(":")
+    return task if kind == REASONING_GYM else None
+
 
 class DataSource(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
@@ -28,6 +36,8 @@ class DataSource(BaseModel):
     @property
     def default_name(self) -> str:
         """The last part of the path that is no pattern, without its suffixes or a hub data set's config and split."""
+        if task := gym_task(self.path):
+            return task.partition(":")[0]
         parts = PurePath(re.split("[:@]", self.path)[0]).parts
         stems = (part.partition(".")[0] for part in reversed(parts) if not re.search(r"[*?\[]", part))
         return next(filter(None, (re.sub(r"\W+", "-", stem).strip("-") for stem in stems)), "data")

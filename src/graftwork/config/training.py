@@ -8,6 +8,7 @@ from typing import Any, get_args
 
 from graftwork.config.fields import PreferenceAlgorithmName
 from graftwork.config.parse import flatten, with_overrides
+from graftwork.config.seed_sources import check_run_length
 from graftwork.config.settings import SETTINGS, Settings
 from graftwork.errors import UserError
 
@@ -87,6 +88,7 @@ def for_training(settings: Settings) -> Settings:
         return settings
 
     _check_signals(settings)
+    check_run_length(settings)
     if settings.sampling.temperature == 0 or settings.sampling.top_k == 1:
         key = "sampling.top_k=1" if settings.sampling.temperature else "sampling.temperature=0"
         raise UserError(f"{key} makes a group's samples all alike, and {algorithm} would learn nothing. Raise it.")

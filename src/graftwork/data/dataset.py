@@ -12,7 +12,7 @@ import tempfile
 from array import array
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice, pairwise
 from typing import Self
 
@@ -20,11 +20,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from graftwork.batch.example import Example
-from graftwork.config.sources import DataSource
+from graftwork.config.seed_sources import FIRST_HELD_OUT_SEED, SeedSource
+from graftwork.config.sources import DataSource, gym_task
 from graftwork.data.encoder import EncodedPrompt, EncodedRow, RowEncoder
 from graftwork.data.lengths import LengthStats, format_share
 from graftwork.data.readers import Row, read_rows
 from graftwork.errors import RunError, UserError
+from graftwork.rng import derive_key
 
 log = logging.getLogger(__name__)
 
@@ -323,6 +325,49 @@ class PromptDataset(_StoredDataset):
                 f"No prompt is left in {self.source}: the shortest has {self.lengths.min():,} tokens, and "
                 f"data.max_length={self.max_length}. Raise it."
             )
+
+
+@dataclass(frozen=True, eq=False)
+class SeedDataset(PromptDataset):
+    """Rows that share one empty prompt, which an environment fills. They differ in their `seed` column."""
+
+    _seeds: range
+
+    @classmethod
+    def generate(cls, source: SeedSource, encoder: RowEncoder, run_seed: int, prompt_tokens: int) -> Self:
+        """`prompt_tokens` is the length to leave room for."""
+        task, is_chat = gym_task(source.path), encoder.processor.has_template
+        first = derive_key(run_seed, "tasks", task or "") % (FIRST_HELD_OUT_SEED // 2)
+        first += FIRST_HELD_OUT_SEED * source.is_held_out
+        columns = {} if task is None else {"task": task}
+        records, details = _RecordFile(), _RecordFile()
+        records.append(json.dumps([encoder.processor.encode_document(""), "", columns, is_chat]).encode())
+        details.append(json.dumps(["", None, source.path]).encode())
+        details.finish(memoryview(b""))
+        return cls(
+            entry=source,
+            trainable=np.arange(source.size),
+            fingerprint=records.finish(memoryview(array("q", [first, source.size]))),
+            max_length=None,
+            columns=frozenset(["seed", *columns]),
+            lengths=np.broadcast_to(prompt_tokens, source.size),
+            _records=records,
+            _details=details,
+            _seeds=range(first, first + source.size),
+        )
+
+    def __len__(self) -> int:
+        return len(self._seeds)
+
+    def __getitem__(self, row: int) -> EncodedPrompt:
+        empty, seed = super().__getitem__(0), self._seeds[row]
+        return replace(empty, columns=empty.columns | {"seed": seed}, origin=f"{empty.origin}, seed {seed}")
+
+    def digests(self) -> Iterator[int]:
+        return iter(self._seeds)
+
+    def summary(self) -> str:
+        return f"{len(self):,} {'task' if len(self) == 1 else 'tasks'}, each made from a seed when it is needed"
 
 
 def _to_record(example: Example) -> bytes:

@@ -6,7 +6,7 @@ from itertools import groupby
 from rich.console import Console
 from rich.text import Text
 
-from graftwork.data.dataset import ExampleDataset, PromptDataset
+from graftwork.data.dataset import ExampleDataset, PromptDataset, SeedDataset
 from graftwork.data.encoder import EncodedPrompt, RowEncoder
 from graftwork.data.printable import escape_unprintable
 from graftwork.data.tokenizer import Tokenizer
@@ -45,7 +45,8 @@ def print_prompts(
         ids = (opened or prompts)[row].ids
         text, _ = next(_decode_spans(ids, [False] * len(ids), encoder.processor.optional_tokenizer, console.encoding))
         _print(console, (f"Row {row + 1}: {len(ids):,} tokens\n", "bold"), text, "\n")
-    _print(console, prompts.summary(), ", before the environment's opening and tools" if opened else "")
+    lacks_openings = opened and not isinstance(prompts, SeedDataset)  # only a file's summary has lengths
+    _print(console, prompts.summary(), ", before the environment's opening and tools" if lacks_openings else "")
 
 
 def print_heading(text: str, console: Console) -> None:

@@ -11,6 +11,7 @@ import yaml
 from filelock import FileLock, Timeout
 
 from graftwork.config.parse import flatten, load_settings
+from graftwork.config.seed_sources import train_sources
 from graftwork.config.settings import Settings
 from graftwork.distributed import parallel_state
 from graftwork.engine import NewerFormatError, SavedState
@@ -146,7 +147,7 @@ def _is_generated(recipe: Path) -> bool:
 def claim_run_folder(settings: Settings) -> Iterator[RunFolder]:
     """Locks the folder for rank 0, which alone may change it."""
     # The default is the same for the same model and data, so that `resume=true` finds it.
-    sources = settings.data.train_sources[:3]  # few enough for the name of a folder
+    sources = train_sources(settings)[:3]  # few enough for the name of a folder
     names = Path(settings.model).name, *(source.name or Path(source.path).name.split(".")[0] for source in sources)
     default = Path("runs") / re.sub(r"[^\w.]+", "-", "-".join(names)).strip("-.")
     path = user_path(settings.output) if settings.output else default

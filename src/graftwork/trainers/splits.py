@@ -14,6 +14,7 @@ import torch
 from numpy.typing import NDArray
 
 from graftwork.config.sections.training import TrainSettings
+from graftwork.config.seed_sources import SeedSource, endless_sources, eval_sources, train_sources
 from graftwork.config.settings import Settings
 from graftwork.config.sources import DataSource
 from graftwork.data.lengths import format_share
@@ -159,13 +160,13 @@ class DataSplit(Generic[Item]):
     @classmethod
     def open(cls, settings: Settings, open_dataset: OpenDataset[Item]) -> Self:
         data = settings.data
-        if data.train is None:
+        if not (sources := train_sources(settings)):
             raise UserError("data.train is not set. Give a file, a glob or a hub data set.")
         if data.eval and data.holdout:
             raise UserError("data.eval and data.holdout both give validation rows. Keep one.")
-        rows = Mixture.open(data.train_sources, open_dataset)
+        rows = Mixture.open(sources, open_dataset)
         if data.eval:
-            held_out = Mixture.open(data.eval_sources, open_dataset)
+            held_out = Mixture.open(eval_sources(settings), open_dataset)
             digests = set(held_out.digests())
             if common := len(digests.intersection(rows.digests())):
                 log.warning("data.train also holds %d of data.eval's %d distinct rows.", common, len(digests))
@@ -175,12 +176,14 @@ class DataSplit(Generic[Item]):
                 log.warning("train.eval_every has no effect without data.eval or data.holdout.")
             return cls(rows, None)
 
+        if data.holdout < 1 and (endless := endless_sources(settings)):
+            raise UserError(f"data.holdout={data.holdout:g} is a share of the endless {endless[0].path}. Give a count.")
         train, held = [], []
         for part, taken in zip(rows.parts, holdout_counts(data.holdout, list(map(len, rows.parts))), strict=True):
-            order = _shuffled(part.indices, derive_key(settings.seed, "holdout"))
-            train.append(Subset(part.dataset, np.sort(order[taken:])))
-            if taken:
-                held.append(Subset(part.dataset, np.sort(order[:taken])))
+            kept, held_part = _hold_out(part, taken, settings, open_dataset) if taken else (part, None)
+            train.append(kept)
+            if held_part:
+                held.append(held_part)
             else:
                 log.warning(
                     "data.holdout=%g takes no row of %s, so it is not validated.", data.holdout, part.dataset.label
@@ -201,7 +204,8 @@ class DataSplit(Generic[Item]):
         if self.held_out and self.is_holdout:
             counts = ", ".join(f"{len(part):,} of {part.dataset.entry.name}" for part in self.held_out.parts)
             by_source = f": {counts}" if len(self.train.parts) > 1 else ""
-            facts["Validation"] = f"{len(self.held_out):,} of those rows, held out{by_source}"
+            which = "other tasks" if isinstance(self.train.parts[0].dataset.entry, SeedSource) else "of those rows"
+            facts["Validation"] = f"{len(self.held_out):,} {which}, held out{by_source}"
         elif self.held_out:
             facts["Validation"] = self.held_out.summary()
         return facts
@@ -210,10 +214,22 @@ class DataSplit(Generic[Item]):
 def evaluation_rows(settings: Settings, open_dataset: OpenDataset[Item]) -> Mixture[Item]:
     """`data.eval`, or else the rows that training holds out."""
     if settings.data.eval:
-        return Mixture.open(settings.data.eval_sources, open_dataset)
+        return Mixture.open(eval_sources(settings), open_dataset)
     if settings.data.holdout and (rows := DataSplit.open(settings, open_dataset).held_out):
         return rows
+    if settings.rl.has_episodes and (not settings.data.train or endless_sources(settings)):
+        raise UserError("data.eval is not set. Give rows to evaluate, or a number of tasks as data.holdout.")
     raise UserError("data.eval is not set. Give a file, a glob or a hub data set.")
+
+
+def _hold_out(
+    rows: Subset[Item], count: int, settings: Settings, open_dataset: OpenDataset[Item]
+) -> tuple[Subset[Item], Subset[Item]]:
+    """The rows to train on, and `count` others. Seeds are held out from a range of their own."""
+    if isinstance(source := rows.dataset.entry, SeedSource):
+        return rows, Subset.trainable(open_dataset(source.model_copy(update={"is_held_out": True, "max_rows": count})))
+    order = _shuffled(rows.indices, derive_key(settings.seed, "holdout"))
+    return Subset(rows.dataset, np.sort(order[count:])), Subset(rows.dataset, np.sort(order[:count]))
 
 
 def _warn_of_rows_on_both_sides(train: Sequence[Subset[Item]], held: Sequence[Subset[Item]]) -> None:

@@ -12,7 +12,7 @@ class DataSettings(Section, read_by=f"{STEP_COMMANDS} score generate eval data",
     train: Sources = setting(
         None,
         "A file, a folder, a glob or a hub data set (owner/name[:config][@split]), or a list of them. An entry may be "
-        "a map of path, weight, max_rows, name, prompt and completion",
+        "a map of path, weight, max_rows, name, prompt and completion. Unset: the tasks of rl.environment or rl.agent",
         read_by="train generate eval data",
         on_resume="same_content",
     )

@@ -16,6 +16,7 @@ from graftwork.config.fields import (
     Text,
     setting,
 )
+from graftwork.config.sources import gym_task
 
 
 class LearningRates(NamedTuple):
@@ -85,8 +86,12 @@ class RlSettings(Section, read_by="rl plan verify", on_resume="logged"):
 
     @model_validator(mode="before")
     @classmethod
-    def _give_agents_more_turns(cls, values: Any) -> Any:
-        return {"max_turns": _AGENT_TURNS} | values if isinstance(values, dict) and values.get("agent") else values
+    def _default_turns(cls, values: Any) -> Any:
+        if not isinstance(values, dict):
+            return values
+        if gym_task(str(values.get("environment"))) is not None:
+            return {"max_turns": 1} | values
+        return {"max_turns": _AGENT_TURNS} | values if values.get("agent") else values
 
     @model_validator(mode="after")
     def _check_companions(self) -> Self:
@@ -101,6 +106,8 @@ class RlSettings(Section, read_by="rl plan verify", on_resume="logged"):
             raise ValueError("rl.environment and rl.agent both play the episodes; keep one")
         if not self.has_episodes and self.max_turns != RlSettings.model_fields["max_turns"].default:
             raise ValueError("rl.max_turns bounds episodes, and needs rl.environment or rl.agent")
+        if gym_task(self.environment) is not None and self.max_turns > 1:
+            raise ValueError("reasoning-gym's tasks have one turn; remove rl.max_turns")
         if self.max_staleness and self.offload_optimizer:
             raise ValueError(
                 "rl.offload_optimizer lends the optimizer's memory to the KV cache, which rl.max_staleness keeps "

@@ -8,6 +8,7 @@ from functools import partial
 from itertools import islice
 from pathlib import Path
 
+from graftwork.config.sources import REASONING_GYM, gym_task
 from graftwork.data.readers.arrow_rows import HUB_SOURCE, read_hub, read_parquet
 from graftwork.data.readers.csv_rows import read_csv
 from graftwork.data.readers.json_rows import read_json, read_json_lines
@@ -62,6 +63,8 @@ def _read_source(source: str, known_columns: Collection[str], max_rows: int | No
             files = _data_files(source, (entry for entry in path.iterdir() if not entry.name.startswith(".")))
         elif path.exists():
             files = [path]
+        elif gym_task(source):
+            raise UserError(f"{source} is a task for RL, with no rows to read. Set rl.environment={REASONING_GYM}.")
         elif (hub := HUB_SOURCE.fullmatch(source)) and (hub["split"] or hub["config"] or not _looks_local(path)):
             yield from read_hub(**hub.groupdict(), max_rows=max_rows)
             return

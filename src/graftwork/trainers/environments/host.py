@@ -4,9 +4,22 @@ import traceback
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from graftwork.config.seed_sources import eval_sources, train_sources
 from graftwork.config.settings import Settings
+from graftwork.config.sources import gym_task
 from graftwork.errors import RunError
-from graftwork.trainers.environments.protocol import Ending, Environment, Episode, Observation, Opening, Reply, Task
+from graftwork.trainers.environments.gym import GymEnvironment
+from graftwork.trainers.environments.openenv import OpenEnvEnvironment
+from graftwork.trainers.environments.protocol import (
+    AtCapacity,
+    Ending,
+    Environment,
+    Episode,
+    Observation,
+    Opening,
+    Reply,
+    Task,
+)
 from graftwork.trainers.environments.step_form import StepEnvironment
 from graftwork.trainers.environments.tool_form import ToolEnvironment, has_tool_form
 from graftwork.trainers.user_code.calls import load_callable, seed_generators
@@ -21,6 +34,11 @@ class EpisodeKey(NamedTuple):
 def load_environment(settings: Settings, columns: Sequence[str]) -> Environment:
     spec = settings.rl.environment
     assert spec
+    if gym_task(spec) is not None:
+        sources = (*train_sources(settings), *eval_sources(settings))
+        return GymEnvironment([gym_task(source.path) or "" for source in sources])
+    if spec.startswith("openenv:"):
+        return OpenEnvEnvironment(f"rl.environment={spec}", spec.removeprefix("openenv:"), settings.rl.timeout)
     what, loaded = f"rl.environment={spec}", load_callable("rl.environment", spec, may_be_dict=True)
     if has_tool_form(loaded):
         return ToolEnvironment(what, loaded, columns, keeps_state=bool(settings.rl.reward))
@@ -35,7 +53,7 @@ class EnvironmentHost:
         self.description = self._environment.traits
         self._episodes: dict[int, Episode] = {}
 
-    def open(self, key: EpisodeKey) -> Opening:
+    def open(self, key: EpisodeKey) -> Opening | AtCapacity:
         seed_generators(key.task.seed)  # so that an environment which draws its task gives a group the same one
         self._episodes[key.number] = self._environment.begin(key.task)
         return self._episodes[key.number].open()

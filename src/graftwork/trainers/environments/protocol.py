@@ -13,11 +13,18 @@ class Task(NamedTuple):
     row: dict[str, Any]  # every column of the data, with None where this row has no value
     origin: str  # the row's file and line
     seed: int
+    has_prompt: bool = True  # if not, the row is only a seed, and the opening is all of the prompt
 
 
 class Opening(NamedTuple):
     text: str = ""  # which is appended to the prompt's last user message
     tools: Sequence[Json] = ()  # each is {"type": "function", "function": schema}
+
+
+class AtCapacity(NamedTuple):
+    """In place of an opening: the episode is closed, and begun again when there may be room for it."""
+
+    reason: str
 
 
 class Reply(NamedTuple):
@@ -40,18 +47,21 @@ class Ending(NamedTuple):
 
 class EnvironmentTraits(NamedTuple):
     has_opening: bool = False  # if not, a group's first turns are sampled before its episodes begin
+    shares_opening: bool = False  # instead: one episode opens for its whole group, and the others need not
     takes_messages: bool = False  # replies are parsed, and reward functions get all of an episode's messages
     gives_reward: bool = True
     gives_state: bool = False
     can_replay: bool = False  # an episode that was lost with its process may be rebuilt from its replies
     needs_isolation: bool = True  # false for code that never waits, and holds nothing between calls
     tools: Sequence[Json] = ()  # those that are known before any episode, to check the chat template against
+    needs_tools: bool = True  # false if plain replies do as well, so that tools are shown only where a template can
+    is_remote: bool = False  # an episode is opened before the weights load, to see that the server works
 
 
 class Episode(ABC):
     """An exception other than a `UserError` costs this episode alone. `close` is called however it ends."""
 
-    def open(self) -> Opening:
+    def open(self) -> Opening | AtCapacity:
         return Opening()
 
     @abstractmethod

@@ -35,11 +35,11 @@ _FLOAT_PRECISION = Fraction(1, 10**15)
 _MAX_WARNINGS = 5  # about answers that cannot be read
 
 
-def _without_reasoning(text: str) -> str:
+def without_reasoning(text: str) -> str:
     return text.rpartition("</think>")[2].strip()
 
 
-def _last_box(text: str) -> str | None:
+def last_box(text: str) -> str | None:
     """What the last \\boxed{} holds, or None if there is none or it is never closed."""
     *before, rest = _BOX.split(text)
     depths = accumulate((character == "{") - (character == "}") for character in rest)
@@ -48,12 +48,12 @@ def _last_box(text: str) -> str | None:
 
 def _marked_answer(text: str) -> str | None:
     marked = _LAST_LINE_MARK.search(text)
-    return marked[1] if marked else _last_box(text)
+    return marked[1] if marked else last_box(text)
 
 
 def exact_match(completion: str, answer: str) -> float | None:
     """Of a worked solution that marks its final answer, only that answer has to match."""
-    completion, answer = _without_reasoning(completion), _without_reasoning(answer)
+    completion, answer = without_reasoning(completion), without_reasoning(answer)
     final = (_marked_answer(answer) or "").strip()
     if final and not answer.lstrip("$").startswith(("####", "\\boxed")):
         return float((_marked_answer(completion) or completion).strip() == final)
@@ -61,7 +61,7 @@ def exact_match(completion: str, answer: str) -> float | None:
 
 
 def _plain_numbers(text: str) -> str:
-    text = _without_reasoning(text)
+    text = without_reasoning(text)
     text = _MIXED_NUMBER.sub(lambda found: f"{int(found[1]) * int(found[3]) + int(found[2])}/{found[3]}", text)
     for latex, plain in _PLAIN_FOR_LATEX:
         text = latex.sub(plain, text)
@@ -71,7 +71,7 @@ def _plain_numbers(text: str) -> str:
 def _final_number(text: str) -> Fraction | None:
     """The number in the last box, or else the first number after the last ####, or else the last number."""
     _, marked, tail = _HEADING.sub("", text).rpartition("####")
-    if (box := _last_box(tail)) is not None:
+    if (box := last_box(tail)) is not None:
         tail = _DECORATION.sub(" ", box.rpartition("=")[2])
         if "\\" in tail or len(_NUMBER.findall(tail)) > 1:  # a formula, such as 2\sqrt{3}
             return None
@@ -106,10 +106,10 @@ def regex(completion: str, pattern: str) -> float | None:
 def math(completion: str, answer: str) -> float | None:
     from math_verify import parse, verify
 
-    answer = _HEADING.sub("", _without_reasoning(answer)).rpartition("####")[2].replace("\\$", "").strip()
+    answer = _HEADING.sub("", without_reasoning(answer)).rpartition("####")[2].replace("\\$", "").strip()
     # A bare answer such as \frac{1}{2} or 2x is read as a formula only between dollar signs.
     wanted = parse(answer if re.search(r"\$|\\boxed|[A-Za-z]{2,} [A-Za-z]{2,}", answer) else f"${answer}$")
-    return float(verify(wanted, parse(_without_reasoning(completion)))) if wanted else None
+    return float(verify(wanted, parse(without_reasoning(completion)))) if wanted else None
 
 
 BUILTINS = {function.__name__: function for function in (exact_match, number, regex, math)}

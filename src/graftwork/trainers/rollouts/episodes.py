@@ -1,11 +1,14 @@
 """Plays episodes with an environment. Sampled tokens are never encoded again."""
 
 import logging
-from collections.abc import Awaitable, Sequence
-from contextlib import suppress
+import math
+import time
+from collections.abc import AsyncIterator, Awaitable, Sequence
+from contextlib import ExitStack, asynccontextmanager, suppress
 from dataclasses import replace
 from itertools import count
 
+from graftwork.config.seed_sources import SeedSource
 from graftwork.config.settings import Settings
 from graftwork.data.dataset import PromptDataset
 from graftwork.data.encoder import EncodedPrompt, RowEncoder
@@ -14,8 +17,9 @@ from graftwork.engine import Sample
 from graftwork.errors import UserError
 from graftwork.rng import derive_key
 from graftwork.trainers.environments.host import EnvironmentHost, EpisodeKey
-from graftwork.trainers.environments.protocol import Ending, EnvironmentTraits, Opening, Reply, Task
+from graftwork.trainers.environments.protocol import AtCapacity, Ending, EnvironmentTraits, Opening, Reply, Task
 from graftwork.trainers.rewards.scorer import all_columns
+from graftwork.trainers.rollouts.capacity import CapacityQueue
 from graftwork.trainers.rollouts.player import Player
 from graftwork.trainers.rollouts.records import Rollout, Transcript
 from graftwork.trainers.rollouts.sampling_loop import Policy
@@ -36,28 +40,48 @@ class EnvironmentPlayer(Player):
         self._columns, self._numbers = all_columns(datasets), count()
         self._what = f"rl.environment={settings.rl.environment}"
         self._pool = WorkerPool(self._what, settings.rl, EnvironmentHost, settings, self._columns)
+        self._queue = CapacityQueue(self._what, settings.rl.timeout)
 
-    async def start(self) -> None:
+    async def load(self) -> EnvironmentTraits:
         await self._pool.start()
         self._traits: EnvironmentTraits = self._pool.description
         self.gives_state = self._traits.gives_state
         if not self._traits.needs_isolation and self._pool.isolate is None:
             self._pool.isolate = False
+        return self._traits
+
+    async def start(self) -> None:
+        await self.load()
         if not (self._traits.gives_reward or self._settings.rl.reward or self._settings.algorithm == "distill"):
             raise UserError(f"{self._what} gives no reward. Add a get_reward method, or give rl.reward.")
-        for dataset in self._datasets:  # a chat template may have no place for tools
+        for dataset in self._datasets:
             for row in dataset.trainable[:1]:
-                self._encoder.with_opening(dataset[int(row)], "", self._traits.tools)
-        if self._traits.tools and self._encoder.processor.reply_format.calls.name is None:
+                prompt = dataset[int(row)]
+                self._encoder.with_opening(prompt, "", self._shown(self._traits.tools))  # they may have no place
+                if self._traits.is_remote or isinstance(prompt.source, SeedSource):
+                    await self.preview(prompt, self._settings.seed)
+        if self._shown(self._traits.tools) and self._encoder.processor.reply_format.calls.name is None:
             log.warning("The chat template writes tool calls in no known format, so only Qwen's <tool_call> is read.")
 
     async def close(self) -> None:
         await self._pool.close()
 
+    async def preview(self, prompt: EncodedPrompt, seed: int) -> EncodedPrompt:
+        """The prompt with an episode's opening. No episode is played."""
+        try:
+            return await self._open_once(prompt, self._task(prompt, seed))
+        except CallError as error:
+            reason = str(error).strip().splitlines()[-1]
+            raise UserError(f"{self._what} cannot begin an episode for {prompt.origin}: {reason}") from None
+
     async def play(self, policy: Policy, prompt: EncodedPrompt, seed: int, n: int) -> list[Rollout]:
-        row = {column: prompt.columns.get(column) for column in self._columns}
-        task = Task(row, prompt.origin, derive_key(seed, "task"))
+        task = self._task(prompt, seed)
         first_turns: Sequence[Awaitable[Sample] | None] = [None] * n
+        if self._traits.shares_opening:
+            try:
+                self._check_length(policy, prompt := await self._open_once(prompt, task))
+            except CallError as error:
+                return [Rollout(prompt, error=str(error)) for _ in range(n)]
         if not self._traits.has_opening:
             first_turns = policy.loop.submit(policy.request(prompt.ids, seed, prompt.origin, n))
         episodes = (
@@ -66,33 +90,82 @@ class EnvironmentPlayer(Player):
         )
         return await gather_or_cancel(*episodes)
 
+    def _task(self, prompt: EncodedPrompt, seed: int) -> Task:
+        row = {column: prompt.columns.get(column) for column in self._columns}
+        if isinstance(prompt.source, SeedSource):
+            return Task(row, prompt.origin, prompt.columns["seed"], has_prompt=False)
+        return Task(row, prompt.origin, derive_key(seed, "task"))
+
+    async def _open_once(self, prompt: EncodedPrompt, task: Task) -> EncodedPrompt:
+        async with self._episode(EpisodeKey(next(self._numbers), task, task.seed), opens=True) as (_, opening):
+            return self._encoder.with_opening(prompt, opening.text, opening.tools)
+
     async def _play_episode(
         self, policy: Policy, prompt: EncodedPrompt, task: Task, seed: int, first_turn: Awaitable[Sample] | None
     ) -> Rollout:
         key = EpisodeKey(next(self._numbers), task, derive_key(seed, "environment"))
         rollout = Rollout(prompt, shows_messages=self._traits.takes_messages)
         turn = await first_turn if first_turn else None
-        async with self._pool.lease() as worker:
-            try:
-                rollout.own_reward, rollout.state = await self._take_turns(policy, worker, key, seed, rollout, turn)
-            except CallError as error:
-                rollout.error = str(error)
-            if worker.is_alive:
-                with suppress(CallError):  # its process has then been killed
-                    await worker.call("end", key.number)
+        try:
+            async with self._episode(key, opens=turn is None) as (worker, opening):
+                ending = await self._take_turns(policy, worker, key, seed, rollout, turn or opening)
+            rollout.own_reward, rollout.state = ending
+        except CallError as error:
+            rollout.error = str(error)
         return rollout
 
+    @asynccontextmanager
+    async def _episode(self, key: EpisodeKey, *, opens: bool) -> AsyncIterator[tuple[Worker, Opening]]:
+        """Lends an episode a worker, and closes it there. If it is cancelled, stopping the pool does that."""
+        async with self._pool.lease() as worker:
+            with ExitStack() as place:
+                try:
+                    opening = await self._open(worker, key) if opens else Opening()
+                    place.enter_context(self._queue.running())
+                    yield worker, opening
+                except Exception:
+                    await self._end(worker, key)
+                    raise
+                await self._end(worker, key)
+
+    async def _open(self, worker: Worker, key: EpisodeKey) -> Opening:
+        since = time.monotonic()
+        while isinstance(opening := await worker.call("open", key), AtCapacity):
+            await self._end(worker, key)
+            await self._queue.wait(opening, since)
+        if not (key.task.has_prompt or opening.text):
+            raise UserError(f"data.train is not set, and {self._what} begins with no text. Give the prompts as data.")
+        return Opening(opening.text, self._shown(opening.tools))
+
+    async def _end(self, worker: Worker, key: EpisodeKey) -> None:
+        if worker.is_alive:
+            with suppress(CallError):  # its process has then been killed
+                await worker.call("end", key.number)
+
+    def _shown(self, tools: Tools) -> Tools:
+        processor = self._encoder.processor
+        if self._traits.needs_tools or (processor.has_template and processor.renderer(with_tools=True).shows_tools):
+            return tools
+        return ()
+
+    def _check_length(self, policy: Policy, prompt: EncodedPrompt) -> None:
+        asked = self._settings.data.max_length if isinstance(prompt.source, SeedSource) else None
+        if len(prompt.ids) > (longest := min(policy.config.longest_prompt(), asked or math.inf)):
+            where = " in data.max_length" if longest == asked else ""
+            raise CallError(f"Its opening makes a prompt of {len(prompt.ids):,} tokens; {longest:,} fit{where}.")
+
     async def _take_turns(
-        self, policy: Policy, worker: Worker, key: EpisodeKey, seed: int, rollout: Rollout, turn: Sample | None
+        self, policy: Policy, worker: Worker, key: EpisodeKey, seed: int, rollout: Rollout, start: Sample | Opening
     ) -> Ending:
         """Adds each turn to `rollout` as it is taken, so that an episode which fails shows how far it got."""
-        opening, longest_prompt = Opening(), policy.config.longest_prompt()
-        if turn is None:
-            opening = await worker.call("open", key)
+        longest_prompt = policy.config.longest_prompt()
+        if isinstance(start, Opening):
+            opening = start
             rollout.prompt = prompt = self._encoder.with_opening(rollout.prompt, opening.text, opening.tools)
-            if len(prompt.ids) > longest_prompt:
-                raise CallError(f"Its opening makes a prompt of {len(prompt.ids):,} tokens; {longest_prompt:,} fit.")
+            self._check_length(policy, prompt)
             (turn,) = await policy.loop.sample(policy.request(prompt.ids, derive_key(seed, "turn", 0), prompt.origin))
+        else:
+            opening, turn = Opening(), start
         prompt, replies, earlier = rollout.prompt, list[Reply](), list[Message]()
         shown = [{"role": "user", "content": prompt.content}] if isinstance(prompt.content, str) else prompt.content
         rollout.samples, rollout.transcripts = [turn], [transcript := Transcript(shown, [])]

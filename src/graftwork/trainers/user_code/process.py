@@ -43,10 +43,11 @@ class WorkerProcess:
     def spawn(cls) -> Self:
         ours, theirs = Pipe()
         command = [sys.executable, "-u", "-P", "-m", "graftwork.trainers.user_code.worker"]
+        inherited = {name: value for name, value in os.environ.items() if not _JOB_VARIABLE.fullmatch(name)}
         with theirs:
             process = subprocess.Popen(
                 [*command, str(theirs.fileno()), str(os.getpid())],
-                env={name: value for name, value in os.environ.items() if not _JOB_VARIABLE.fullmatch(name)},
+                env={"PYTHONHASHSEED": "0"} | inherited,  # so that code which iterates over a set resumes exactly
                 stdin=subprocess.DEVNULL,
                 stdout=2,  # what the user's code prints must not mix with results
                 pass_fds=[theirs.fileno()],
