@@ -33,7 +33,7 @@ class Nursery:
 
     def _look_up(self, fact: str, plant: str) -> int:
         if plant != self.plant:
-            raise ValueError(f"We have no {plant}.")  # the model reads this, and may try again
+            raise ValueError(f"We have no {plant}.")  # the model reads this message
         self.asked.append(fact)
         return self.facts[fact]
 

@@ -243,7 +243,8 @@ def recipe(rl_recipe, tmp_path):
         "rl.max_turns": 3,
         "train.batch_size": 1,
         "train.steps": 1,
-        "sampling.n": 16,
+        "sampling.n": 8,
+        "rl.concurrency": 3,
         "sampling.max_new_tokens": 40,
     }
 

@@ -30,11 +30,10 @@ def has_tool_form(loaded: Any) -> bool:
     """Tells this form from a class whose `step` takes the model's text, which may have a helper named `reset`."""
     if not inspect.isclass(loaded):
         return not hasattr(loaded, "step")
-    reset, step = getattr(loaded, "reset", None), getattr(loaded, "step", None)
-    if not (callable(reset) and callable(step)):
-        return callable(reset)
-    step = _method(loaded, "step")
-    if not _can_call(step, "reply"):
+    has_reset, step = callable(getattr(loaded, "reset", None)), getattr(loaded, "step", None)
+    if not (has_reset and callable(step)):
+        return has_reset
+    if not _can_call(_method(loaded, "step"), "text"):
         return True
     signature = inspect.signature(step)
     if "reply" in signature.parameters or "float" in str(signature.return_annotation):
@@ -42,7 +41,7 @@ def has_tool_form(loaded: Any) -> bool:
     # TRL can run a class only if all three hold.
     reset = _method(loaded, "reset")
     takes_row = _can_call(reset, any_column=None) or not _can_call(reset)
-    return takes_row and _can_call(loaded) and "Args:" in (inspect.getdoc(loaded.step) or "")
+    return takes_row and _can_call(loaded) and "Args:" in (inspect.getdoc(step) or "")
 
 
 class ToolEnvironment(Environment):
@@ -221,7 +220,7 @@ def _tool_schema(what: str, name: str, method: Callable[..., Any]) -> Json:
 
     # transformers would import torch only to recognise a hint of torch.Tensor, and every worker would then hold it.
     has_torch = chat_template_utils.is_torch_available
-    chat_template_utils.is_torch_available = lambda: "torch" in sys.modules  # type: ignore[assignment]
+    chat_template_utils.is_torch_available = lambda: "torch" in sys.modules
     try:
         schema: Json = chat_template_utils.get_json_schema(method)
     except Exception as error:  # evaluating a hint can raise anything
