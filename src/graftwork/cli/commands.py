@@ -177,6 +177,7 @@ def chat(settings: Settings) -> None:
 def evaluate(settings: Settings, as_json: bool) -> None:
     config = _inference_config(settings)
     open_teacher(config)
+    config.find_reward_models()
     sizer = Sizer.for_this_machine(config)
     with CommandInputs(config) as inputs:
         rows, measure = _choose_evaluation(settings, inputs)

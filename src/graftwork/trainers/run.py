@@ -66,6 +66,8 @@ class TrainingRun:
         with pinned_revisions(self._notes.get("revisions")) as self._revisions:  # older checkpoints record none
             self.config = ModelConfig(resume.continue_warm_start(settings, self._earlier_settings, saved))
             open_teacher(self.config)
+            if settings.is_rl:
+                self.config.find_reward_models()
         self._check_inputs_are_spared()
         # Chat templates may print the date. A resumed run keeps its first date, so that its tokens stay the same.
         first_clock = datetime.fromisoformat(saved.notes["clock"]) if saved else origin and origin.clock

@@ -8,6 +8,7 @@ from importlib.util import find_spec
 from itertools import accumulate
 from typing import Any
 
+from graftwork.config.reward_specs import BUILTIN_REWARDS
 from graftwork.errors import UserError
 
 _DIGITS = r"(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)(?:[eE][-+]?\d{1,3}(?!\d))?"
@@ -113,6 +114,7 @@ def math(completion: str, answer: str) -> float | None:
 
 
 BUILTINS = {function.__name__: function for function in (exact_match, number, regex, math)}
+assert tuple(BUILTINS) == BUILTIN_REWARDS, "a name that is not listed there could be taken for a folder"
 
 
 def is_readable(name: str, answer: str) -> bool:

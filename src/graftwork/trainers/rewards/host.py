@@ -6,7 +6,7 @@ from contextlib import suppress
 from types import SimpleNamespace
 from typing import Any
 
-from graftwork.errors import UserError
+from graftwork.errors import UserError, suggest
 from graftwork.trainers.rewards.builtin import BUILTINS, as_reward
 from graftwork.trainers.rewards.values import as_reward_value, mean
 from graftwork.trainers.user_code.calls import awaited, load_callable, passing_named_arguments, seed_generators
@@ -19,7 +19,7 @@ class RewardHost:
     def __init__(self, specs: list[str], columns: list[str], pattern: str | None) -> None:
         self._rewards: dict[str, Callable[..., Any]] = {}
         for spec in specs:
-            function = as_reward(spec, pattern) if spec in BUILTINS else load_callable("rl.reward", spec, BUILTINS)
+            function = as_reward(spec, pattern) if spec in BUILTINS else _load_function(spec)
             offered = {*CALL_KEYS, *(["answers"] if spec in BUILTINS else columns)}
             self._rewards[spec] = passing_named_arguments(f"rl.reward={spec}", function, offered)
 
@@ -50,6 +50,15 @@ class RewardHost:
         means = {name: mean(logged) for name, logged in metrics.items()}
         rewards = [as_reward_value(value, f"{origin}: {what}") for value, origin in zip(values, origins, strict=True)]
         return rewards, means, extras
+
+
+def _load_function(spec: str) -> Any:
+    if ".py" not in spec:
+        raise UserError(
+            f"rl.reward={spec} should be one of {', '.join(BUILTINS)}, or file.py:name, or a reward model: a folder, "
+            f"or OWNER/NAME on the hub.{suggest(spec, BUILTINS)}"
+        )
+    return load_callable("rl.reward", spec)
 
 
 def _finite_or_none(value: Any) -> float | None:

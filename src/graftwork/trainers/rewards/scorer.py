@@ -1,20 +1,23 @@
 """Scores one group at a time with every reward function, and finds the samples that make one fail."""
 
+import asyncio
 import logging
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from types import SimpleNamespace
 from typing import Any
 
 from graftwork.config.settings import Settings
 from graftwork.data.dataset import PromptDataset
+from graftwork.engine import RewardModelSource
 from graftwork.rng import derive_key
 from graftwork.trainers.rewards.answers import AnswerFinder
 from graftwork.trainers.rewards.builtin import BUILTINS
 from graftwork.trainers.rewards.host import CALL_KEYS, RewardHost
+from graftwork.trainers.rewards.reward_model import RewardModel
 from graftwork.trainers.rollouts.records import Rollout
-from graftwork.trainers.user_code.pool import WorkerPool
+from graftwork.trainers.user_code.pool import Worker, WorkerPool
 from graftwork.trainers.user_code.process import CallError, CallTimeoutError
 from graftwork.trainers.user_code.tasks import gather_or_cancel
 
@@ -37,26 +40,37 @@ class RewardScores:
 class RewardScorer:
     """`with_environments` says whether episodes end with a state, which functions may take as `environments`."""
 
-    def __init__(self, settings: Settings, datasets: Sequence[PromptDataset], with_environments: bool = False) -> None:
+    def __init__(
+        self,
+        settings: Settings,
+        datasets: Sequence[PromptDataset],
+        with_environments: bool = False,
+        reward_models: Iterable[RewardModelSource] = (),
+    ) -> None:
         rl = settings.rl
+        # Each reward model has a process of its own, so that the functions' processes need not import torch.
+        self._models = {source.spec: RewardModel(source, rl) for source in reward_models}
+        functions = [spec for spec in rl.reward if spec not in self._models]
         self._specs, self._columns, self._with_environments = rl.reward, all_columns(datasets), with_environments
-        if (hidden := [name for name in self._columns if name in CALL_KEYS]) and set(rl.reward) - set(BUILTINS):
+        if (hidden := [name for name in self._columns if name in CALL_KEYS]) and set(functions) - set(BUILTINS):
             log.warning(
                 "Reward functions get an argument of the same name in place of the column %s. Rename it to pass it on.",
                 " and ".join(hidden),
             )
         self._answers = {spec: AnswerFinder(spec, settings, datasets) for spec in rl.reward if spec in BUILTINS}
         offered = self._columns + ["environments"] * with_environments
-        what = f"rl.reward={','.join(rl.reward)}"
-        self._pool = WorkerPool(what, rl, RewardHost, rl.reward, offered, rl.regex, forks_on_demand=True)
+        what = f"rl.reward={','.join(functions)}"
+        shared = WorkerPool(what, rl, RewardHost, functions, offered, rl.regex, forks_on_demand=True)
+        self._pools = dict.fromkeys(functions, shared) | {spec: model.pool for spec, model in self._models.items()}
         self._has_returned: set[str] = set()
         self._hung_samples = Counter[str]()
 
     async def start(self) -> None:
-        await self._pool.start()
+        for pool in dict.fromkeys(self._pools.values()):
+            await pool.start()
 
     async def close(self) -> None:
-        await self._pool.close()
+        await asyncio.gather(*(pool.close() for pool in set(self._pools.values())))
 
     async def score(self, group: Sequence[Rollout], state: Mapping[str, float], seed: int) -> dict[str, RewardScores]:
         """Calls the reward functions side by side. They do not see an episode that has failed."""
@@ -76,6 +90,15 @@ class RewardScorer:
             "completion_ids": [rollout.completion_ids for rollout in rollouts],
         }
 
+    async def _call(
+        self, worker: Worker, spec: str, rollouts: Sequence[Rollout], state: Mapping[str, float], seed: int
+    ) -> Any:
+        """Returns the rewards, and the metrics and columns that were logged."""
+        if model := self._models.get(spec):
+            return await model.rewards(worker, rollouts), {}, {}
+        origins = [rollout.prompt.origin for rollout in rollouts]
+        return await worker.call("reward", spec, self._arguments(spec, rollouts), origins, state, seed)
+
     async def _score_with_retries(
         self, spec: str, group: Sequence[Rollout], state: Mapping[str, float], seed: int
     ) -> RewardScores:
@@ -89,14 +112,12 @@ class RewardScorer:
         async def attempt(indices: Sequence[int]) -> Any:
             nonlocal timeouts
             rollouts = [group[index] for index in indices]
-            origins = [rollout.prompt.origin for rollout in rollouts]
-            async with self._pool.lease() as worker:
+            async with self._pools[spec].lease() as worker:
                 always_hangs = spec not in self._has_returned and self._hung_samples[spec] >= _TIMEOUTS_TO_GIVE_UP
                 if not indices or timeouts == _TIMEOUTS_TO_GIVE_UP or (always_hangs and scores.errors):
                     return None
                 try:
-                    arguments = self._arguments(spec, rollouts)
-                    result = await worker.call("reward", spec, arguments, origins, state, derive_key(seed, *indices))
+                    result = await self._call(worker, spec, rollouts, state, derive_key(seed, *indices))
                 except CallError as error:
                     scores.errors.append(str(error))
                     timeouts += isinstance(error, CallTimeoutError)

@@ -8,6 +8,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import ExitStack, nullcontext
 from typing import NamedTuple
 
+from graftwork.config.reward_specs import reward_name
 from graftwork.data.dataset import PromptDataset
 from graftwork.data.encoder import EncodedPrompt, RowEncoder
 from graftwork.engine import DEFAULT_ADAPTER, Engine, ModelConfig
@@ -59,8 +60,9 @@ class RolloutCollector:
 
         gives_state = self._loop.call(start_player)
         if rl.reward:
-            self._scorer = RewardScorer(settings, datasets, gives_state)
+            self._scorer = RewardScorer(settings, datasets, gives_state, config.reward_models.values())
             self._loop.call(self._scorer.start)
+        self._weights = dict(zip(rl.reward, rl.reward_weights, strict=False))  # empty if the setting is
         self._monitors = {spec: FailureMonitor(f"rl.reward={spec}") for spec in rl.reward}
         if name := self._player.name:
             self._monitors = {name: FailureMonitor(f"rl.{name}={getattr(rl, name)}")} | self._monitors
@@ -117,18 +119,19 @@ class RolloutCollector:
         extras = {column: values for scored in scores.values() for column, values in scored.extras.items()}
         for index, (rollout, rewards) in enumerate(zip(rollouts, rewards_by_sample(scores, n), strict=True)):
             rollout.rewards, rollout.state = rewards, None  # the state need not travel to the other ranks
+            rollout.weights = self._weights
             rollout.extras = {column: values[index] for column, values in extras.items() if index in values}
-            if math.isinf(rollout.reward or 0):
+            if not math.isfinite(rollout.reward or 0):  # weighted terms of opposite signs may overflow to NaN
                 raise UserError(
                     f"{prompt.origin}: {rollout.describe_rewards()}, whose sum is too large for a float. "
-                    "Scale the rewards down."
+                    f"Scale the rewards down{', or lower rl.reward_weights' if self._weights else ''}."
                 )
         return _ScoredGroup(RolloutGroup(prompt, rollouts), scores, played_at)
 
     def _review(self, batch: Sequence[_ScoredGroup]) -> Metrics:
         """Stops the run if some code keeps failing. Returns the metrics of each source of reward."""
         metrics: Metrics = {"reward_failures": 0}
-        names = [spec.rpartition(":")[2] for spec in self._monitors]
+        names = [spec if spec == self._player.name else reward_name(spec) for spec in self._monitors]
         for (spec, monitor), name in zip(self._monitors.items(), names, strict=True):
             groups = [scored.scores[spec] for scored in batch]
             errors = [error for scores in groups for error in scores.errors]

@@ -30,16 +30,19 @@ class Rollout:
     tool_calls: int = 0
     tool_errors: int = 0
     rewards: dict[str, float] = field(default_factory=dict)  # by their source; empty if it is left out of its group
+    weights: dict[str, float] = field(default_factory=dict)  # rl.reward_weights; any other source counts once
     extras: dict[str, Any] = field(default_factory=dict)  # what the reward functions logged about it
     advantage: float | None = None  # the trainer sets this, unless the rollout is not trained on
     teacher_logprobs: list[list[float]] = field(default_factory=list)  # of each sample's sampled tokens
 
     @property
     def reward(self) -> float | None:
-        return sum(self.rewards.values(), 0.0) if self.rewards else None
+        terms = [self.weights.get(spec, 1) * reward for spec, reward in self.rewards.items()]
+        return sum(terms, 0.0) if terms else None
 
     def describe_rewards(self) -> str:
-        return " and ".join(f"{spec} returned {reward:g}" for spec, reward in self.rewards.items())
+        notes = {spec: f" at a weight of {weight:g}" for spec, weight in self.weights.items()}
+        return " and ".join(f"{spec} returned {value:g}{notes.get(spec, '')}" for spec, value in self.rewards.items())
 
     @property
     def length(self) -> int:

@@ -30,11 +30,10 @@ def _import_file(path: Path) -> ModuleType:
     return module
 
 
-def load_callable(setting: str, spec: str, builtins: Collection[str] = (), *, may_be_dict: bool = False) -> Any:
+def load_callable(setting: str, spec: str, *, may_be_dict: bool = False) -> Any:
     file, _, name = spec.rpartition(":")
     if not file.endswith(".py"):
-        choices = f"one of {', '.join(builtins)}, or " if builtins else ""
-        raise UserError(f"{setting}={spec} should be {choices}file.py:name.{suggest(spec, builtins)}")
+        raise UserError(f"{setting}={spec} should be file.py:name.")
     if not (path := user_path(file).resolve()).is_file():
         raise UserError(f"{setting}={spec}: there is no file {file}.")
     try:
