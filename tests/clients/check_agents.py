@@ -1,4 +1,4 @@
-"""Runs a tool loop and a structured output in three agent frameworks, through chat completions and the Responses API.
+"""Serves and trains agents of several frameworks, through chat completions and the Responses API.
 
 `make test-agent-frameworks` runs this. The model is a tiny one that has learnt three replies. Its attention has a short
 window, so it gives them however a framework words its instructions and its tools.
@@ -9,6 +9,8 @@ import os
 os.environ |= {"OPENAI_AGENTS_DISABLE_TRACING": "1", "LANGSMITH_TRACING": "false"}  # before the frameworks read them
 
 import asyncio
+from itertools import product
+from pathlib import Path
 from typing import Literal
 
 import agents
@@ -18,6 +20,7 @@ import pytest
 import torch
 from harness.chat import TEMPLATES
 from harness.models import with_tokenizer
+from harness.rows import read_rows, write_rows
 from harness.servers import KEY, serving
 from langchain_core.messages import HumanMessage, SystemMessage
 from langchain_core.tools import tool as langchain_tool
@@ -47,10 +50,10 @@ class Weather(BaseModel):
 
 
 @pytest.fixture(scope="module")
-def server(model, tmp_path_factory):
+def taught_model(model, tmp_path_factory):
     root, template = tmp_path_factory.mktemp("agents"), (TEMPLATES / "qwen3.jinja").read_text()
     sizes = {"hidden_size": 64, "intermediate_size": 128, "initializer_range": 0.05, "sliding_window": 20}
-    folder = with_tokenizer(model("mistral", **sizes), root / "model", template)
+    folder = with_tokenizer(model("mistral", max_position_embeddings=16384, **sizes), root / "model", template)
     student, tokenizer = AutoModelForCausalLM.from_pretrained(folder), AutoTokenizer.from_pretrained(folder)
     optimizer, lessons = torch.optim.Adam(student.parameters(), 3e-3), []
     for asked, reply in LESSONS.items():
@@ -62,7 +65,14 @@ def server(model, tmp_path_factory):
         optimizer.step()
         optimizer.zero_grad()
     student.save_pretrained(folder)
-    with serving({"model": folder, "output": root / "state", "serve.max_new_tokens": 400}) as running:
+    return folder
+
+
+@pytest.fixture(scope="module")
+def server(taught_model):
+    with serving(
+        {"model": taught_model, "output": taught_model.with_name("state"), "serve.max_new_tokens": 400}
+    ) as running:
         yield running
 
 
@@ -167,3 +177,28 @@ def test_langchain_loops_over_a_tool(server, get_weather, api, stream):
 def test_langchain_gets_a_structured_output(server, api, stream, method):
     model = langchain_model(server, api, stream).with_structured_output(Weather, method=method)
     assert isinstance(model.invoke(FORM), Weather)
+
+
+def test_a_step_is_trained_with_each_framework(command, taught_model, tmp_path):
+    cases = [*product(["openai_agents", "pydantic_ai", "langchain"], ["chat", "responses"]), ("smolagents", "chat")]
+    rows = [
+        {"prompt": QUESTION, "framework": framework, "api": api, "stream": stream}
+        for (framework, api), stream in product(cases, [False, True])
+    ]
+    settings = {"model": taught_model, "data.train": write_rows(tmp_path / "rows.jsonl", rows), "data.shuffle": False}
+    settings |= {"algorithm": "grpo", "rl.agent": f"{Path(__file__).with_name('framework_agents.py')}:play"}
+    settings |= {"output": tmp_path / "out", "dtype": "float32", "train.steps": 1, "train.batch_size": len(rows)}
+    settings |= {"sampling.n": 2, "sampling.temperature": 0.5, "rl.max_turns": 2, "rl.concurrency": 4}
+    assert "take turns in one process" not in command("train", settings).err
+
+    (metrics,) = read_rows(tmp_path / "out/metrics.jsonl")
+    assert metrics["reward_failures"] == 0 and metrics["logprob_gap"] < 1e-3 and metrics["grad_norm"] > 0
+    lines = read_rows(tmp_path / "out/rollouts.jsonl")
+    for group, row in enumerate(rows):
+        chats = [line["messages"] for line in lines if line["group"] == group]
+        if row["framework"] == "smolagents":  # it rewrites each call as text, so each turn is a branch
+            assert len(chats) == 4 and sum(FORECAST in chat[-2]["content"] for chat in chats) == 2, row
+        else:
+            assert [[message["content"] for message in chat[-3:]] for chat in chats] == [["", FORECAST, ANSWER]] * 2, (
+                row
+            )

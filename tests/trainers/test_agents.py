@@ -161,7 +161,7 @@ def test_a_reply_is_recognised_unless_it_or_its_context_has_changed(returned, co
     processor = encoder(family("qwen3")).processor
     tree, chat = CallTree(), ChatContext(parse_messages(QUESTION, ""), (), "{}")
     drawn = [7, processor.tokenizer.eos_id]
-    tree.turns = [turn([5, 6], drawn, *parse_messages([REPLY], ""), chat=chat, stop_strings=["</code>"])]
+    tree.turns = [turn([5, 6], drawn, *parse_messages([REPLY], ""), chat=chat, stop_string="</code>")]
     later = chat._replace(**context)
     added = parse_messages([REPLY | returned, {"role": "tool", "content": "3"}], "")
     prompt = tree.continue_chat(processor.renderer(with_tools=True), later._replace(messages=later.messages + added))

@@ -214,7 +214,9 @@ class PolicyCall(PolicyModel):
             for position, call in enumerate(reply.tool_calls)
         )
         reply = replace(reply, tool_calls=tuple(calls))
-        return Turn(sample, reply, repeat, index, self._chat, stop_strings=request.sampling.stop)
+        text = self.processor.tokenizer.decode(sample.completion_ids)
+        stop = min((stop for stop in request.sampling.stop if stop in text), key=text.index, default="")
+        return Turn(sample, reply, repeat, index, self._chat, stop_string=stop)
 
     @property
     def _has_filter(self) -> bool:

@@ -4,8 +4,8 @@ An agent sends each reply back as text, which seldom encodes to the tokens that 
 known reply is built on that call's own tokens. Nothing here depends on the order in which the calls arrive.
 """
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -41,7 +41,7 @@ class Turn:
     index: int  # among the call's choices
     chat: ChatContext | None = None  # None for a text completion
     spellings: Sequence[Spelling] = ()
-    stop_strings: Sequence[str] = ()
+    stop_string: str = ""  # the one that ended a chat's reply, if any
 
     @property
     def tokens(self) -> list[int]:
@@ -73,8 +73,7 @@ class CallTree:
             return None
         parent = max(parents, key=lambda turn: (_likeness(turn.reply, returned), turn.order))
         # The results that follow name their calls by the agent's ids, which need not be those that it was given.
-        reply = Message("assistant", parent.reply.content, parent.reply.reasoning, returned.tool_calls)
-        drawn = parent.sample.completion_ids
+        drawn, reply = parent.sample.completion_ids, replace(parent.reply, tool_calls=returned.tool_calls)
         return parent.tokens + renderer.render_continuation(drawn, reply, following, chat.tools, history=history)
 
     def continue_text(self, tokenizer: Tokenizer, text: str) -> list[int] | None:
@@ -128,15 +127,11 @@ def _has_context(turn: Turn, context: ChatContext) -> bool:
 
 
 def _is_reply_of(turn: Turn, returned: Message) -> bool:
-    return any(_is_same_message(form, returned) for form in _forms_of_reply(turn))
-
-
-def _forms_of_reply(turn: Turn) -> Iterator[Message]:
-    """A stop string is cut from a reply, and some frameworks put it back, as smolagents does after code."""
-    yield (reply := turn.reply)
-    if turn.sample.finish == "stop":
-        for stop in turn.stop_strings:
-            yield Message("assistant", reply.content + stop, reply.reasoning, reply.tool_calls)
+    """The stop string is cut from a reply, and an agent may put it back."""
+    reply = turn.reply
+    return any(
+        _is_same_message(replace(reply, content=reply.content + end), returned) for end in ("", turn.stop_string)
+    )
 
 
 def _is_same_message(known: Message, returned: Message) -> bool:
