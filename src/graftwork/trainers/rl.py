@@ -237,6 +237,8 @@ class RlTrainer(Trainer[EncodedPrompt]):
     def _check_rewards(self, step: int, has_rewards: bool) -> None:
         self._steps_without_reward = 0 if has_rewards else self._steps_without_reward + 1
         if self._steps_without_reward >= min(_PATIENCE, self.total_steps):
+            if self.settings.rl.agent and not self.settings.rl.reward:
+                raise UserError("rl.agent returns None from every episode. Return the reward, or give rl.reward.")
             raise UserError(
                 "rl.reward gives None for every sample, so there is nothing to train. Check the column that it reads."
             )

@@ -70,8 +70,8 @@ class Rollout:
     @property
     def completion(self) -> str | list[dict[str, Any]]:
         """As in TRL, a completion is a list of messages if its prompt is, and a prefill belongs to the prompt."""
-        if self.shows_messages and self.transcripts:
-            return self.transcripts[-1].completion
+        if self.shows_messages:
+            return self.transcripts[-1].completion if self.transcripts else [{"role": "assistant", "content": ""}]
         return self.text if isinstance(self.prompt.content, str) else [{"role": "assistant", "content": self.text}]
 
 
