@@ -36,9 +36,8 @@ class PolicyModel(ServedModel):
     """The policy, with the run's limits in place of a server's."""
 
     def __init__(self, policy: Policy) -> None:
-        config = policy.config
-        limits = {"max_length": config.context_length, "max_new_tokens": policy.blank.sampling.max_new_tokens}
-        super().__init__(config, lambda: None, ServeSettings.model_construct(None, **limits))
+        limits = {"max_length": policy.config.context_length, "max_new_tokens": policy.blank.sampling.max_new_tokens}
+        super().__init__(policy.config, lambda: None, ServeSettings().model_copy(update=limits))
         self.processor = policy.processor
 
 

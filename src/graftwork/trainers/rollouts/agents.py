@@ -54,8 +54,10 @@ class AgentPlayer(Player):
         await self._pool.start()
 
     async def close(self) -> None:
-        for part in filter(None, (self._pool, self._endpoint)):
-            await part.close()
+        if self._pool:
+            await self._pool.close()
+        if self._endpoint:
+            await self._endpoint.close()
 
     async def play(self, policy: Policy, prompt: EncodedPrompt, seed: int, n: int) -> list[Rollout]:
         seeds = [derive_key(seed, "episode", index) for index in range(n)]
