@@ -33,7 +33,7 @@ DRAWN = {
     "silent": [0],
 }
 PLAIN_AGENT = """
-import asyncio, json, os, time, urllib.request as web
+import asyncio, json, os, random, time, urllib.request as web
 
 def post(base_url, api_key, prompt):
     body = json.dumps({"model": "m", "messages": [{"role": "user", "content": prompt}]}).encode()
@@ -42,7 +42,7 @@ def post(base_url, api_key, prompt):
 
 async def play(base_url, api_key, prompt):
     await asyncio.gather(*(asyncio.to_thread(post, base_url, api_key, text) for text in (prompt, prompt, "Other")))
-    if prompt == "Hang":
+    if prompt == "Hang" and random.random() < 0.5:
         while True:
             try:
                 post(base_url, api_key, prompt)
@@ -114,13 +114,12 @@ def test_the_order_of_arrival_changes_nothing(command, recipe, tmp_path):
 
 
 def test_an_agent_that_spins_on_refusals_times_out_alone(command, recipe):
-    write_rows(recipe["data.train"], [{"prompt": "Hang"}, {"prompt": "Two"}])
-    command("train", recipe, {"rl.timeout": 1, "rl.max_turns": 3, "data.shuffle": False})
+    """The others of its group return None, and keep the reward of rl.reward."""
+    write_rows(recipe["data.train"], [{"prompt": "Hang"}])
+    command("train", recipe, {"rl.timeout": 1, "rl.max_turns": 3, "train.batch_size": 1, "sampling.n": 4})
     lines = read_rows(recipe["output"] / "rollouts.jsonl")
-    assert {(line["group"], "rl.timeout" in line.get("error", ""), line["reward"] is None) for line in lines} == {
-        (0, True, True),
-        (1, False, False),
-    }
+    outcomes = {("rl.timeout" in line.get("error", ""), line["reward"] is None) for line in lines}
+    assert outcomes == {(True, True), (False, False)}
 
 
 def test_a_missing_extra_is_named(command, recipe, monkeypatch):
