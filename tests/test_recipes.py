@@ -41,6 +41,10 @@ MODELS = {
         _config("llama", 49152, 576, 1536, 30, 9, 3, tie_word_embeddings=True),
         134_515_008,
     ),
+    "HuggingFaceTB/SmolLM2-360M-Instruct": (
+        _config("llama", 49152, 960, 2560, 32, 15, 5, tie_word_embeddings=True),
+        361_821_120,
+    ),
     "Qwen/Qwen3-8B": (_config("qwen3", 151936, 4096, 12288, 36, 32, 8), 8_190_735_360),
     "Qwen/Qwen3-30B-A3B": (_config("qwen3_moe", 151936, 2048, 6144, 48, 32, 4, head_dim=128), 30_532_122_624),
     "Qwen/Qwen3-235B-A22B-FP8": (
@@ -87,8 +91,16 @@ def released(name):
 @pytest.fixture
 def planned(command, tmp_path):
     def plan(recipe, card="h100"):
-        (tmp_path / "config.json").write_text(json.dumps(released(load_settings(ROOT / "recipes" / recipe).model)[0]))
-        return json.loads(command(f"plan --json --card {card} {ROOT}/recipes/{recipe}", {"model": tmp_path}).out)
+        settings, teacher = load_settings(ROOT / "recipes" / recipe), None
+        (tmp_path / "config.json").write_text(json.dumps(released(settings.model)[0]))
+        if settings.distill.teacher:
+            (teacher := tmp_path / "teacher").mkdir()
+            (teacher / "config.json").write_text(json.dumps(released(settings.distill.teacher)[0]))
+        return json.loads(
+            command(
+                f"plan --json --card {card} {ROOT}/recipes/{recipe}", {"model": tmp_path, "distill.teacher": teacher}
+            ).out
+        )
 
     return plan
 

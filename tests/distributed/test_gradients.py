@@ -77,23 +77,18 @@ def cases(model, tmp_path_factory):
         peft("copies", modules_to_save=COPIES, target_modules=["embed_tokens"]),
         {"lora": {"dora": True, "targets": "q_proj,o_proj", "modules_to_save": "embed_tokens"}, "quantize": "nf4"},
     ]
-
-    def taught_by(family, **config):
-        """Vocabularies of different sizes need their tokenizers."""
-        teacher = with_tokenizer(model(family, num_hidden_layers=3, **config), adapters / family)
-        return {"model": student, "distill.teacher": teacher}
-
-    student = with_tokenizer(folder, adapters / "student")
-    beyond_lora.append(
-        taught_by("llama", vocab_size=VOCABULARY + 40, hidden_size=48) | {"adapter": adapters / "separate"}
-    )
-    if ALL:
-        beyond_lora.append(taught_by("granitemoe") | {"tuning": "full"})
-        beyond_lora.append({"adapter": adapters / "all", "distill.teacher_adapter": adapters / "copies"})
+    teacher = partial(model, num_hidden_layers=3, hidden_size=48, vocab_size=MODEL["vocab_size"])
+    taught = [{"adapter": adapters / "separate", "distill.teacher": teacher("llama")}]
+    if ALL:  # a vocabulary of another size needs tokenizers, which are slow to load on every rank
+        padded = with_tokenizer(teacher("granitemoe", vocab_size=VOCABULARY + 40), adapters / "teacher")
+        student = with_tokenizer(folder, adapters / "student")
+        taught.append({"model": student, "distill.teacher": padded, "tuning": "full"})
+        taught.append({"adapter": adapters / "all", "distill.teacher_adapter": adapters / "copies"})
     common = {"model": folder, "dtype": "float32", "optim": {"name": "sgd", "lr": 0.02, "clip": 0.5}}
 
-    def make(out, with_variants=True, **more):
-        runs = (load_settings(**common | variant | more) for variant in variants + beyond_lora * with_variants)
+    def make(out, with_variants=True, with_teacher=True, **more):
+        chosen = variants + beyond_lora * with_variants + taught * with_teacher
+        runs = (load_settings(**common | variant | more) for variant in chosen)
         return [(settings, [*BATCH, THREE_TARGETS], out / str(index)) for index, settings in enumerate(runs)]
 
     return make
@@ -107,7 +102,8 @@ def single_process(cases, tmp_path_factory):
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_a_layout_changes_no_score_gradient_norm_or_export(cases, single_process, tmp_path, layout):
-    runs = cases(tmp_path, ALL or layout in WITH_VARIANTS, parallel=LAYOUTS[layout], **{"train.micro_batch_tokens": 50})
+    extras = ALL or layout in WITH_VARIANTS, ALL or layout == WITH_VARIANTS[-1]  # that one has every axis
+    runs = cases(tmp_path, *extras, parallel=LAYOUTS[layout], **{"train.micro_batch_tokens": 50})
     results = launch(partial(on_ranks.steps, cases=runs), runs[0][0])
     alone = (side[: len(runs)] for side in single_process)
     for (*_, folder), found, (*_, expected_folder), expected in zip(runs, results, *alone, strict=True):

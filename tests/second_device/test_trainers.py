@@ -44,3 +44,11 @@ def test_a_dpo_step_waits_once_more_for_the_reference(chat_model, tmp_path):
 
 def test_an_rl_step_waits_once_more_for_each_token(rl_recipe):
     card.run(train_on_both, rl_recipe | {"sampling.max_new_tokens": 4, "sampling.top_p": 0.9}, 4 + 2)
+
+
+def test_a_distillation_step_waits_once_more_for_the_teachers_hidden_states(model, tmp_path):
+    rows = write_rows(tmp_path / "rows.jsonl", random_examples())
+    recipe = {"model": model("llama"), "algorithm": "distill", "data.train": rows, "output": tmp_path, "train.steps": 2}
+    card.run(
+        train_on_both, recipe | {"distill": {"teacher": model("granite"), "on_policy": False}, "dtype": "float32"}, 3
+    )

@@ -46,7 +46,8 @@ def join_started_ranks(settings: Settings) -> None:
     if parallel_state.launched_world_size() != ParallelDims.from_settings(settings.parallel).world_size:
         return
     world = parallel_state.init_distributed(settings)
-    for key, source in {"model": settings.model, "adapter": settings.adapter}.items():
+    teacher = {"distill.teacher": settings.distill.teacher, "distill.teacher_adapter": settings.distill.teacher_adapter}
+    for key, source in {"model": settings.model, "adapter": settings.adapter, **teacher}.items():
         is_hub_id = world.all_gather_object(bool(source and hub.is_hub_id(source)))
         if any(is_hub_id) and not all(is_hub_id):
             raise UserError(

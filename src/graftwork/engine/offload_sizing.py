@@ -152,7 +152,8 @@ class OffloadSizer:
         routed = self._routed_reads(plan, work.tokens)
         if plan.expert_slots < self._experts:
             routed *= math.ceil(work.micro_batches / plan.micro_batches_per_sweep)
-        passes = 2 * work.updates + settings.scoring_passes
+        teacher = self._model.config.teacher
+        passes = 2 * work.updates + settings.scoring_passes + bool(teacher and teacher.shares_base)
         read, on_host = passes * (dense + routed), min(plan.host_weight_bytes, self._streamed(plan))
         from_host = read * min(1, on_host / max(1, self._streamed(plan) - self._embedding))
         total = self._estimator.frozen_bytes

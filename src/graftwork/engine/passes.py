@@ -60,7 +60,11 @@ def score(model: CausalLM, batches: Sequence[MicroBatch], streamer: WeightStream
 
 def hidden_states(model: CausalLM, batches: Sequence[MicroBatch], streamer: WeightStreamer | None) -> dict[int, Tensor]:
     """The head's input [scored targets, hidden size] for this replica's units, on the last pipeline stage's host."""
-    return _outputs_by_unit(model, [replace(batch, targets=None) for batch in batches], streamer, Tensor.cpu)
+    headless, device = [replace(batch, targets=None) for batch in batches], model.runtime.device
+    states = _outputs_by_unit(model, headless, streamer, lambda hidden: hidden.to("cpu", non_blocking=True))
+    if device.type != "cpu":
+        torch.get_device_module(device).current_stream().synchronize()
+    return states
 
 
 @torch.no_grad()
