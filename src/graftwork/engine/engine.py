@@ -119,7 +119,8 @@ class Engine:
     @property
     def teacher_fingerprint(self) -> str | None:
         """The same for the teacher with its adapter, or None if there is no teacher."""
-        return self._teacher and f"{self._teacher.model.fingerprint} {self._teacher.config.warm_start_fingerprint()}"
+        teacher = self._teacher
+        return f"{teacher.model.fingerprint} {teacher.config.warm_start_fingerprint()}" if teacher else None
 
     @property
     def weight_reads(self) -> ReadTotals | None:

@@ -458,7 +458,7 @@ class Sizer:
     def _choose_lasting_cache(self) -> float:
         """A KV cache that stays during training gets half of what the least pass leaves."""
         tokens, limit = self._least_tokens, self.budget.limit
-        if (room := limit - self._bound(tokens)) < (4 * CPU_CACHE_GIB * GIB if self._on_cpu else limit * 3 / 4):
+        if (room := limit - self._bound(tokens)) < (2 * CPU_CACHE_GIB * GIB if self._on_cpu else limit * 3 / 4):
             room = limit - self._peak(tokens, self.leanest_mode)
         return self._choose_cache(max(0, room) / 2)
 
