@@ -33,16 +33,23 @@ DRAWN = {
     "silent": [0],
 }
 PLAIN_AGENT = """
-import asyncio, json, os, random, time, urllib.request as web
+import asyncio, json, os, time, urllib.request as web
 
 def post(base_url, api_key, prompt):
     body = json.dumps({"model": "m", "messages": [{"role": "user", "content": prompt}]}).encode()
     time.sleep(os.urandom(1)[0] / 10000)
     return web.urlopen(web.Request(f"{base_url}/chat/completions", body, {"Authorization": f"Bearer {api_key}"})).read()
 
+def is_first():
+    try:
+        os.mkdir(__file__ + ".taken")
+    except FileExistsError:
+        return False
+    return True
+
 async def play(base_url, api_key, prompt):
     await asyncio.gather(*(asyncio.to_thread(post, base_url, api_key, text) for text in (prompt, prompt, "Other")))
-    if prompt == "Hang" and random.random() < 0.5:
+    if prompt == "Hang" and is_first():
         while True:
             try:
                 post(base_url, api_key, prompt)
@@ -116,7 +123,7 @@ def test_the_order_of_arrival_changes_nothing(command, recipe, tmp_path):
 def test_an_agent_that_spins_on_refusals_times_out_alone(command, recipe):
     """The others of its group return None, and keep the reward of rl.reward."""
     write_rows(recipe["data.train"], [{"prompt": "Hang"}])
-    command("train", recipe, {"rl.timeout": 1, "rl.max_turns": 3, "train.batch_size": 1, "sampling.n": 4})
+    command("train", recipe, {"rl.timeout": 1, "rl.max_turns": 3, "train.batch_size": 1})
     lines = read_rows(recipe["output"] / "rollouts.jsonl")
     outcomes = {("rl.timeout" in line.get("error", ""), line["reward"] is None) for line in lines}
     assert outcomes == {(True, True), (False, False)}
