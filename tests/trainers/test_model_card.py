@@ -17,6 +17,11 @@ from harness.runs import RESUME, contents
 from huggingface_hub import ModelCard
 from markdown_it import MarkdownIt
 
+from graftwork import Settings
+from graftwork.config.parse import with_overrides
+from graftwork.engine import ModelConfig
+from graftwork.trainers.run_card import RunCard
+
 COMMIT = "c0ffee" + "0" * 34
 
 
@@ -112,6 +117,21 @@ def test_a_card_has_no_secret_and_no_path_of_a_reward(command, rl_recipe, chat_m
     settings = yaml.safe_load(code(adapter, "yaml"))
     assert "hunter2" not in card and str(tmp_path) not in card and "| `reward` |" in card
     assert (settings["rl"]["reward"], settings["sampling"]["stop"]) == (["thirds.py:reward"], ["/>\n```\n# a"])
+
+
+@pytest.mark.parametrize(
+    ("given", "data"),
+    [
+        ({"rl.agent": "/private/agent.py:play"}, "The tasks that `agent.py:play` brings"),
+        ({"rl.environment": "openenv:private:8000"}, "The tasks that `openenv:(not shown)` brings"),
+        ({"rl.environment": "reasoning-gym:chain_sum"}, "The tasks that `reasoning-gym:chain_sum` brings"),
+        ({"rl.environment": "reasoning-gym", "data.train": "reasoning-gym:gcd"}, "9 rows of `reasoning-gym:gcd`"),
+    ],
+)
+def test_a_card_says_who_brought_the_tasks_and_not_from_where(chat_model, given, data):
+    settings = with_overrides(Settings(model=str(chat_model), algorithm="grpo"), given)
+    card = RunCard(settings, ModelConfig(settings), None, {}).text([], 1, (9, 0))
+    assert f"**Data:** {data}" in card and "private" not in card and not ModelCard(card).data.datasets
 
 
 def test_a_snapshot_in_the_hubs_cache_goes_by_its_id(command, recipe, tmp_path):

@@ -10,6 +10,7 @@ from typing import Any
 from graftwork.config.parse import flatten, to_recipe
 from graftwork.config.reward_specs import is_reward_model, split_label
 from graftwork.config.settings import SETTINGS, Settings
+from graftwork.config.sources import gym_task
 from graftwork.config.training import training_values
 from graftwork.data.readers.arrow_rows import HUB_SOURCE
 from graftwork.engine import Contents, ModelCard, ModelConfig, code_block, code_span, summarize
@@ -79,12 +80,14 @@ class RunCard:
             trained = sum(line["trained_tokens"] for line in lines)
             length += f" (epochs: {lines[-1]['epoch']:.3g}, trained tokens: {trained:,.0f})"
         held_out = sources("data.eval") if "data.eval" in self._values else "the training data"
-        # An environment may bring its own tasks.
-        data = sources("data.train" if "data.train" in self._values else "rl.environment")
+        if "data.train" in self._values:
+            data = f"{rows[0]:,} rows of {sources('data.train')}"
+        else:
+            data = f"The tasks that {sources('rl.agent' if 'rl.agent' in self._values else 'rl.environment')} brings"
         facts = {
             "Base": self._base,
             "Method": f"`{self._contents.settings.algorithm}` in graftwork, on {self._trainable}",
-            "Data": f"{rows[0]:,} rows of {data}",
+            "Data": data,
             **({"Held out": f"{rows[1]:,} rows of {held_out}"} if rows[1] else {}),
             **({"Reward model": ", ".join(self._reward_models)} if self._reward_models else {}),
             "Steps": length,
@@ -106,13 +109,13 @@ class RunCard:
             return value
         if key in ("model", "distill.teacher", "distill.teacher_adapter"):
             return public_name(value).name
+        if key in ("data.train", "data.eval", "rl.environment") and gym_task(value) is not None:
+            return value
         if key in ("data.train", "data.eval"):
             return self._public_source(value, is_trained_on=key == "data.train")
         if key == "rl.reward" and is_reward_model(value):
             source, label = split_label(value)
             return public_name(source).name + (f":{label}" if label else "")
-        if key == "rl.environment" and value.startswith("reasoning-gym:"):
-            return value
         if key == "rl.environment" and value.startswith("openenv:"):
             return f"openenv:{_HIDDEN}"
         if _URL.search(value):  # a host may be private, and a URL may hold a password

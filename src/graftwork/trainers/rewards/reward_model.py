@@ -21,8 +21,10 @@ class RewardModel:
     def __init__(self, source: RewardModelSource, rl: RlSettings) -> None:
         parallel_state.get_untimed_group().run_on_rank0(source.download_weights)
         self._source, self._has_warned = source, False
-        index = None if source.device_type == "cpu" else torch.get_device_module(source.device_type).current_device()
-        setup = source, torch.device(source.device_type, index), torch.get_num_threads()
+        device = torch.device(source.device_type)
+        if device.type != "cpu":
+            device = torch.device(device.type, torch.get_device_module(device).current_device())
+        setup = source, device, torch.get_num_threads()
         shared = rl.model_copy(update={"isolate": False})  # so that there is one copy of the weights
         self.pool = WorkerPool(f"rl.reward={source.spec}", shared, ClassifierHost, *setup)
 
