@@ -4,7 +4,8 @@ BIN := $(VENV)/bin
 COMMIT ?= HEAD
 
 .PHONY: demo test test-families test-layouts test-avx2 test-amx test-second-device test-gpu-check test-quantizers test-llama-cpp test-verify
-.PHONY: test-hopper test-vllm test-clients test-cookbook test-lm-eval test-agent-frameworks fusion-check lint benchmark regression gpu-check
+.PHONY: test-hopper test-vllm test-clients test-cookbook test-lm-eval test-agent-frameworks test-environments
+.PHONY: fusion-check lint benchmark regression gpu-check
 
 demo: $(VENV)/.installed
 	$(BIN)/graftwork train recipes/demo.yaml resume=true
@@ -126,17 +127,35 @@ $(LM_EVAL)/.installed: | $(BIN)/python
 		tenacity==9.2.1 yarl==1.25.1
 	touch $@
 
-# Runs a tool loop and a structured output in openai-agents, pydantic-ai and LangChain, on a tiny model.
+# Serves and trains agents of openai-agents, pydantic-ai, LangChain and smolagents, on a tiny model.
 AGENTS = $(abspath $(VENV))/agent-frameworks
 test-agent-frameworks: $(VENV)/.installed-dev $(AGENTS)/.installed
 	PYTHONPATH=$(AGENTS):$$PYTHONPATH $(BIN)/pytest -q tests/clients/check_agents.py
 
 $(AGENTS)/.installed: | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --no-deps --upgrade --target $(AGENTS) \
-		openai-agents==0.30.0 pydantic-ai-slim==2.85.0 langchain-openai==1.8.11 \
+		openai-agents==0.30.0 pydantic-ai-slim==2.85.0 langchain-openai==1.8.11 smolagents==1.26.0 \
 		attrs==26.1.0 genai-prices==0.4.2 griffelib==2.5.0 jsonpatch==1.49 jsonpointer==3.13 langchain-core==1.9.8 \
 		langchain-protocol==0.0.22 langsmith==0.18.4 logfire-api==6.3.0 pydantic-graph==2.85.0 requests-toolbelt==1.0.0 \
-		tenacity==9.2.1 uuid-utils==1.3.0 websockets==17.4
+		tenacity==9.2.1 uuid-utils==1.3.0 python-dotenv==1.2.5
+	touch $@
+
+# Tries every task of reasoning-gym, and trains against servers of the real OpenEnv package on loopback.
+OPENENV = $(abspath $(VENV))/openenv
+test-environments: $(VENV)/.installed-dev $(OPENENV)/.installed
+	$(BIN)/pytest -q tests/trainers/check_reasoning_gym.py
+	PYTHONPATH=$(OPENENV):$$PYTHONPATH $(BIN)/pytest -q tests/trainers/check_openenv.py
+
+$(OPENENV)/.installed: | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --no-deps --upgrade --target $(OPENENV) openenv==0.10.0 \
+		Authlib==1.10.0 PyJWT==2.15.1 aiofile==3.14.0 attrs==26.1.0 beartype==0.23.1 brotli==1.2.1 cachetools==8.0.5 \
+		caio==1.0.1 cffi==2.1.1 cryptography==51.0.1 cyclopts==5.10.0 dnspython==2.9.2 docstring_parser==0.18.0 \
+		email-validator==2.4.0 exceptiongroup==1.3.2 fastmcp==3.4.18 fastmcp-slim==3.4.18 griffelib==2.5.0 httpx-sse==0.4.3 \
+		importlib_metadata==10.2.0 joserfc==1.8.0 jsonref==1.1.0 jsonschema==4.26.0 jsonschema-path==0.5.0 \
+		jsonschema-specifications==2025.9.1 lazy-importer==0.1.0 mcp==1.30.0 meteorjson==3.13.0 more-itertools==11.2.1 \
+		openapi-pydantic==0.6.0 pathable==0.6.0 py-key-value-aio==0.4.6 pycparser==3.12 pydantic-settings==2.16.4 \
+		pyperclip==1.11.0 python-dotenv==1.2.5 python-multipart==0.0.37 referencing==0.37.0 rpds-py==2026.9.1 \
+		sse-starlette==5.0.0 tomli==2.5.0 tomli_w==1.2.0 uncalled-for==0.8.0 watchfiles==1.3.0 zipp==4.1.2
 	touch $@
 
 # Compares every native family with transformers on a full-size config, as `graftwork verify` does.

@@ -10,7 +10,7 @@ from harness.runs import column
 
 from graftwork import RunError, UserError, load_settings
 from graftwork.engine import Replay, Sample
-from graftwork.trainers.rewards.scorer import RewardScorer, rewards_by_sample
+from graftwork.trainers.rewards.scorer import RewardScorer, RewardScores, rewards_by_sample
 from graftwork.trainers.rollouts.records import Rollout
 from graftwork.trainers.user_code.failures import FailureMonitor
 
@@ -137,6 +137,10 @@ def test_a_failure_is_counted_and_left_out_and_never_scored_0(scoring, name, tim
         scores = score()
         assert sum_rewards(scores) == [2, None, 6] and len(scores[1].errors) == 2
         assert sum_rewards(score(["a"])) == [2]
+
+
+def test_a_failure_of_code_that_gives_no_reward_costs_only_its_own_sample():
+    assert sum_rewards([RewardScores([None] * 3, failed={1}), RewardScores([1, 2, 3])]) == [1, None, 3]
 
 
 def test_samples_are_scored_together_also_after_a_failure(scoring):

@@ -151,13 +151,11 @@ def rewards_by_sample(by_function: Mapping[str, RewardScores], count: int) -> li
     A function that returns None for the whole group does not apply to its prompt, as with TRL's mixed tasks. A None
     for only some samples, or a failure, leaves those out: adding nothing would rank them as if they had scored 0.
     """
-    group = range(count)
-    applying = {
-        spec: scores.values
-        for spec, scores in by_function.items()
-        if any(scores.values[index] is not None or index in scores.failed for index in group)
-    }
+    applying = {spec: scores.values for spec, scores in by_function.items() if set(scores.values) != {None}}
+    failed = {index for scores in by_function.values() for index in scores.failed}
     by_sample = [
-        {spec: reward for spec, values in applying.items() if (reward := values[index]) is not None} for index in group
+        {spec: reward for spec, values in applying.items() if (reward := values[index]) is not None}
+        for index in range(count)
     ]
-    return [rewards if len(rewards) == len(applying) else {} for rewards in by_sample]
+    is_whole = [index not in failed and len(rewards) == len(applying) for index, rewards in enumerate(by_sample)]
+    return [rewards if whole else {} for rewards, whole in zip(by_sample, is_whole, strict=True)]
