@@ -1,4 +1,5 @@
 """Trains against servers of the real OpenEnv package, on loopback. Run it with `make test-environments`."""
+# ruff: noqa: F811 (a fixture that is imported)
 
 import json
 import os
@@ -10,11 +11,9 @@ from pathlib import Path
 from urllib.request import ProxyHandler, build_opener
 
 import pytest
-from harness.files import edit_json
-from harness.models import with_tokenizer
 from harness.rows import read_rows, write_rows
 from harness.runs import column
-from harness.sizes import MANY_STOPS
+from trainers.test_openenv import recipe  # noqa: F401
 from transformers import AutoTokenizer
 
 from graftwork.errors import RunError
@@ -42,14 +41,6 @@ def servers():
         yield urls
 
 
-@pytest.fixture
-def recipe(model, tmp_path):
-    folder = with_tokenizer(model("qwen3_moe"), tmp_path / "model")
-    edit_json(folder / "generation_config.json", eos_token_id=MANY_STOPS)
-    sizes = {"train.steps": 1, "train.batch_size": 2, "sampling.n": 4, "sampling.max_new_tokens": 64}
-    return {"model": folder, "output": tmp_path / "out", "algorithm": "grpo"} | sizes
-
-
 def begin(url):
     return closing(OpenEnvEnvironment("it", url, 60).begin(Task({}, "seed 8", 8, has_prompt=False)))
 
@@ -66,7 +57,7 @@ def test_a_whole_step_on_plain_replies_with_the_rows_columns(command, recipe, se
         AutoTokenizer.from_pretrained(recipe["model"]).decode,
         read_rows(recipe["output"] / "rollouts.jsonl"),
     )
-    assert len(lines) == 8 and any("Once more." in decode(line["completion_ids"]) for line in lines)
+    assert len(lines) == 6 and any("Once more." in decode(line["completion_ids"]) for line in lines)
     for line in lines:
         assert "Play.\n\nGame 5 at level 3.<|im_end|>" in decode(line["prompt_ids"])
         turns = [message["content"] for message in line["messages"] if message["role"] == "assistant"]

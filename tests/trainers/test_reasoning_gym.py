@@ -110,6 +110,7 @@ def test_a_wrong_task_or_option_is_refused(task, message):
         ("train", {"rl.reward": "number"}, "reads a column"),
         ("eval", {}, "a number of tasks as data.holdout"),
         ("generate", {"data.holdout": 2}, "Use eval"),
+        ("data", {"rl.environment": None, "rl.agent": "agent.py:play"}, "only as it plays"),
         ("data", {"rl.environment": None, "data.train": "reasoning-gym:gcd"}, "Set rl.environment=reasoning-gym"),
     ],
 )

@@ -217,6 +217,8 @@ def data(settings: Settings, rows: int) -> None:
     given = {"data.train": train_sources(settings), "data.eval": eval_sources(settings)}
     if not any(given.values()):
         raise UserError("data.train is not set. Give the rows to show.")
+    if settings.rl.agent and not settings.data.train:
+        raise UserError("data.train is not set, and rl.agent writes its prompts only as it plays. Give rows to show.")
     config, out = ModelConfig(settings, trainable=False), Console()
     open_teacher(config)  # its context and vocabulary bound the rows
     with CommandInputs(config) as inputs:

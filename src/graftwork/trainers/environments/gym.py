@@ -136,7 +136,9 @@ class TaskGenerator:
             raise UserError(
                 f"{self._what}: the task has no option {key}.{suggest(key, known)} It has {', '.join(known)}."
             )
-        adapter = TypeAdapter(get_type_hints(config)[key])
+        # Some tasks declare a type that their own default does not have, such as an int for 0.2.
+        declared, default = get_type_hints(config)[key], getattr(config, key, None)
+        adapter = TypeAdapter(declared if default is None else declared | type(default))
         with suppress(yaml.YAMLError, ValidationError):
             return adapter.validate_python(yaml.safe_load(text))
         try:
