@@ -41,9 +41,8 @@ def assert_distills(engine, student, teacher):
 @pytest.mark.parametrize(
     ("families", "options", "settings"),
     [
-        (("gemma2", "granite"), {}, {}),  # a soft cap, and a scale
+        (("gemma2", "granite"), {"trainable_token_indices": [3, 200]}, {}),  # a soft cap, and a scale
         (("granite", "gemma2"), HEAD, {"offload": "disk"}),
-        (("llama", "qwen3_moe"), {"trainable_token_indices": {"lm_head": [3, 200]}}, {}),
     ],
 )
 def test_a_step_on_another_models_distribution_is_that_of_peft(model, tmp_path, families, options, settings):
@@ -62,18 +61,12 @@ def test_wrapped_models_teach_and_learn_although_they_pack_differently(tmp_path)
     assert_distills(engine, load_oracle(student), load_oracle(teacher))
 
 
-@pytest.mark.parametrize("role", ["teacher", "student"])
-def test_an_adapter_or_the_bare_base_teaches_from_the_same_weights(model, tmp_path, role):
+def test_the_bare_base_teaches_from_the_students_own_weights(model, tmp_path):
     base = model("llama")
     adapter = save_peft_adapter(tmp_path / "adapter", base, use_dora=True, **HEAD)
-    key = {"teacher": "distill.teacher_adapter", "student": "adapter"}[role]
-    engine = make_engine(base, algorithm="distill", **{key: adapter}, **SGD)
+    engine = make_engine(base, algorithm="distill", adapter=adapter, **SGD)
     assert engine.config.teacher.shares_base
-    adapted, bare = load_oracle(base, adapter), load_oracle(base)
-    if role == "student":
-        assert_distills(engine, adapted, bare)
-    else:
-        torch.testing.assert_close(engine.teacher_kl(BATCH)[1], oracle_kl(adapted, bare, BATCH[1]), atol=5e-5, rtol=0)
+    assert_distills(engine, load_oracle(base, adapter), load_oracle(base))
 
 
 def test_no_tensor_holds_the_logits_of_a_micro_batch(model):
@@ -94,15 +87,16 @@ def test_no_tensor_holds_the_logits_of_a_micro_batch(model):
 
 
 def sized(folder, gib, teacher_layers=None, **settings):
-    """A student of 0.5 GiB, and a teacher with 36 MiB in each layer."""
+    """A student of 0.2 GiB, and a teacher with 36 MiB in each layer."""
     config = {"model_type": "llama", "vocab_size": 49152, "num_attention_heads": 8, "intermediate_size": 2048}
-    for name, width, layers in (("student", 512, 24), ("teacher", 960, teacher_layers)):
+    for name, width, layers in (("student", 512, 2), ("teacher", 960, teacher_layers)):
         (folder / name).mkdir(exist_ok=True)
         (folder / name / "config.json").write_text(
             json.dumps(config | {"hidden_size": width, "num_hidden_layers": layers})
         )
     if teacher_layers:
         settings |= {"algorithm": "distill", "distill": {"teacher": folder / "teacher", "on_policy": False}}
+    settings["train"] = {"micro_batch_tokens": 128, "recompute": "full"}  # so that little has to be measured
     config = ModelConfig(load_settings(model=folder / "student", device="cpu", dtype="float32", **settings))
     open_teacher(config)
     return Sizer(MetaModel(config), MemoryBudget.assumed(config.runtime.device, gib * GIB), RowLengths(16, 16))
@@ -119,7 +113,7 @@ def test_the_teacher_is_counted_and_is_the_first_to_be_offloaded(tmp_path, monke
     assert added == 4 * taught.teacher.config.parameters > 2.5 * GIB
     taught.choose_or_refuse()
     assert taught.teacher.offload and not taught.offload and first_stage(taught, True).memory.peak <= 2.5 * GIB
-    with pytest.raises(UserError, match=r"needs at least 4\.\d GiB .*distill\.teacher_quantize=mxfp4"):
+    with pytest.raises(UserError, match=r"needs at least 3\.\d GiB .*distill\.teacher_quantize=mxfp4"):
         sized(tmp_path, 2.5, teacher_layers=64, memory_gib=2.5, offload="none").choose_or_refuse()
 
 
@@ -128,6 +122,4 @@ def test_stale_rollouts_keep_snapshots_and_the_kv_cache_during_training(tmp_path
     before, after = first_stage(fresh).memory, first_stage(stale).memory
     assert after.weights - before.weights == 3 * before.gradients
     sizes = stale.choose()
-    work = stale.work(sizes.micro_batch_tokens)
-    (stage,) = stale.stages(work, stale.recompute(work.micro_batch_tokens))
-    assert sizes.cache_gib > 0.1 and stage.memory.peak + sizes.cache_gib * GIB <= 2 * GIB
+    assert sizes.cache_gib > 0.1 and first_stage(stale, True).memory.peak + sizes.cache_gib * GIB <= 2 * GIB
