@@ -16,8 +16,7 @@ from hypothesis import strategies as st
 
 from graftwork import UserError, launch, load_settings
 from graftwork.config.sections.sampling import SamplingSettings
-from graftwork.engine import ModelConfig
-from graftwork.engine.engine import MixedExample
+from graftwork.engine import MixedExample, ModelConfig
 from graftwork.engine.losses import CROSS_ENTROPY
 from graftwork.models.registry import FAMILIES
 from graftwork.sampling.request import Request

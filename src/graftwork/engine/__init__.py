@@ -7,14 +7,16 @@ from graftwork.checkpoint.peft_import import open_base
 from graftwork.checkpoint.state import NewerFormatError, SavedState
 from graftwork.engine.adapter_config import AdapterConfig
 from graftwork.engine.adapters import BASE_ADAPTER, DEFAULT_ADAPTER, START_ADAPTER
-from graftwork.engine.engine import Engine, ExampleResult, MixedExample
+from graftwork.engine.engine import Engine
 from graftwork.engine.losses import DRAW_SHARES, LOSSES, Loss
+from graftwork.engine.memory_count import RowLengths
+from graftwork.engine.mixed_batch import ExampleResult, MixedExample
 from graftwork.engine.model_config import DEFAULT_MICRO_BATCH_TOKENS, ModelConfig
 from graftwork.engine.passes import BatchResult, add_expert_loads
 from graftwork.engine.requests import blank_request
 from graftwork.engine.sampler import Sampler
 from graftwork.engine.server_sizing import ServerSizer
-from graftwork.engine.sizing import RowLengths, Sizer, Sizes
+from graftwork.engine.sizing import Sizer, Sizes
 from graftwork.engine.summary import summarize
 from graftwork.engine.teacher import open_teacher
 from graftwork.lora.selection import tinker_flags

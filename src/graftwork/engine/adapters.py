@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import count
+from os import PathLike, fspath
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,8 @@ from graftwork.checkpoint.peft_export import write_adapter
 from graftwork.checkpoint.saved_lora import copies_metadata
 from graftwork.checkpoint.state import SavedState, write_state
 from graftwork.checkpoint.tensor_files import atomic_folder
+from graftwork.config.parse import with_overrides
+from graftwork.config.sections.lora import LoraSettings
 from graftwork.data.modelfile import write_modelfile
 from graftwork.data.processor import TextProcessor
 from graftwork.distributed.mesh import Mesh
@@ -25,6 +28,7 @@ from graftwork.engine.local_model import LocalModel
 from graftwork.engine.model_config import ModelConfig, TeacherConfig
 from graftwork.engine.optimizer import Optimizer
 from graftwork.engine.teacher import teacher_error
+from graftwork.engine.token_rows import with_named_tokens, with_untrained_tokens
 from graftwork.errors import UserError, suggest
 from graftwork.files import explain_write_errors
 from graftwork.lora.weights import LoraWeights
@@ -214,6 +218,20 @@ class AdapterRegistry:
             raise UserError(f"An adapter's name should be a text, not {name!r}.")
         if name in _BUILT_IN or name in self._adapters:
             raise UserError(f"An adapter is already named {name!r}. Choose another name.")
+
+    def configure(self, path: str | PathLike[str] | None, lora: dict[str, Any]) -> AdapterConfig:
+        """The config of a further adapter: the one saved at `path`, or a fresh one. `lora` overrides `lora.*`."""
+        # A PEFT folder brings its own shape, and the engine's `lora.*` describe only fresh adapters.
+        inherited = {"dropout", "export", "uniform_rank"} if path else LoraSettings.model_fields.keys()
+        given = self._config.settings.lora.model_dump(exclude_unset=True, include=set(inherited) - {"fused_columns"})
+        settings = self._config.settings.model_copy(update={"lora": LoraSettings()})
+        settings = with_overrides(settings, {"adapter": path and fspath(path), "lora": given | lora})
+        config = AdapterConfig.from_settings(settings, self._config.schema)
+        if not config.folder:  # it shares the default adapter's tokenizer and template, and so needs the same rows
+            config = with_untrained_tokens(with_named_tokens(config, self._config.processor), self._config.processor)
+        elif settings.data.new_tokens or settings.lora.listed_tokens:
+            config = with_named_tokens(config, self._config.processor_for(config.folder))
+        return config
 
     def add(self, name: str, config: AdapterConfig) -> None:
         if config.settings.lora.dropout and self._config.runtime.dispatcher == "hybridep":

@@ -8,8 +8,8 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import cached_property, lru_cache
 from numbers import Integral
-from os import PathLike, fspath
-from typing import Any, Literal, NamedTuple
+from os import PathLike
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -17,7 +17,6 @@ from torch import Tensor
 from graftwork.batch.example import Example, LossUnit, examples_of
 from graftwork.checkpoint.state import SavedState
 from graftwork.config.parse import with_overrides
-from graftwork.config.sections.lora import LoraSettings
 from graftwork.config.settings import Settings
 from graftwork.data.processor import TextProcessor
 from graftwork.data.readers import Row
@@ -25,7 +24,8 @@ from graftwork.engine.adapter_config import AdapterConfig
 from graftwork.engine.adapters import BASE_ADAPTER, DEFAULT_ADAPTER, START_ADAPTER, AdapterRegistry, NamedAdapter
 from graftwork.engine.batch_runner import BatchRunner
 from graftwork.engine.launch import init_mesh, join_started_ranks, prepare_dispatcher
-from graftwork.engine.losses import CROSS_ENTROPY, CustomLoss, Loss, TableLosses, bind_loss, value_and_note
+from graftwork.engine.losses import CROSS_ENTROPY, CustomLoss, Loss, bind_loss
+from graftwork.engine.mixed_batch import ExampleResult, MixedExample, run_mixed
 from graftwork.engine.model_config import ModelConfig
 from graftwork.engine.passes import BatchResult
 from graftwork.engine.requests import PromptLike, Seeds, check_sampling, listed, make_requests
@@ -33,7 +33,8 @@ from graftwork.engine.sampler import Sampler
 from graftwork.engine.sampler_pool import SamplerPool
 from graftwork.engine.sizing import Sizer
 from graftwork.engine.teacher import open_teacher
-from graftwork.engine.token_rows import warn_of_untrained_tokens, with_named_tokens, with_untrained_tokens
+from graftwork.engine.teacher_pass import without_replay
+from graftwork.engine.token_rows import warn_of_untrained_tokens
 from graftwork.errors import NotFiniteError, UserError
 from graftwork.files import user_path
 from graftwork.offload.reader import ReadTotals
@@ -45,23 +46,6 @@ Folder = str | PathLike[str]
 PolicyName = Literal["live", "start", "base"]
 
 _FSDP_STREAM_TOKENS = 16  # that a stream decodes for each all-gather of the weights
-
-
-class MixedExample(NamedTuple):
-    """An example in a batch that several adapters share."""
-
-    example: Example
-    loss: Loss
-    adapter: str
-
-
-class ExampleResult(NamedTuple):
-    logprobs: Tensor  # [scored targets]
-    loss: float
-
-    @property
-    def is_finite(self) -> bool:
-        return math.isfinite(self.loss) and bool(self.logprobs.isfinite().all())
 
 
 class Engine:
@@ -132,21 +116,9 @@ class Engine:
     def add_adapter(self, name: str, path: Folder | AdapterConfig | None = None, **lora: Any) -> None:
         """Adds a trainable adapter on the same base: a saved one, or a fresh one. Keywords override `lora.*`."""
         self._adapters.check_new_name(name)
-        if isinstance(path, AdapterConfig):
-            self._adapters.add(name, path)
-            return
-        if not isinstance(path, str | PathLike | None):
+        if not isinstance(path, str | PathLike | AdapterConfig | None):
             raise UserError(f"The path {path!r} should be a folder. Give LoRA settings by keyword, as in rank=8.")
-        # A PEFT folder brings its own shape, and the engine's `lora.*` describe only fresh adapters.
-        inherited = {"dropout", "export", "uniform_rank"} if path else LoraSettings.model_fields.keys()
-        given = self.settings.lora.model_dump(exclude_unset=True, include=set(inherited) - {"fused_columns"})
-        settings = self.settings.model_copy(update={"lora": LoraSettings()})
-        settings = with_overrides(settings, {"adapter": path and fspath(path), "lora": given | lora})
-        config = AdapterConfig.from_settings(settings, self._config.schema)
-        if not config.folder:  # it shares the default adapter's tokenizer and template, and so needs the same rows
-            config = with_untrained_tokens(with_named_tokens(config, self._config.processor), self._config.processor)
-        elif settings.data.new_tokens or settings.lora.listed_tokens:
-            config = with_named_tokens(config, self._config.processor_for(config.folder))
+        config = path if isinstance(path, AdapterConfig) else self._adapters.configure(path, lora)
         self._adapters.add(name, config)
 
     def snapshot(self, name: str, adapter: str = DEFAULT_ADAPTER) -> None:
@@ -211,12 +183,12 @@ class Engine:
         self, examples: Iterable[Example], normalizer: float | None = None, *, adapter: str = DEFAULT_ADAPTER
     ) -> BatchResult:
         """As `forward_backward`, but each token's loss is KL(teacher, adapter) over the whole vocabulary."""
-        teacher, plain = self._teacher_for(examples := list(examples)), map(_without_replay, examples)
+        teacher, plain = self._teacher_for(examples := list(examples)), map(without_replay, examples)
         return self._accumulate(list(plain), CROSS_ENTROPY, normalizer, adapter, teacher)
 
     def teacher_kl(self, examples: Iterable[Example], *, adapter: str = DEFAULT_ADAPTER) -> list[Tensor]:
         """KL(teacher, adapter) over the whole vocabulary, at each target of each example that has a weight."""
-        teacher, plain = self._teacher_for(examples := list(examples)), map(_without_replay, examples)
+        teacher, plain = self._teacher_for(examples := list(examples)), map(without_replay, examples)
         return [-scores for scores in self._score(list(plain), self._adapters[adapter], True, teacher=teacher)]
 
     def _accumulate(
@@ -255,24 +227,7 @@ class Engine:
         A result that is not finite is returned and not raised. It costs its own adapter the pending gradient, and
         harms no other.
         """
-        names, examples = list(dict.fromkeys(item.adapter for item in batch)), [item.example for item in batch]
-        adapters = [self._adapters.trainable(name) for name in names]
-        if any(adapter.config.settings.lora.dropout for adapter in adapters):
-            raise UserError("A mixed batch cannot have LoRA dropout. Add its adapters with dropout=0.")
-        indices = [names.index(item.adapter) for item in batch]
-        if backward:
-            losses = TableLosses([item.loss for item in batch], examples, isolated=True)
-            scores = self._runner.accumulate(examples, adapters, losses, 1, adapter_indices=indices).notes
-        else:
-            scores = self._runner.score(examples, adapters, adapter_indices=indices)
-        results = []
-        for index, (example, loss, _) in enumerate(batch):
-            weights = torch.from_numpy(example.weights.ravel()[example.scored_indices()])
-            value, _ = value_and_note(loss(scores[index], weights, example))
-            results.append(ExampleResult(scores[index], float(value)))
-            if backward and not results[-1].is_finite:
-                self.zero_grad(batch[index].adapter)
-        return results
+        return run_mixed(self._runner, self._adapters, batch, backward)
 
     def optim_step(self, lr: float | None = None, *, adapter: str = DEFAULT_ADAPTER, **optim: Any) -> float:
         """Clips, applies and clears the gradient, and returns its norm before clipping.
@@ -497,9 +452,3 @@ class Engine:
             for adapter in self._adapters:
                 if adapter.config.trainable:
                     adapter.optimizer.offload_moments(to_host)
-
-
-def _without_replay(example: Example) -> Example:
-    if example.targets is not None or example.loss_inputs:
-        raise UserError("The KL to a teacher covers the whole vocabulary, so it takes no targets and no loss inputs.")
-    return Example(example.tokens, example.weights)

@@ -10,9 +10,11 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from graftwork.batch.example import Example
 from graftwork.batch.forward_batch import LoraContext
 from graftwork.batch.packing import MicroBatch
 from graftwork.engine.adapters import NamedAdapter
+from graftwork.errors import UserError
 
 _LEAST_LOGPROB = -1e4  # a token that a model rules out with -inf must add 0 to the KL, and not NaN
 
@@ -45,3 +47,9 @@ def with_teacher_targets(
         return replace(batch, targets=replace(batch.targets, teacher=head))
 
     return list(map(attach, batches))
+
+
+def without_replay(example: Example) -> Example:
+    if example.targets is not None or example.loss_inputs:
+        raise UserError("The KL to a teacher covers the whole vocabulary, so it takes no targets and no loss inputs.")
+    return Example(example.tokens, example.weights)

@@ -13,9 +13,10 @@ from graftwork.distributed.mesh import ParallelDims
 from graftwork.engine.estimator import StagePlan, Workload, sequences_per_row
 from graftwork.engine.free_memory import GIB, MemoryBudget
 from graftwork.engine.memory import MetaModel
+from graftwork.engine.memory_count import RowLengths
 from graftwork.engine.model_config import ModelConfig
 from graftwork.engine.offload_sizing import OffloadSummary
-from graftwork.engine.sizing import RowLengths, Sizer, Sizes
+from graftwork.engine.sizing import Sizer, Sizes
 from graftwork.engine.teacher import open_teacher, teacher_dims
 from graftwork.errors import UserError
 from graftwork.kernels.runtime import choose_runtime
