@@ -7,8 +7,9 @@ from pathlib import Path
 import pytest
 import torch
 from harness.chat import TEMPLATES, encoder, family
+from harness.engines import make_engine
 from harness.models import with_tokenizer
-from harness.oracles import completion_logprobs, load_oracle
+from harness.oracles import assert_same_scores, completion_logprobs, load_oracle, save_peft_adapter
 from harness.rows import read_rows, write_rows
 from harness.runs import column
 from transformers import AutoTokenizer
@@ -36,25 +37,26 @@ PLAIN_AGENT = """
 import asyncio, json, os, time, urllib.request as web
 
 def post(base_url, api_key, prompt):
-    body = json.dumps({"model": "m", "messages": [{"role": "user", "content": prompt}]}).encode()
+    body = {"model": "m", "messages": [{"role": "user", "content": prompt}], "max_tokens": len(prompt)}
+    body = json.dumps(body).encode()
     time.sleep(os.urandom(1)[0] / 10000)
     return web.urlopen(web.Request(f"{base_url}/chat/completions", body, {"Authorization": f"Bearer {api_key}"})).read()
 
-def is_first():
+def is_first(prompt):
     try:
-        os.mkdir(__file__ + ".taken")
+        os.mkdir(__file__ + prompt)
     except FileExistsError:
         return False
     return True
 
 async def play(base_url, api_key, prompt):
     await asyncio.gather(*(asyncio.to_thread(post, base_url, api_key, text) for text in (prompt, prompt, "Other")))
-    if prompt == "Hang" and is_first():
+    if prompt in ("Hang", "Exit") and is_first(prompt):
         while True:
             try:
                 post(base_url, api_key, prompt)
             except OSError:
-                time.sleep(0.02)
+                os._exit(1) if prompt == "Exit" else time.sleep(0.02)
 
 def reward(completions):
     return [len(messages[-1]["content"].encode()) for messages in completions]
@@ -107,26 +109,39 @@ def test_an_agents_calls_are_trained_as_they_were_drawn(command, recipe, model, 
     assert metrics["logprob_gap"] < 1e-3 and metrics["grad_norm"] > 0 and metrics["reward_failures"] == 4
 
 
-def test_the_order_of_arrival_changes_nothing(command, recipe, tmp_path):
-    runs = [tmp_path / "out", tmp_path / "again"]
+def test_branches_are_one_mean_whatever_their_order_of_arrival(command, recipe, tmp_path):
+    runs, start = [tmp_path / "out", tmp_path / "again"], save_peft_adapter(tmp_path / "start", recipe["model"])
+    sgd = {"adapter": start, "optim.name": "sgd", "optim.lr": 0.1, "optim.clip": 0}
     for output, concurrency in zip(runs, (4, 1), strict=True):
-        command("train", recipe, {"output": output, "rl.concurrency": concurrency})
+        command("train", recipe, sgd, {"output": output, "rl.concurrency": concurrency})
     for key in ("episode", "prompt_ids", "completion_ids", "reward"):
         assert column(runs[0], key, "rollouts.jsonl") == column(runs[1], key, "rollouts.jsonl")
     assert len({tuple(ids) for ids in column(runs[0], "completion_ids", "rollouts.jsonl")}) == 12
+    page = (runs[0] / "report.html").read_text()
+    assert "The longest of 3 branches" in page and "<pre>Other</pre>" in page  # the agent's own prompt
+
+    oracle, gains = load_oracle(recipe["model"], start), defaultdict(list)
+    for line in read_rows(runs[0] / "rollouts.jsonl"):
+        logprobs = completion_logprobs(oracle, line["prompt_ids"], line["completion_ids"])
+        gains[line["episode"]].append(line["advantage"] * logprobs)
+    (-torch.stack([torch.cat(branches).mean() for branches in gains.values()]).mean()).backward()
+    torch.optim.SGD(oracle.parameters(), lr=0.1).step()
+    assert column(runs[0], "grad_norm")[0] > 0.1
+    assert_same_scores(make_engine(recipe["model"], adapter=runs[0] / "adapter"), oracle, atol=5e-4)
 
     evaluation = {key: value for key, value in recipe.items() if not key.startswith(("train.", "output", "data."))}
     outcome = command("eval", evaluation, {"data.eval": recipe["data.train"], "adapter": runs[0]})
     assert "reward" in outcome.out
 
 
-def test_an_agent_that_spins_on_refusals_times_out_alone(command, recipe):
+def test_an_agent_that_spins_or_dies_after_its_last_turn_fails_alone(command, recipe):
     """The others of its group return None, and keep the reward of rl.reward."""
-    write_rows(recipe["data.train"], [{"prompt": "Hang"}])
-    command("train", recipe, {"rl.timeout": 1, "rl.max_turns": 3, "train.batch_size": 1})
+    write_rows(recipe["data.train"], [{"prompt": "Hang"}, {"prompt": "Exit"}])
+    command("train", recipe, {"rl.timeout": 1, "rl.max_turns": 3})
     lines = read_rows(recipe["output"] / "rollouts.jsonl")
-    outcomes = {("rl.timeout" in line.get("error", ""), line["reward"] is None) for line in lines}
-    assert outcomes == {(True, True), (False, False)}
+    outcomes = {line["episode"]: (line.get("error", "")[:16], line["reward"] is None) for line in lines}
+    assert sorted(outcomes.values()) == [("", False)] * 2 + [("It did not retur", True), ("Its process died", True)]
+    assert column(recipe["output"], "rewards/agent") == [None]
 
 
 def test_a_missing_extra_is_named(command, recipe, monkeypatch):

@@ -42,6 +42,10 @@ def test_a_tokens_advantage_is_its_log_ratio_of_teacher_to_sampler(command, rl_r
     torch.optim.SGD(student.parameters(), lr=0.1).step()
     assert_same_scores(make_engine(base, adapter=out / "adapter"), student, atol=5e-4)
     assert column(out, "teacher_kl") == pytest.approx([-torch.cat(log_ratios).mean().item()], abs=1e-4)
+    if settings["algorithm"] == "gspo":
+        assert (
+            "Resuming with distill.teacher=unset" in command("train", rl_recipe, SGD, {"algorithm": "gspo"}, RESUME).err
+        )
 
 
 def test_stale_episodes_learn_from_a_teacher_with_a_shorter_context_and_vocabulary(command, model, tmp_path):

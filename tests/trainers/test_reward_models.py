@@ -168,10 +168,14 @@ def test_a_models_own_code_runs_only_if_it_is_trusted(classifier, tmp_path, monk
 def test_a_plan_leaves_room_for_it_without_its_weights(command, rl_recipe, classifier):
     folder = classifier()
     (folder / "model.safetensors").unlink()
+    assert "has no tokenizer. Put one" in command("train", rl_recipe, {"rl.reward": folder}, expect=2).err
     edit_json(folder / "config.json", vocab_size=2**27)  # 8 GiB of embeddings
     plans = [json.loads(command("plan --json --card h100", rl_recipe, one).out) for one in ({}, {"rl.reward": folder})]
     without, with_it = (plan["stages"][0]["memory_bytes"]["peak"] / 2**30 for plan in plans)
     assert 8 < with_it - without < 10
+    assert (
+        "remove the reward model" in command("train", rl_recipe, {"rl.reward": folder, "memory_gib": 4}, expect=2).err
+    )
 
 
 def test_a_run_weighs_a_model_from_the_hub_with_a_function(

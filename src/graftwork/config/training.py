@@ -59,7 +59,10 @@ def _check_signals(settings: Settings) -> None:
             raise UserError(f"rl.{given[0]} goes by rewards, and {algorithm} has none without rl.reward. Remove it.")
         return
     if not (rl.reward or rl.has_episodes):
-        raise UserError(f"{algorithm} needs rl.reward: exact_match, number, regex, math or file.py:function.")
+        raise UserError(
+            f"{algorithm} needs rl.reward: exact_match, number, regex, math, file.py:function or a reward model. "
+            "An rl.environment or an rl.agent can give the reward instead."
+        )
     if settings.sampling.n == 1:
         what = "rl.reward" if settings.algorithm == "distill" else algorithm
         raise UserError(f"sampling.n=1: {what} compares the samples of a group. Set a group size of 2 or more.")

@@ -75,7 +75,8 @@ def check_same_settings(saved: Mapping[str, Any], settings: Settings) -> None:
                 "Restore it, or choose another output."
             )
     for key, value in changed.items():
-        if SETTINGS[key].on_resume == "logged":
+        # A teacher that has only moved is no news, unlike one that comes or goes.
+        if SETTINGS[key].on_resume == "logged" or (key.startswith("distill.teacher") and None in (value, saved[key])):
             log.info("Resuming with %s=%s; it was %s.", key, _as_text(value), _as_text(saved[key]))
 
 

@@ -123,7 +123,8 @@ class RlTrainer(Trainer[EncodedPrompt]):
         metrics["training_seconds"] = time.perf_counter() - start - metrics["rollout_seconds"]
         expert_load = reduce(add_expert_loads, (result.expert_load for result in results))
         lines = list(rollout_lines(step, by_origin, self.settings.rl))
-        return StepResult(metrics, expert_load, lines, best_and_worst(groups), self._pipeline.carried_rows)
+        samples = best_and_worst(groups, self.settings.rl)
+        return StepResult(metrics, expert_load, lines, samples, self._pipeline.carried_rows)
 
     def evaluate(self, engine: Engine, rows: Subset[EncodedPrompt]) -> Metrics:
         return measure_samples(engine, rows, self._collector, n=1)

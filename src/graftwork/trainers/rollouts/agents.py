@@ -17,7 +17,7 @@ from graftwork.trainers.rollouts.records import Rollout
 from graftwork.trainers.rollouts.sampling_loop import Policy
 from graftwork.trainers.user_code.agent import AgentHost
 from graftwork.trainers.user_code.pool import WorkerPool
-from graftwork.trainers.user_code.process import CallError, CallTimeoutError
+from graftwork.trainers.user_code.process import CallError
 from graftwork.trainers.user_code.tasks import gather_or_cancel
 
 if TYPE_CHECKING:
@@ -63,10 +63,10 @@ class AgentPlayer(Player):
         seeds = [derive_key(seed, "episode", index) for index in range(n)]
         played = await gather_or_cancel(*(self._play_episode(policy, prompt, seed) for seed in seeds))
         # If the agent leaves the reward to rl.reward, a 0 for some episodes would leave out those that have its None.
-        finished = [rollout for rollout, is_unfinished in played if not (is_unfinished or rollout.error)]
-        if self._rl.reward and finished and all(rollout.own_reward is None for rollout in finished):
-            for rollout in finished:
-                rollout.own_reward = 0.0 if len(finished) < n else None
+        returned = {rollout.own_reward for rollout, is_unfinished in played if not (is_unfinished or rollout.error)}
+        if self._rl.reward and returned == {None}:
+            for rollout, _ in played:
+                rollout.own_reward = None
         return [rollout for rollout, _ in played]
 
     async def _play_episode(self, policy: Policy, prompt: EncodedPrompt, seed: int) -> tuple[Rollout, bool]:
@@ -76,17 +76,17 @@ class AgentPlayer(Player):
         assert self._pool and self._endpoint
         episode = AgentEpisode(policy, seed, self._warn_once)
         row = {column: prompt.columns.get(column) for column in self._columns} | {"prompt": prompt.content}
-        reward, error = None, None
+        reward, error, is_stopped = None, None, False
         async with self._pool.lease() as worker:
             with self._endpoint.open(episode) as credentials:
                 arguments = credentials, row, prompt.origin, derive_key(seed, "agent")
                 try:
                     reward = await worker.call("play", *arguments, progress=episode.progress)
                 except CallError as failure:
-                    error = failure
+                    error, is_stopped = failure, not worker.is_alive  # it has hung or died, and not only raised
         rollout = _as_rollout(prompt, episode)
-        if episode.limit_reached and reward is None and not isinstance(error, CallTimeoutError):
-            self._warn_once("limit", f"An episode is unfinished, and has the reward 0. {episode.limit_reached}")
+        if episode.limit_reached and reward is None and not is_stopped:
+            self._warn_once("limit", f"An episode is unfinished, so the agent's reward is 0. {episode.limit_reached}")
             rollout.own_reward = 0.0
             return rollout, True
         if error or not (rollout.samples or episode.limit_reached):

@@ -43,6 +43,8 @@ class RolloutCollector:
         self, config: ModelConfig, encoder: RowEncoder, datasets: Sequence[PromptDataset], stack: ExitStack
     ) -> None:
         settings, rl = config.settings, config.settings.rl
+        if config.reward_models and not encoder.processor.optional_tokenizer:
+            raise UserError(f"A reward model reads text, and {settings.model} has no tokenizer. Put one in its folder.")
         self.trainer_state = {"global_step": 0, "max_steps": 0, "epoch": 0.0}  # as TRL's reward functions read it
         self._keeps_sampler = bool(config.trainable and rl.max_staleness)
         self._loop = stack.enter_context(SamplingLoop())

@@ -12,7 +12,7 @@ from graftwork.engine import Sample
 from graftwork.trainers.callbacks import Metrics
 from graftwork.trainers.rewards.values import mean
 from graftwork.trainers.rollouts.pipeline import GroupOrigin
-from graftwork.trainers.rollouts.records import Rollout, RolloutGroup
+from graftwork.trainers.rollouts.records import Rollout, RolloutGroup, Transcript
 
 _REPORTED_SAMPLES = 3  # the report shows this many of a step's best samples, and of its worst
 _NO_SAMPLE = {"prompt_ids": [], "completion_ids": [], "logprobs": [], "text": "", "finish": "length"}
@@ -72,17 +72,25 @@ def rollout_lines(step: int, groups: Mapping[GroupOrigin, RolloutGroup], rl: RlS
                 }
 
 
-def best_and_worst(groups: Iterable[RolloutGroup]) -> list[dict[str, Any]]:
+def best_and_worst(groups: Iterable[RolloutGroup], rl: RlSettings) -> list[dict[str, Any]]:
     """By their reward, or if none has one, by how near they are to the teacher."""
     rollouts = [rollout for group in groups for rollout in group.rollouts]
     ranked = sorted((one for one in rollouts if one.reward is not None), key=lambda one: -(one.reward or 0))
     ranked = ranked or sorted((one for one in rollouts if one.teacher_logprobs), key=lambda one: one.teacher_kl)
     return [
         {"prompt": _prompt_text(rollout.prompt), "text": rollout.text, "reward": rollout.reward}
-        | ({"messages": rollout.transcripts[-1].completion} if rollout.transcripts else {})
+        | (_shown_messages(rollout.transcripts, rl) if rollout.transcripts else {})
         | ({"teacher_kl": rollout.teacher_kl} if rollout.teacher_logprobs else {})
         for rollout in ranked[:_REPORTED_SAMPLES] + ranked[_REPORTED_SAMPLES:][-_REPORTED_SAMPLES:]
     ]
+
+
+def _shown_messages(transcripts: Sequence[Transcript], rl: RlSettings) -> dict[str, Any]:
+    """An agent writes its own prompt, which in a branch also holds the episode so far. It takes the row's place."""
+    prompt, completion = transcripts[-1]
+    if not rl.agent:
+        return {"messages": completion}
+    return {"prompt": "", "messages": prompt + completion, "other_branches": len(transcripts) - 1}
 
 
 def _spread(values: Iterable[float], sampled: Iterable[bool]) -> list[float]:
