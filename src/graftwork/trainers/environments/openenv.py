@@ -17,6 +17,7 @@ from graftwork.trainers.environments.protocol import (
     Opening,
     Reply,
     Task,
+    encodable,
 )
 from graftwork.trainers.rewards.builtin import without_reasoning
 from graftwork.trainers.rewards.values import as_reward_value
@@ -189,5 +190,4 @@ def _observation_text(observation: Json) -> str:
 
 
 def _as_text(value: Any) -> str:
-    text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-    return text.encode(errors="replace").decode()  # no tokenizer takes a lone surrogate
+    return encodable(value if isinstance(value, str) else json.dumps(value, ensure_ascii=False))

@@ -58,6 +58,11 @@ class EnvironmentTraits(NamedTuple):
     is_remote: bool = False  # an episode is opened before the weights load, to see that the server works
 
 
+def encodable(text: str) -> str:
+    """Replaces lone surrogates, which no tokenizer takes. A subclass of `str` becomes one that any process knows."""
+    return text.encode(errors="replace").decode()
+
+
 class Episode(ABC):
     """An exception other than a `UserError` costs this episode alone. `close` is called however it ends."""
 

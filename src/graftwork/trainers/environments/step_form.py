@@ -13,6 +13,7 @@ from graftwork.trainers.environments.protocol import (
     Observation,
     Reply,
     Task,
+    encodable,
 )
 from graftwork.trainers.rewards.values import as_reward_value
 from graftwork.trainers.user_code.calls import awaited, passing_named_arguments
@@ -43,7 +44,7 @@ class _StepEpisode(Episode):
     def step(self, reply: Reply) -> Observation | Ending:
         outcome = awaited(self._instance.step(reply.text))
         if isinstance(outcome, str):
-            return Observation([{"role": self._environment.role, "content": outcome}])
+            return Observation([{"role": self._environment.role, "content": encodable(outcome)}])
         return Ending(as_reward_value(outcome, self._source, "Return text to show, a finite number"))
 
     def cut_short(self) -> Ending:

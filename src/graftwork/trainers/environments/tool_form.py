@@ -18,6 +18,7 @@ from graftwork.trainers.environments.protocol import (
     Opening,
     Reply,
     Task,
+    encodable,
 )
 from graftwork.trainers.environments.snapshot import snapshot_attributes
 from graftwork.trainers.rewards.values import as_reward_value
@@ -164,7 +165,7 @@ class _ToolEpisode(Episode):
             if kinds := {block["type"] for block in result} - {"text"}:
                 raise UserError(f"{self._source(method)} returned a block of type {min(kinds)}. Only text is trained.")
             result = "".join(str(block.get("text", "")) for block in result)
-        return str(result).encode(errors="replace").decode()  # no tokenizer takes a lone surrogate
+        return encodable(str(result))
 
     def _source(self, method: str) -> str:
         return f"{self._task.origin}: {method} of {self._factory.what}"

@@ -144,7 +144,7 @@ class SamplingLoop(AbstractContextManager["SamplingLoop"]):
         for request_id, request in filter(None, messages):
             if request:
                 orders.new[request_id] = request
-            else:
+            elif not orders.new.pop(request_id, None):  # one that is left from the last step may have lost its adapter
                 orders.aborted.append(request_id)
         return orders
 

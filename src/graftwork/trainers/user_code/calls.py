@@ -17,6 +17,7 @@ import numpy as np
 
 from graftwork.errors import UserError, suggest
 from graftwork.files import user_path
+from graftwork.trainers.user_code.tasks import cancel_and_wait
 
 
 @cache
@@ -64,11 +65,26 @@ def seed_generators(seed: int) -> None:
     """Seeds the global generators, so that code which draws from them still resumes exactly."""
     random.seed(seed)
     np.random.seed(seed % 2**32)
+    if torch := sys.modules.get("torch"):  # or every forked process would draw the same numbers
+        torch.default_generator.manual_seed(seed % 2**64)
 
 
 def awaited(result: Any) -> Any:
     """The result of a call that may have been async. Plain code runs outside any event loop, and may start its own."""
-    return _event_loop(os.getpid()).run(result) if inspect.iscoroutine(result) else result
+    if not inspect.iscoroutine(result):
+        return result
+    runner = _event_loop(os.getpid())
+    try:
+        return runner.run(result)
+    finally:  # an exception from a signal's handler leaves the call suspended, with its `finally` blocks not run
+        if left := [task for task in asyncio.all_tasks(runner.get_loop()) if task.get_coro() is result]:
+            runner.run(cancel_and_wait(*left))
+
+
+def close_event_loop() -> None:
+    """The next call that is async makes a new one."""
+    _event_loop(os.getpid()).close()
+    _event_loop.cache_clear()
 
 
 @cache

@@ -15,6 +15,7 @@ from graftwork.config.sections.objectives import RlSettings
 from graftwork.errors import UserError
 from graftwork.files import raise_open_file_limit
 from graftwork.trainers.user_code.process import CallError, Progress, WorkerProcess
+from graftwork.trainers.user_code.tasks import cancel_and_wait
 
 log = logging.getLogger(__name__)
 
@@ -82,6 +83,7 @@ class WorkerPool:
         # A process that has run calls may have threads and connections, so it is never the one that forks.
         self._parent = self._first if self._may_fork else Worker(self._load, rl.timeout)
         self._forked: list[Worker] = []
+        self._parent_calls: set[asyncio.Task[Any]] = set()
         self._idle = [] if self._may_fork else [self._first]
 
     async def start(self) -> None:
@@ -115,6 +117,7 @@ class WorkerPool:
 
     async def close(self) -> None:
         await asyncio.gather(*(worker.stop() for worker in self._forked))
+        await cancel_and_wait(*self._parent_calls)  # one that waits for its turn would start the parent again
         await asyncio.gather(self._first.stop(), self._parent.stop())
 
     async def _free_worker(self) -> Worker:
@@ -150,4 +153,7 @@ class WorkerPool:
 
     async def _ask_parent(self, method: str, *arguments: Any) -> Any:
         """A call that is cancelled or times out ends its process, and every forked worker would die with this one."""
-        return await asyncio.shield(self._parent.call(method, *arguments, progress=time.monotonic))
+        call = asyncio.create_task(self._parent.call(method, *arguments, progress=time.monotonic))
+        self._parent_calls.add(call)
+        call.add_done_callback(self._parent_calls.remove)
+        return await asyncio.shield(call)

@@ -17,8 +17,8 @@ from typing import Any, Self
 import psutil
 
 from graftwork.errors import RunError, UserError
+from graftwork.trainers.user_code.worker import CLOSE_SECONDS
 
-_CLOSE_SECONDS = 5  # that a process gets to close its episode before it is killed
 # A worker is not a rank, and libraries in it must not take it for one.
 _JOB_VARIABLE = re.compile(r"((LOCAL|GROUP|ROLE)_)?(RANK|WORLD_SIZE)|MASTER_(ADDR|PORT)|TORCHELASTIC_.*")
 
@@ -98,7 +98,7 @@ class WorkerProcess:
             with suppress(psutil.Error, EOFError, OSError):
                 descendants = psutil.Process(self._pid).children(recursive=True)  # they may have left its group
                 os.kill(self._pid, signal.SIGTERM)
-                while await self._has_input(_CLOSE_SECONDS):
+                while await self._has_input(CLOSE_SECONDS):
                     self._connection.recv_bytes()  # an answer that came too late
         finally:
             with suppress(ProcessLookupError, PermissionError):  # macOS gives the latter for a group of zombies

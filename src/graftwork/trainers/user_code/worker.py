@@ -5,6 +5,7 @@ one at a time on the main thread, which `signal.alarm` needs.
 """
 
 import gc
+import io
 import os
 import signal
 import sys
@@ -12,7 +13,7 @@ import threading
 import time
 import traceback
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection
@@ -22,8 +23,10 @@ from typing import Any, NoReturn
 import psutil
 
 from graftwork.errors import UserError
+from graftwork.trainers.user_code.calls import close_event_loop
+from graftwork.trainers.user_code.forking import ImportWatch
 
-_WATCHDOG = "graftwork-watchdog"
+CLOSE_SECONDS = 5  # that a process gets to close its episode before it is killed
 
 
 class _Terminated(BaseException):
@@ -31,31 +34,39 @@ class _Terminated(BaseException):
 
 
 class WorkerServer:
-    def __init__(self, connection: Connection, parent: int, host: Any = None) -> None:
-        self._connection, self._host, self._pid = connection, host, os.getpid()
+    def __init__(self, connection: Connection, parent: int, host: Any = None, files: Sequence[io.IOBase] = ()) -> None:
+        self._connection, self._host, self._files, self._pid = connection, host, files, os.getpid()
+        self._forked: dict[int, psutil.Process] = {}
+        self._is_ending = False
         os.set_inheritable(connection.fileno(), False)  # the trainer learns of this process's death when it closes
-        threading.Thread(target=_exit_with_parent, args=(parent,), name=_WATCHDOG, daemon=True).start()
+        os.register_at_fork(after_in_child=self._detach)
+        threading.Thread(target=self._exit_with_parent, args=(parent,), daemon=True).start()
 
     def serve(self) -> NoReturn:
         try:
             with suppress(_Terminated, EOFError, OSError):
                 signal.signal(signal.SIGTERM, self._terminate)
-                while True:
+                while not self._is_ending:  # the user's code may have caught `_Terminated`
                     self._answer(*self._connection.recv())
+            self._is_ending = True
             if hasattr(self._host, "close"):
                 self._host.close()
+            self._flush()
         except BaseException:
             traceback.print_exc()
         finally:
-            os.killpg(0, signal.SIGKILL)  # this process leads a group, which has whatever the user's code has started
-        raise AssertionError
+            self._exit()
 
     def _answer(self, method: str, arguments: tuple[Any, ...]) -> None:
         if method == "fork":
             return self._fork()
-        own: dict[str, Callable[..., Any]] = {"load": self._load, "reap": _exit_code}
+        own: dict[str, Callable[..., Any]] = {"load": self._load, "reap": self._reap}
         try:
-            self._connection.send(("result", (own.get(method) or getattr(self._host, method))(*arguments)))
+            try:
+                result = (own.get(method) or getattr(self._host, method))(*arguments)
+            finally:
+                self._flush()
+            self._connection.send(("result", result))
         except _Terminated:
             raise
         except UserError as error:
@@ -64,8 +75,16 @@ class WorkerServer:
             self._connection.send(("failure", traceback.format_exc()))
 
     def _load(self, make_host: Callable[..., Any], *arguments: Any) -> tuple[Any, str | None]:
+        watch = ImportWatch()
         self._host = make_host(*arguments)
-        return getattr(self._host, "description", None), _fork_obstacle()
+        close_event_loop()
+        self._files = watch.open_files()
+        return getattr(self._host, "description", None), watch.fork_obstacle()
+
+    def _flush(self) -> None:
+        for file in self._files:
+            with suppress(OSError, ValueError):
+                file.flush()
 
     def _fork(self) -> None:
         """Starts a worker that has the user's code loaded already, and sends the trainer a connection to it."""
@@ -79,43 +98,52 @@ class WorkerServer:
             return
         if not pid:
             os.setsid()
-            self._connection.close()
             trainers_end.close()
             if torch := sys.modules.get("torch"):
                 torch.set_num_threads(1)  # OpenMP would wait for threads that only the parent has
-            WorkerServer(workers_end, self._pid, self._host).serve()
+            WorkerServer(workers_end, self._pid, self._host, self._files).serve()
+        self._forked[pid] = psutil.Process(pid)
         workers_end.close()
         with trainers_end:
             self._connection.send(("forked", pid))
             send_handle(self._connection, trainers_end.fileno(), os.getppid())
 
+    def _reap(self, pid: int) -> int | None:
+        """Returns the exit code, or None if the process was forked by an earlier one than this."""
+        return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]) if self._forked.pop(pid, None) else None
+
+    def _detach(self) -> None:
+        """Runs after every fork. A process that the user's code forks must die of SIGTERM, even inside C code."""
+        self._connection.close()
+        if signal.getsignal(signal.SIGTERM) == self._terminate:
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+
     def _terminate(self, *_: Any) -> None:
-        if os.getpid() != self._pid:  # a process that the user's code has forked
-            os._exit(128 + signal.SIGTERM)
-        signal.signal(signal.SIGTERM, signal.SIG_IGN)
-        raise _Terminated
+        if not self._is_ending:
+            self._is_ending = True
+            raise _Terminated
 
+    def _exit_with_parent(self, parent: int) -> None:
+        while os.getppid() == parent:
+            time.sleep(0.5)
+        signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
+        time.sleep(CLOSE_SECONDS)
+        self._exit()
 
-def _fork_obstacle() -> str | None:
-    """What the user's code holds that would not work in a forked process."""
-    if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
-        return "starts CUDA"
-    if {thread.name for thread in threading.enumerate()} - {_WATCHDOG, threading.main_thread().name}:
-        return "starts a thread"
-    return "opens a connection" if any(socket.raddr for socket in psutil.Process().net_connections("inet")) else None
-
-
-def _exit_code(pid: int) -> int | None:
-    """None if the process was forked by an earlier one than this."""
-    with suppress(ChildProcessError):
-        return os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
-    return None
-
-
-def _exit_with_parent(parent: int) -> None:
-    while os.getppid() == parent:
-        time.sleep(0.5)
-    os.killpg(0, signal.SIGKILL)
+    def _exit(self) -> NoReturn:
+        """Forked workers are left only if the trainer has died. One that is stuck in C code could not end itself."""
+        try:
+            forked = list(self._forked.values())
+            for worker in forked:
+                with suppress(psutil.Error):
+                    worker.terminate()
+            psutil.wait_procs(forked, CLOSE_SECONDS)
+            for worker in forked:
+                with suppress(OSError):
+                    os.killpg(worker.pid, signal.SIGKILL)
+        finally:
+            os.killpg(0, signal.SIGKILL)  # this process leads a group, which has whatever the user's code has started
+        raise AssertionError
 
 
 if __name__ == "__main__":
