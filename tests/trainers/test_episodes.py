@@ -49,7 +49,7 @@ class Doomed(Echo):
         if self.left == 1 and self.fate:
             note(f"pid {subprocess.Popen(['sleep', '600']).pid}")
             {"hangs": lambda: time.sleep(600), "raises": lambda: 1 / 0, "dies": lambda: os._exit(3)}[self.fate]()
-        return super().step(reply)
+        return super().step(reply) if self.left == 1 else super().step(reply) + "\\ud800"
 
     def close(self):
         note(f"closed {self.fate}")
