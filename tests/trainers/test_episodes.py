@@ -41,7 +41,10 @@ def note(line):
         log.write(f"{line}\\n")
 
 class Doomed(Echo):
+    begun = 0
+
     def __init__(self, turns, fate):
+        Doomed.begun += 1
         self.left, self.fate = turns, fate
         note(f"pid {os.getpid()}")
 
@@ -134,7 +137,7 @@ def test_an_episode_that_hangs_raises_or_dies_costs_only_itself_and_is_closed(co
     fates = ["", "hangs", "", "raises", "dies", "", ""]
     rows = write_rows(tmp_path / "fates.jsonl", [{"prompt": "Go", "turns": 2, "fate": fate} for fate in fates])
     sizes = {"data.train": rows, "train.batch_size": 7, "sampling.n": 2, "rl.timeout": 1, "rl.concurrency": 6}
-    command("train", recipe, sizes, environment(recipe, "Doomed"))
+    assert command("train", recipe, sizes, environment(recipe, "Doomed")).err.count("Doomed.begun") == 1
     lines, notes = read_rows(recipe["output"] / "rollouts.jsonl"), (tmp_path / "echo.py.log").read_text().splitlines()
     causes = {"hangs": "rl.timeout=1 ", "raises": "ZeroDivisionError", "dies": "exit code 3"}
     for line in lines:

@@ -61,7 +61,7 @@ class RlSettings(Section, read_by="rl plan verify", on_resume="logged"):
     )
     isolate: bool | None = setting(
         None,
-        "Run your code in forked processes, side by side. Unset: unless its import starts CUDA, threads or connections",
+        "Run your code in forked processes, side by side. Unset: unless its import holds what a fork would break",
         read_by=REWARD_COMMANDS,
     )
     max_staleness: Annotated[Count, Field(le=64)] = setting(

@@ -19,6 +19,8 @@ from graftwork.errors import UserError, suggest
 from graftwork.files import user_path
 from graftwork.trainers.user_code.tasks import cancel_and_wait
 
+user_modules: list[ModuleType] = []  # the files that this process has imported
+
 
 @cache
 def _import_file(path: Path) -> ModuleType:
@@ -28,6 +30,7 @@ def _import_file(path: Path) -> ModuleType:
     sys.path += [str(path.parent), str(Path.cwd())]  # so that the file can import its neighbours, and its project
     sys.modules[name] = module = importlib.util.module_from_spec(found)
     found.loader.exec_module(module)
+    user_modules.append(module)
     return module
 
 

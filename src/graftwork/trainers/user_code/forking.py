@@ -1,4 +1,4 @@
-"""Finds what the user's code has opened or started on import, since a fork shares some of that and loses the rest."""
+"""Finds what the user's code holds that does not carry over to forked processes: threads, open files and globals."""
 
 import fcntl
 import gc
@@ -7,11 +7,14 @@ import os
 import stat
 import sys
 import threading
+from collections import deque
 from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
 
 import psutil
+
+from graftwork.trainers.user_code.calls import user_modules
 
 
 class ImportWatch:
@@ -45,6 +48,21 @@ class ImportWatch:
 
     def _opened(self) -> set[int]:
         return _open_descriptors() - self._descriptors
+
+
+def global_state() -> dict[str, int]:
+    """A digest of each number, text and container that the user's files and their classes hold, by its name."""
+    found = {name: value for module in user_modules for name, value in vars(module).copy().items()}
+    own = {module.__name__ for module in user_modules}
+    for name, value in list(found.items()):
+        if issubclass(type(value), type) and value.__module__ in own:
+            found |= {f"{name}.{attribute}": held for attribute, held in vars(value).items()}
+    return {
+        name: hash(value) if type(value) in (bool, int, float, str) else len(value)
+        for name, value in found.items()
+        if type(value) in (bool, int, float, str) or issubclass(type(value), (list, dict, set, deque))
+        if not name.endswith("__")
+    }
 
 
 def _open_descriptors() -> set[int]:

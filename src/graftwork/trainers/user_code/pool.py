@@ -37,6 +37,10 @@ class Worker:
         return bool(self._process and not self._process.has_stopped)
 
     @property
+    def changed_global(self) -> str | None:
+        return self._process.changed_global if self._process else None
+
+    @property
     def is_waiting(self) -> bool:
         is_slow = self._called_at is not None and time.monotonic() - self._called_at >= _WAIT_SECONDS
         return bool(is_slow and self._process and self._process.is_asleep)
@@ -76,6 +80,7 @@ class WorkerPool:
         self.isolate = rl.isolate  # its owner may set this before the first lease
         self.description: Any = None  # the host's attribute of this name
         self._fork_obstacle: str | None = None
+        self._warns_of_globals = rl.isolate is None
         self._concurrency = rl.concurrency
         self._slots, self._turn, self._freed = asyncio.Semaphore(rl.concurrency), asyncio.Lock(), asyncio.Event()
         self._first = Worker(self._load, rl.timeout)
@@ -114,11 +119,22 @@ class WorkerPool:
             finally:
                 self._idle.append(worker)
                 self._freed.set()
+                self._warn_of_global(worker.changed_global)
 
     async def close(self) -> None:
         await asyncio.gather(*(worker.stop() for worker in self._forked))
         await cancel_and_wait(*self._parent_calls)  # one that waits for its turn would start the parent again
         await asyncio.gather(self._first.stop(), self._parent.stop())
+
+    def _warn_of_global(self, name: str | None) -> None:
+        if name and self._warns_of_globals:
+            self._warns_of_globals = False
+            log.warning(
+                "%s changes %s, of which each of its processes has a copy. Set rl.isolate=false if they must share "
+                "it, or else rl.isolate=true.",
+                self._what,
+                name,
+            )
 
     async def _free_worker(self) -> Worker:
         async with self._turn:  # which is fair, so that calls are made in the order in which they were asked for

@@ -38,6 +38,7 @@ class WorkerProcess:
     def __init__(self, pid: int, connection: Connection, reap: Callable[[], Awaitable[int | None]]) -> None:
         self._pid, self._connection, self._reap = pid, connection, reap
         self.has_stopped = False
+        self.changed_global: str | None = None  # a variable of the user's that has changed since the fork
 
     @classmethod
     def spawn(cls) -> Self:
@@ -87,7 +88,8 @@ class WorkerProcess:
             raise UserError(value)
         if kind == "failure":
             raise CallError(value)
-        return value
+        result, self.changed_global = value
+        return result
 
     async def stop(self) -> int | None:
         """Lets the process close its episode, kills it with its descendants, and returns its exit code."""

@@ -24,7 +24,7 @@ import psutil
 
 from graftwork.errors import UserError
 from graftwork.trainers.user_code.calls import close_event_loop
-from graftwork.trainers.user_code.forking import ImportWatch
+from graftwork.trainers.user_code.forking import ImportWatch, global_state
 
 CLOSE_SECONDS = 5  # that a process gets to close its episode before it is killed
 
@@ -37,7 +37,7 @@ class WorkerServer:
     def __init__(self, connection: Connection, parent: int, host: Any = None, files: Sequence[io.IOBase] = ()) -> None:
         self._connection, self._host, self._files, self._pid = connection, host, files, os.getpid()
         self._forked: dict[int, psutil.Process] = {}
-        self._is_ending = False
+        self._is_ending, self._globals = False, global_state()  # which is empty unless this process was forked
         os.set_inheritable(connection.fileno(), False)  # the trainer learns of this process's death when it closes
         os.register_at_fork(after_in_child=self._detach)
         threading.Thread(target=self._exit_with_parent, args=(parent,), daemon=True).start()
@@ -66,7 +66,7 @@ class WorkerServer:
                 result = (own.get(method) or getattr(self._host, method))(*arguments)
             finally:
                 self._flush()
-            self._connection.send(("result", result))
+            self._connection.send(("result", (result, self._changed_global())))
         except _Terminated:
             raise
         except UserError as error:
@@ -80,6 +80,10 @@ class WorkerServer:
         close_event_loop()
         self._files = watch.open_files()
         return getattr(self._host, "description", None), watch.fork_obstacle()
+
+    def _changed_global(self) -> str | None:
+        now = global_state() if self._globals else {}
+        return next((name for name, digest in self._globals.items() if now.get(name) != digest), None)
 
     def _flush(self) -> None:
         for file in self._files:
