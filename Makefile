@@ -5,7 +5,7 @@ COMMIT ?= HEAD
 
 .PHONY: demo test test-families test-layouts test-avx2 test-amx test-second-device test-gpu-check test-quantizers test-llama-cpp test-verify
 .PHONY: test-hopper test-vllm test-clients test-cookbook test-lm-eval test-agent-frameworks test-environments
-.PHONY: fusion-check lint benchmark regression gpu-check
+.PHONY: test-slow fusion-check lint benchmark regression gpu-check
 
 demo: $(VENV)/.installed
 	$(BIN)/graftwork train recipes/demo.yaml resume=true
@@ -14,7 +14,11 @@ demo: $(VENV)/.installed
 # The tests start hundreds of processes. Under PYTHONDONTWRITEBYTECODE, each would compile the source again.
 test: $(VENV)/.installed-dev
 	$(BIN)/python -m compileall -q src tests/harness
-	$(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal
+	$(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal -m "not slow"
+
+# The cases that take long and mostly repeat another.
+test-slow: $(VENV)/.installed-dev
+	$(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal -m slow
 
 # Runs the kernel-dependent tests as a processor with only AVX2 would: our C++ build, PyTorch, MKL and oneDNN.
 # The first test fails unless the AVX2 build is the one that is loaded.
@@ -191,6 +195,8 @@ $(VENV)/.installed: pyproject.toml constraints.txt | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable .
 	touch $@
 
+# pip would compile the packages on one core. Some of them ship files for other versions of Python, which do not compile.
 $(VENV)/.installed-dev: pyproject.toml constraints.txt | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	$(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt --editable '.[dev]'
+	$(BIN)/python -m compileall -qq -j 0 $(VENV)/lib || true
 	touch $@

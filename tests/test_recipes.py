@@ -11,6 +11,7 @@ import pytest
 import torch
 from harness import kimi_k3
 from harness.kimi_tokenizer import save_kimi_tokenizer
+from harness.marks import slow_except
 from harness.models import CHATML, auto_class, with_tokenizer
 from harness.rows import write_rows
 from harness.runs import column
@@ -127,7 +128,7 @@ def test_a_rank_of_each_k3_stage_builds_with_the_planned_bytes(planned, tmp_path
     assert built == [[stage["layers"], stage["memory_bytes"]["weights"]] for stage in plan["stages"]]
 
 
-@pytest.mark.parametrize("recipe", K3_RECIPES)
+@pytest.mark.parametrize("recipe", slow_except(K3_RECIPES, "kimi_k3/hellaswag_lora.yaml"))
 def test_a_k3_recipe_runs_on_four_ranks(command, tmp_path, recipe):
     tokens = save_kimi_tokenizer(folder := tmp_path / "model").config
     kimi_k3.save_model(folder, num_experts=32, num_experts_per_token=16, **tokens)
@@ -162,7 +163,7 @@ def test_a_k3_recipe_runs_on_four_ranks(command, tmp_path, recipe):
     assert column(out, "eval_loss")[1] < column(out, "initial_eval_loss")[0]
 
 
-@pytest.mark.parametrize("recipe", QWEN_RECIPES)
+@pytest.mark.parametrize("recipe", slow_except(QWEN_RECIPES, "qwen3/30b_a3b_gspo.yaml"))
 def test_a_qwen_recipe_runs_on_its_four_ranks(command, model, tmp_path, recipe):
     template = "{{ '' if enable_thinking }}" + CHATML
     folder = with_tokenizer(model("qwen3_moe" if "a3b" in recipe else "qwen3"), tmp_path / "model", template)

@@ -135,7 +135,7 @@ def invariant_engine(folder, monkeypatch, **settings):
     ("family", "settings", "sampling"),
     [
         ("qwen3", {}, {"temperature": 0.7, "top_k": 40, "top_p": 0.9}),
-        ("gpt_oss", {"moe.experts": "torch_mm", "lora.experts": "separate"}, {}),
+        pytest.param("gpt_oss", {"moe.experts": "torch_mm", "lora.experts": "separate"}, {}, marks=pytest.mark.slow),
     ],
 )
 def test_the_sampler_equals_the_trainer_and_both_are_right(model, monkeypatch, family, settings, sampling):

@@ -8,6 +8,7 @@ import torch
 from harness import on_ranks
 from harness.checks import assert_close
 from harness.engines import make_engine, randomized
+from harness.marks import slow_except
 from harness.models import with_tokenizer
 from harness.oracles import save_peft_adapter
 from harness.rows import random_examples
@@ -100,7 +101,7 @@ def single_process(cases, tmp_path_factory):
     return runs, on_ranks.steps(None, runs)
 
 
-@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("layout", slow_except(LAYOUTS, "fsdp2-kept", *WITH_VARIANTS))
 def test_a_layout_changes_no_score_gradient_norm_or_export(cases, single_process, tmp_path, layout):
     extras = ALL or layout in WITH_VARIANTS, ALL or layout == WITH_VARIANTS[-1]  # that one has every axis
     runs = cases(tmp_path, *extras, parallel=LAYOUTS[layout], **{"train.micro_batch_tokens": 50})

@@ -10,6 +10,7 @@ import torch
 from harness import on_ranks
 from harness.checks import assert_close
 from harness.engines import make_engine, randomized
+from harness.marks import slow_except
 from harness.rows import random_examples, write_rows
 from safetensors.torch import load_file
 
@@ -55,7 +56,7 @@ def single_process(cases, tmp_path_factory):
     return runs, on_ranks.steps(None, runs)
 
 
-@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("layout", slow_except(LAYOUTS, "pp4", "pp2-tp2-fsdp2-ep4"))
 def test_a_layout_changes_no_score_gradient_norm_or_export(cases, single_process, tmp_path, layout):
     runs = cases(tmp_path, parallel=LAYOUTS[layout], **{"train.micro_batch_tokens": 70})
     results = launch(partial(on_ranks.steps, cases=runs), runs[0][0])

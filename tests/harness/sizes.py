@@ -214,5 +214,16 @@ def _without(families, alike):
 
 
 DISTINCT_FAMILIES = _without(ALL_FAMILIES, _SAME_LAYERS)  # for tests of the arithmetic
+# One for each kind of cache and of expert, for tests of code that otherwise treats all families alike.
+VARIED_FAMILIES = (
+    "llama",
+    "qwen3_moe",
+    "gpt_oss",
+    "qwen3_next",
+    "glm_moe_dsa",
+    "inkling_mm_model",
+    "gemma4",
+    "kimi_k3",
+)
 NAMED_FAMILIES = _without((*SIZES, *MULTIMODAL), _SAME_NAMES)  # for tests of tensor names and adapter files
 NAMED_MOE_FAMILIES = [family for family in NAMED_FAMILIES if family not in DENSE_FAMILIES]

@@ -10,10 +10,11 @@ from harness import on_ranks
 from harness.checks import assert_close
 from harness.engines import all_samples, decoder_of, logprob_gap, loss_and_gradients, make_engine, randomized
 from harness.files import edit_tensors
+from harness.marks import slow_except
 from harness.oracles import assert_same_scores, completion_logprobs, load_oracle, mean_loss, save_peft_adapter
 from harness.rows import random_examples, random_prompts, write_rows
 from harness.runs import column
-from harness.sizes import DENSE_FAMILIES, DISTINCT_FAMILIES, FRONTIER_FAMILIES, GEMMA4_MOE
+from harness.sizes import DENSE_FAMILIES, DISTINCT_FAMILIES, FRONTIER_FAMILIES, GEMMA4_MOE, VARIED_FAMILIES
 from safetensors.torch import load_file
 
 import graftwork
@@ -66,6 +67,7 @@ VARIANTS = [
 ]
 
 every_family = pytest.mark.parametrize("family", DISTINCT_FAMILIES)
+varied_families = pytest.mark.parametrize("family", slow_except(DISTINCT_FAMILIES, *VARIED_FAMILIES))
 
 
 def as_in_transformers(family, name, gradient):
@@ -178,13 +180,13 @@ def test_bfloat16_trains_and_samples_near_float32(model, family):
     assert (scores - torch.tensor([x for sample in samples for x in sample.logprobs])).abs().median() < 0.02
 
 
-@every_family
+@varied_families
 def test_an_rl_step_has_no_logprob_gap(command, rl_recipe, model, family):
     command("train", rl_recipe, {"model": model(family), "sampling.top_k": 50})
     assert max(column(rl_recipe["output"], "logprob_gap")) < 1e-4 and min(column(rl_recipe["output"], "grad_norm")) > 0
 
 
-@every_family
+@varied_families
 def test_the_plan_counts_what_is_loaded(command, model, family):
     for settings, keys in (
         ({"tuning": "full"}, {"tuning": "full"}),

@@ -8,9 +8,10 @@ import torch
 from harness.checks import assert_close, assert_identical
 from harness.engines import all_samples
 from harness.files import edit_json, edit_tensors
+from harness.marks import slow_except
 from harness.offloading import TIGHT, engine_with, settings_of, steps_on_ranks, two_steps
 from harness.rows import random_examples, random_prompts
-from harness.sizes import DISTINCT_FAMILIES
+from harness.sizes import DISTINCT_FAMILIES, VARIED_FAMILIES
 
 from graftwork import Example, Loss, launch
 from graftwork.engine import MixedExample
@@ -31,7 +32,7 @@ def everything(engine):
     return two_steps(engine, BATCH) | {"samples": logprobs}
 
 
-@pytest.mark.parametrize("family", DISTINCT_FAMILIES)
+@pytest.mark.parametrize("family", slow_except(DISTINCT_FAMILIES, *VARIED_FAMILIES))
 def test_every_family_with_two_experts_at_a_time(model, family):
     # PyTorch rounds the last few elements of gpt-oss's activation otherwise, unless they fill a vector as real ones do.
     targets = {"lora.targets": ["*"]} if family.startswith("qwen4") else {}  # some lie after the last layer

@@ -96,7 +96,12 @@ def test_a_layout_that_does_not_fit_is_answered_with_the_smallest_that_does(comm
 
 
 @pytest.mark.parametrize(
-    "settings", [{"algorithm": "grpo"}, {"moe.dispatcher": "hybridep", "parallel.dp": 2, "parallel.ep": 2}], ids=str
+    "settings",
+    [
+        {"algorithm": "grpo"},
+        pytest.param({"moe.dispatcher": "hybridep", "parallel.dp": 2, "parallel.ep": 2}, marks=pytest.mark.slow),
+    ],
+    ids=str,
 )
 def test_a_suggested_layout_suits_the_other_settings(command, released, settings):
     plan = json.loads(command("plan --json --card h200", released, settings, {"offload": "none"}).out)
