@@ -32,8 +32,8 @@ def checkpoints(recipe):
 @pytest.mark.parametrize(
     ("owner", "method", "call", "error", "more"),
     [
-        (Engine, "sample", 3, torch.OutOfMemoryError(), {}),
-        (Engine, "sample", 4, torch.OutOfMemoryError(), {"data.holdout": 1, "train.eval_every": 2}),
+        (Engine, "with_sampler", 3, torch.OutOfMemoryError(), {}),
+        (Engine, "with_sampler", 4, torch.OutOfMemoryError(), {"data.holdout": 1, "train.eval_every": 2}),
         (Engine, "forward_backward", 3, NotFiniteError("The loss is not finite."), {}),
         (Engine, "forward_backward", 6, torch.OutOfMemoryError(), {"rl.minibatches": 2}),
         (ReportPage, "on_step_end", 2, torch.OutOfMemoryError(), {}),

@@ -26,7 +26,6 @@ from graftwork.data.encoder import EncodedPrompt, EncodedRow, RowEncoder
 from graftwork.data.lengths import LengthStats, format_share
 from graftwork.data.readers import Row, read_rows
 from graftwork.errors import RunError, UserError
-from graftwork.rng import derive_key
 
 log = logging.getLogger(__name__)
 
@@ -336,6 +335,8 @@ class SeedDataset(PromptDataset):
     @classmethod
     def generate(cls, source: SeedSource, encoder: RowEncoder, run_seed: int, prompt_tokens: int) -> Self:
         """`prompt_tokens` is the length to leave room for."""
+        from graftwork.rng import derive_key  # it imports torch, which reading a file does not need
+
         task, is_chat = gym_task(source.path), encoder.processor.has_template
         first = derive_key(run_seed, "tasks", task or "") % (FIRST_HELD_OUT_SEED // 2)
         first += FIRST_HELD_OUT_SEED * source.is_held_out

@@ -4,12 +4,12 @@ On several ranks, every rank calls the same methods with the same arguments, and
 """
 
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from functools import cached_property, lru_cache
 from numbers import Integral
 from os import PathLike
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 import torch
 from torch import Tensor
@@ -42,6 +42,7 @@ from graftwork.rng import derive_key
 from graftwork.sampling.detokenizer import Detokenizer
 from graftwork.sampling.request import Request, Sample
 
+Result = TypeVar("Result")
 Folder = str | PathLike[str]
 PolicyName = Literal["live", "start", "base"]
 
@@ -293,16 +294,16 @@ class Engine:
         """A step-wise sampler with a KV cache of its own, for requests that join and leave a running batch."""
         return Sampler(self._config, self._model, self._adapters)
 
-    @contextmanager
-    def borrow_sampler(self, adapter: str = DEFAULT_ADAPTER, keep_cache: bool = False) -> Iterator[Sampler]:
-        """The step-wise sampler that `sample` uses. Unlike `sampler`, it leaves its memory to training afterwards."""
+    def with_sampler(
+        self, use: Callable[[Sampler], Result], adapter: str = DEFAULT_ADAPTER, keep_cache: bool = False
+    ) -> Result:
+        """Calls `use` with the step-wise sampler of `sample`, whose memory goes back to training afterwards."""
         source = self._adapters[adapter]
         if keep_cache or self._samplers.has_sequences:
             source.detect_edits()
         self._offload_moments(to_host=True)
         try:
-            with self._samplers.borrow(source.model) as sampler:
-                yield sampler
+            return self._samplers.run(source.model, use)
         finally:
             if not keep_cache:
                 self._forget_sequences()
@@ -327,10 +328,13 @@ class Engine:
             raise UserError("sample takes a list of prompts. Put this one in a list.")
         source = self._resolve(policy, adapter)
         requests = self._requests(batch, seed, source, sampling, final_only=True, keep_cache=keep_cache)
-        with self.borrow_sampler(source.name, keep_cache) as sampler:
+
+        def run(sampler: Sampler) -> dict[tuple[int, int], Sample]:
             for number, request in enumerate(requests):
                 sampler.add_request(number, request)
-            samples = {(out.request_id, out.sample_index): out.sample for out in sampler.drain() if out.sample}
+            return {(out.request_id, out.sample_index): out.sample for out in sampler.drain() if out.sample}
+
+        samples = self.with_sampler(run, source.name, keep_cache)
         return [[samples[number, index] for index in range(request.n)] for number, request in enumerate(requests)]
 
     def stream(

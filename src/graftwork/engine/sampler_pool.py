@@ -1,13 +1,15 @@
 """The samplers that `Engine.sample` keeps between its calls."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from typing import TypeVar
 
 from graftwork.engine.adapters import AdapterRegistry
 from graftwork.engine.local_model import LocalModel
 from graftwork.engine.model_config import ModelConfig
 from graftwork.engine.sampler import Sampler
 from graftwork.engine.sizing import decode_step_bytes
+
+Result = TypeVar("Result")
 
 
 class SamplerPool:
@@ -29,15 +31,15 @@ class SamplerPool:
     def idle_bytes(self) -> int:
         return sum(idle.scheduler.allocated_bytes + decode_step_bytes(self._config) for idle in self._idle.values())
 
-    @contextmanager
-    def borrow(self, model: LocalModel) -> Iterator[Sampler]:
-        """The sampler comes back warm, unless the block raises. The caller must have ended its requests by then."""
+    def run(self, model: LocalModel, use: Callable[[Sampler], Result]) -> Result:
+        """The sampler stays warm, unless `use` raises. It must have ended its requests, and keep no reference."""
         sampler = self._warm.pop(model, None) or self._idle.pop(model, None)
         self.drop_idle()  # the memory has room for one KV cache
-        yield (sampler := sampler or Sampler(self._config, model, self._adapters))
+        result = use(sampler := sampler or Sampler(self._config, model, self._adapters))
         if sampler.busy:  # a GPU has worked ahead, or an aborted request has yet to leave
             sampler.drain()
         self._warm[model] = sampler
+        return result
 
     def forget_sequences(self) -> None:
         """The weights may change after this."""

@@ -5,7 +5,8 @@ import logging
 import math
 import time
 from collections.abc import Callable, Collection, Mapping, Sequence
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack
+from functools import partial
 from typing import NamedTuple
 
 from graftwork.config.reward_specs import reward_name
@@ -83,8 +84,8 @@ class RolloutCollector:
     ) -> tuple[dict[int, RolloutGroup], Metrics]:
         """Starts a group for each seed in `new`, and runs all until `choose` takes some. The others carry on."""
         policy = Policy.of(engine, adapter, self._loop)
-        with nullcontext(engine.sampler) if self._keeps_sampler else engine.borrow_sampler(adapter) as sampler:
-            return self._loop.run(engine.config, sampler, lambda: self._advance(policy, new, n, choose))
+        run = partial(self._loop.run, engine.config, lambda: self._advance(policy, new, n, choose))
+        return run(engine.sampler) if self._keeps_sampler else engine.with_sampler(run, adapter)
 
     async def _advance(
         self, policy: Policy, new: Mapping[int, EncodedPrompt], n: int, choose: Choice

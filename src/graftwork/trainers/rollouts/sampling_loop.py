@@ -101,7 +101,7 @@ class SamplingLoop(AbstractContextManager["SamplingLoop"]):
         finally:
             future.cancel()
 
-    def run(self, config: ModelConfig, sampler: Sampler, work: Callable[[], Coroutine[Any, Any, Result]]) -> Result:
+    def run(self, config: ModelConfig, work: Callable[[], Coroutine[Any, Any, Result]], sampler: Sampler) -> Result:
         """As `call`, while the sampler serves every coroutine. Requests of those that go on stay in the sampler."""
         result = self._start(work) if self._world.rank == 0 else Future()
         try:
