@@ -45,6 +45,15 @@ def split(steps: list[dict[str, Any]]) -> str:
     return f"{fmean(step['seconds'] for step in steps):.2f} s a step ({parts})"
 
 
+def tiny_model(folder: Path) -> Path:
+    """It has random weights, and takes next to no time to run."""
+    tokenizer, model = AutoTokenizer.from_pretrained(DENSE), folder / "tiny"
+    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2}
+    LlamaForCausalLM(LlamaConfig(vocab_size=len(tokenizer), **sizes)).save_pretrained(model)
+    tokenizer.save_pretrained(model)
+    return model
+
+
 def waiting(folder: Path) -> None:
     """32 episodes a step, each with two calls of 0.3 s."""
     for name in ("Slow", "SlowAsync"):
@@ -53,14 +62,14 @@ def waiting(folder: Path) -> None:
         print(f"| {name} | {split(steps)}; the longest wait {max(step['waiting_seconds'] for step in steps):.2f} s |")
 
 
-def stragglers(folder: Path, stalenesses: list[int]) -> None:
+def stragglers(folder: Path, stalenesses: list[int], is_tiny: bool) -> None:
     """The same, with one episode in ten taking 20 times as long."""
+    settings: dict[str, Any] = {"rl.environment": f"{CODE}:Straggling", "data.holdout": 0}
+    if is_tiny:
+        settings |= {"model": tiny_model(folder), "sampling.max_new_tokens": 4}
     for staleness in stalenesses:
-        settings, output = (
-            {"rl.environment": f"{CODE}:Straggling", "rl.max_staleness": staleness},
-            folder / str(staleness),
-        )
-        steps = finish(start(output, settings | {"data.holdout": 0}), output)
+        output, room = folder / str(staleness), max(64, 32 * (staleness + 1))
+        steps = finish(start(output, settings | {"rl.max_staleness": staleness, "rl.concurrency": room}), output)
         rate = sum(step["episodes"] for step in steps) / sum(step["seconds"] for step in steps)
         print(f"| rl.max_staleness={staleness} | {rate:.2f} episodes/s; {split(steps)} |", flush=True)
 
@@ -71,10 +80,7 @@ def marked_processes(mark: str) -> list[psutil.Process]:
 
 def failures(folder: Path, kind: str, staleness: int) -> None:
     """2,000 episodes on a tiny random model, of which 5% hang, raise or kill their process."""
-    tokenizer, model, output, mark = AutoTokenizer.from_pretrained(DENSE), folder / "tiny", folder / "run", uuid4().hex
-    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2}
-    LlamaForCausalLM(LlamaConfig(vocab_size=len(tokenizer), **sizes)).save_pretrained(model)
-    tokenizer.save_pretrained(model)
+    model, output, mark = tiny_model(folder), folder / "run", uuid4().hex
     os.environ["FATES"] = str(fates := folder / "fates.txt")
     code = {"rl.environment": f"{CODE}:Failing"}
     if kind == "agent":
@@ -103,11 +109,12 @@ if __name__ == "__main__":
     parser.add_argument("measure", choices=["waiting", "stragglers", "failures"])
     parser.add_argument("--staleness", type=int, nargs="+", default=[0, 1], help="failures takes the first")
     parser.add_argument("--kind", choices=["environment", "agent"], default="environment", help="for failures")
+    parser.add_argument("--tiny", action="store_true", help="for stragglers: a random model in place of SmolLM2")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         if arguments.measure == "waiting":
             waiting(Path(scratch))
         elif arguments.measure == "stragglers":
-            stragglers(Path(scratch), arguments.staleness)
+            stragglers(Path(scratch), arguments.staleness, arguments.tiny)
         else:
             failures(Path(scratch), arguments.kind, arguments.staleness[0])
