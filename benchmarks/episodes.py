@@ -10,7 +10,7 @@ import time
 from collections import Counter
 from contextlib import suppress
 from pathlib import Path
-from statistics import fmean
+from statistics import fmean, median
 from typing import Any
 from uuid import uuid4
 
@@ -87,12 +87,12 @@ def failures(folder: Path, kind: str, staleness: int) -> None:
         code = {"rl.environment": "null", "rl.agent": f"{CODE}:failing_agent"}
     settings = {"model": model, "train.steps": 50, "train.batch_size": 5, "data.holdout": 0, "rl.timeout": 2}
     process = start(output, settings | code | {"rl.max_staleness": staleness, "sampling.max_new_tokens": 4}, mark)
-    memory: dict[int, float] = {}  # the peak in each tenth of the run, of all its processes
+    memory: dict[int, list[tuple[float, float]]] = {}  # in each tenth of the run: of the trainer, and of all processes
     while process.poll() is None:
         with suppress(psutil.Error, FileNotFoundError):
             tenth = min((output / "metrics.jsonl").read_text().count("\n") // 5, 9)
-            total = sum(one.memory_full_info().pss for one in marked_processes(mark)) / 2**20
-            memory[tenth] = max(memory.get(tenth, 0), total)
+            sizes = {one.pid: one.memory_full_info().pss / 2**20 for one in marked_processes(mark)}
+            memory.setdefault(tenth, []).append((sizes.get(process.pid, 0), sum(sizes.values())))
         time.sleep(0.5)
     steps, left = finish(process, output), marked_processes(mark)
     logged = {line["episode"]: line.get("error") for line in read_lines(output / "rollouts.jsonl")}
@@ -100,7 +100,9 @@ def failures(folder: Path, kind: str, staleness: int) -> None:
     print(f"| Failures caused | {dict(Counter(fates.read_text().split()))} |")
     print(f"| Failures counted | {sum(step['reward_failures'] for step in steps)} |")
     print(f"| Failures logged | {dict(Counter(filter(None, logged.values())))} |")
-    print(f"| Peak MiB in each tenth | {' '.join(f'{peak:.0f}' for peak in memory.values())} |")
+    for column, whose in enumerate(["the trainer", "all processes"]):
+        medians = (median(sample[column] for sample in samples) for samples in memory.values())
+        print(f"| Median MiB of {whose} in each tenth | {' '.join(f'{size:.0f}' for size in medians)} |")
     print(f"| Processes left | {len(left)} |")
 
 
