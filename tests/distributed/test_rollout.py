@@ -69,3 +69,12 @@ def test_an_rl_run_with_episodes_is_that_of_one_process(command, rl_recipe, tmp_
         assert column(runs[1], key)[-1] == pytest.approx(column(runs[0], key)[-1], abs=1e-4)
     assert_close(*(load_file(run / "adapter/adapter_model.safetensors") for run in runs), tolerance=1e-3)
     assert max(json.loads(line)["logprob_gap"] for line in (runs[1] / "metrics.jsonl").open()) < 1e-4
+
+
+@pytest.mark.slow
+def test_stale_groups_are_trained_on_several_ranks(command, rl_recipe):
+    layout = {"parallel.dp": 2, "parallel.ep": 2, "parallel.fsdp": True}
+    command("train", rl_recipe, layout, {"rl.max_staleness": 1, "train.steps": 4})
+    out = rl_recipe["output"]
+    assert column(out, "staleness") == [0, 1, 1, 1] and max(column(out, "logprob_gap")) < 1e-4
+    assert all(column(out, "grad_norm"))
