@@ -118,7 +118,10 @@ def test_a_recipe_loads_names_its_data_and_fits_its_cards(planned, recipe):
 
 @pytest.mark.parametrize(
     ("recipe", "ranks", "trained"),
-    [(K3_RECIPES[0], 256, 2_779_484_476_000 - 82_432), (K3_RECIPES[1], 128, 3_242_892_288)],
+    [
+        pytest.param(K3_RECIPES[0], 256, 2_779_484_476_000 - 82_432, marks=pytest.mark.slow),
+        (K3_RECIPES[1], 128, 3_242_892_288),
+    ],
 )
 def test_a_rank_of_each_k3_stage_builds_with_the_planned_bytes(planned, tmp_path, recipe, ranks, trained):
     plan = planned(recipe, "gb200")

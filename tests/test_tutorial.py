@@ -68,6 +68,7 @@ def follow_tutorial(model, folder):
     return outputs
 
 
+@pytest.mark.slow
 def test_the_tutorial_goes_from_a_file_to_a_served_adapter(model, tmp_path):
     chat_model = with_tokenizer(model("llama"), tmp_path / "model")  # the family of the tutorial's model
     _, _, preview, trained, evaluation, generated, from_peft, served = follow_tutorial(chat_model, tmp_path)

@@ -8,8 +8,9 @@ from harness import kimi_k3
 from harness.adapter_files import ALPHA, RANK, as_per_expert, as_shared_outer, logits, random_update, stacks_of, write
 from harness.engines import make_engine, randomized
 from harness.files import edit_json, edit_tensors
+from harness.marks import slow_except
 from harness.oracles import assert_same_scores, load_oracle
-from harness.sizes import EXPERTS, MULTIMODAL, NAMED_FAMILIES, NAMED_MOE_FAMILIES
+from harness.sizes import EXPERTS, MULTIMODAL, NAMED_FAMILIES, NAMED_MOE_FAMILIES, VARIED_FAMILIES
 from safetensors.torch import load_file, save_file
 
 WEIGHTS, CONFIG = "adapter_model.safetensors", "adapter_config.json"
@@ -33,7 +34,7 @@ def assert_peft_gives(folder, adapter, expected, atol=1e-4):
     torch.testing.assert_close(logits(load_oracle(folder, adapter)), expected, atol=atol, rtol=0)
 
 
-@pytest.mark.parametrize("family", NAMED_FAMILIES)
+@pytest.mark.parametrize("family", slow_except(NAMED_FAMILIES, *VARIED_FAMILIES[:-1]))
 def test_per_expert_tensors_convert_to_what_peft_loads(convert, model, tmp_path, family):
     loras, expected = random_update(folder := model(family, "names"), shared=False)
     source = write(tmp_path / "source", *as_per_expert(loras))

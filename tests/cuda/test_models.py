@@ -43,7 +43,9 @@ def on_host(tensors):
     [
         ("mistral", {}),
         ("qwen3_moe", {"lora": {"rank": 2, "experts": "separate", "dropout": 0.1}, "train": {"recompute": "full"}}),
-        ("qwen3_moe", {"lora": {"rank": 5, "experts": "shared_outer"}, "quantize": "nf4"}),
+        pytest.param(
+            "qwen3_moe", {"lora": {"rank": 5, "experts": "shared_outer"}, "quantize": "nf4"}, marks=pytest.mark.slow
+        ),
         pytest.param("qwen3_moe", {"tuning": "full"}, marks=pytest.mark.slow),
     ],
     ids=str,

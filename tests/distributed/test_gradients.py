@@ -101,7 +101,7 @@ def single_process(cases, tmp_path_factory):
     return runs, on_ranks.steps(None, runs)
 
 
-@pytest.mark.parametrize("layout", slow_except(LAYOUTS, "fsdp2-kept", *WITH_VARIANTS))
+@pytest.mark.parametrize("layout", slow_except(LAYOUTS, "fsdp2-kept", "tp2-dp2-ep2", WITH_VARIANTS[-1]))
 def test_a_layout_changes_no_score_gradient_norm_or_export(cases, single_process, tmp_path, layout):
     extras = ALL or layout in WITH_VARIANTS, ALL or layout == WITH_VARIANTS[-1]  # that one has every axis
     runs = cases(tmp_path, *extras, parallel=LAYOUTS[layout], **{"train.micro_batch_tokens": 50})

@@ -162,6 +162,7 @@ def two_nodes(*sections, restart=False):
     ]
 
 
+@pytest.mark.slow
 def test_two_torchrun_agents_end_when_a_rank_is_killed_and_resume(command, recipe, tmp_path):
     out, agents = recipe["output"], two_nodes(recipe, EP2, ENDLESS)
     try:
@@ -183,7 +184,6 @@ def test_two_torchrun_agents_end_when_a_rank_is_killed_and_resume(command, recip
     assert_same_run(tmp_path / "whole", out)
 
 
-@pytest.mark.slow
 def test_torchrun_restarts_a_job_that_then_resumes(recipe):
     out, agents = recipe["output"], two_nodes(recipe, EP2, ENDLESS, RESUME, restart=True)
     try:

@@ -56,7 +56,7 @@ def single_process(cases, tmp_path_factory):
     return runs, on_ranks.steps(None, runs)
 
 
-@pytest.mark.parametrize("layout", slow_except(LAYOUTS, "pp4", "pp2-tp2-fsdp2-ep4"))
+@pytest.mark.parametrize("layout", slow_except(LAYOUTS, "pp4", "tp4-splitting-quantization-groups"))
 def test_a_layout_changes_no_score_gradient_norm_or_export(cases, single_process, tmp_path, layout):
     runs = cases(tmp_path, parallel=LAYOUTS[layout], **{"train.micro_batch_tokens": 70})
     results = launch(partial(on_ranks.steps, cases=runs), runs[0][0])

@@ -44,8 +44,8 @@ def test_a_large_layout_is_shrunk_with_every_kind_of_layer_and_of_parallelism(co
     ("fault", "settings", "wrong"),
     [
         ("replicated_parameters", {"parallel.tp": 2}, "q_proj.lora_A"),
-        ("replicated_parameters", {"parallel.tp": 8}, "k_proj.lora_B"),
-        ("router_gates", {"parallel.tp": 2, "tuning": "full"}, "mlp.gate.weight"),
+        pytest.param("replicated_parameters", {"parallel.tp": 8}, "k_proj.lora_B", marks=pytest.mark.slow),
+        pytest.param("router_gates", {"parallel.tp": 2, "tuning": "full"}, "mlp.gate.weight", marks=pytest.mark.slow),
     ],
     ids=["replicated LoRA weights", "replicated KV heads", "router gates"],
 )

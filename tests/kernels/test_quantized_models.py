@@ -207,7 +207,9 @@ def test_fp8_experts_may_be_stacked(command, model, tmp_path):
     assert_acts_as(stored, edited(source, tmp_path / "plain", partial(quantized, dequantized=True)), tmp_path, command)
 
 
-@pytest.mark.parametrize("layout", [{"tp": 4, "ep": 2}, {"dp": 3, "fsdp": True}], ids=str)
+@pytest.mark.parametrize(
+    "layout", [pytest.param({"tp": 4, "ep": 2}, marks=pytest.mark.slow), {"dp": 3, "fsdp": True}], ids=str
+)
 def test_no_layout_changes_a_quantized_value_or_the_fingerprint(model, tmp_path, layout):
     folder = model("qwen3_moe", **SIZES)
     randomized(make_engine(folder, lora=EVERYWHERE)).export(tmp_path / "adapter")

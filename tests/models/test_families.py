@@ -199,7 +199,7 @@ def test_the_plan_counts_what_is_loaded(command, model, family):
         assert memory["gradients"] == sum(parameter.nbytes for parameter in engine.trainable_parameters().values())
 
 
-@pytest.mark.parametrize("layout", [{"tp": 2}, {"dp": 2, "ep": 2}], ids=str)
+@pytest.mark.parametrize("layout", [pytest.param({"tp": 2}, marks=pytest.mark.slow), {"dp": 2, "ep": 2}], ids=str)
 def test_several_ranks_sample_and_export_as_one_does(model, tmp_path, layout):
     families = "gpt_oss", "qwen3_5_moe", "glm_moe_dsa", "inkling_mm_model", "gemma4", "minimax_m2"
     cases = [load_settings(model=model(family), dtype="float32", tuning="full", parallel=layout) for family in families]

@@ -123,7 +123,7 @@ def test_several_adapters_share_a_batch(tiny, kind):
     assert_close(together, engine.gradients())
 
 
-@pytest.mark.parametrize("layout", [{"dp": 2}, {"dp": 2, "fsdp": True}], ids=str)
+@pytest.mark.parametrize("layout", [pytest.param({"dp": 2}, marks=pytest.mark.slow), {"dp": 2, "fsdp": True}], ids=str)
 def test_a_layout_changes_nothing(tiny, tmp_path, layout):
     def cases(out, **more):
         common = {"dtype": "float32", "optim": SGD, "train.micro_batch_tokens": 70} | more

@@ -99,7 +99,7 @@ def test_a_batch_of_several_adapters(model, plan, compare):
     compare(*results)
 
 
-@pytest.mark.parametrize("parallel", [{"dp": 2, "ep": 2}, {"tp": 2}], ids=str)
+@pytest.mark.parametrize("parallel", [{"dp": 2, "ep": 2}, pytest.param({"tp": 2}, marks=pytest.mark.slow)], ids=str)
 def test_parallel_layouts(model, parallel):
     settings = settings_of(model("deepseek_v3", num_hidden_layers=3), parallel=parallel)
     run = partial(steps_on_ranks, batch=BATCH, prompts=PROMPTS, plans=(None, {"expert_slots": 8}, TIGHT))

@@ -9,7 +9,11 @@ from graftwork import load_settings
 from graftwork.planning.verify import TOLERANCE, verify
 
 LAYOUTS = {"tp2": {"tp": 2}, "ep2": {"dp": 2, "ep": 2}, "pp2": {"pp": 2}, "fsdp": {"dp": 2, "fsdp": True}}
-CASES = [("tp2", "lora"), pytest.param("ep2", "lora", marks=pytest.mark.slow), ("fsdp", "full")]
+CASES = [
+    ("tp2", "lora"),
+    pytest.param("ep2", "lora", marks=pytest.mark.slow),
+    pytest.param("fsdp", "full", marks=pytest.mark.slow),
+]
 if os.environ.get("FAMILIES") == "all":  # test_gradients and test_kimi cover these on three families
     CASES += [("tp2", "full"), ("ep2", "full"), ("pp2", "lora")]
 

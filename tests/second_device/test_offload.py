@@ -84,7 +84,11 @@ def test_in_blocks_with_the_hidden_states_on_disk(folder):
 
 
 @pytest.mark.parametrize(
-    ("quantize", "plan", "waits"), [("none", {"adapters_on_host": True}, most_waits(2)), ("mxfp4", TIGHT, ANY_WAITS)]
+    ("quantize", "plan", "waits"),
+    [
+        pytest.param("none", {"adapters_on_host": True}, most_waits(2), marks=pytest.mark.slow),
+        ("mxfp4", TIGHT, ANY_WAITS),
+    ],
 )
 def test_the_triton_kernels_read_experts_in_their_slots(model, tmp_path, quantize, plan, waits):
     folder = model("qwen3_moe", num_hidden_layers=2, initializer_range=0.08, moe_intermediate_size=32)
