@@ -16,7 +16,7 @@ test: $(VENV)/.installed-dev
 	$(BIN)/python -m compileall -q src tests/harness
 	$(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal -m "not slow"
 
-# The cases that take long and mostly repeat another.
+# The cases that take long and mostly repeat another, and the commands of docs/getting-started.md.
 test-slow: $(VENV)/.installed-dev
 	$(BIN)/pytest -q -n auto --maxprocesses 8 --dist worksteal -m slow
 
