@@ -119,7 +119,7 @@ def test_a_dead_rank_ends_the_job_without_waiting_for_busy_ranks(model, tmp_path
     assert time.time() - marker.stat().st_mtime < 15
 
 
-@pytest.mark.parametrize("how", ["Ctrl-C", "SIGTERM", "SIGKILL"])
+@pytest.mark.parametrize("how", ["Ctrl-C", pytest.param("SIGTERM", marks=pytest.mark.slow), "SIGKILL"])
 def test_a_stopped_job_leaves_no_process_and_resumes_bit_for_bit(command, recipe, tmp_path, how):
     out = recipe["output"]
     with start(recipe, EP2, ENDLESS, start_new_session=True) as process:

@@ -22,10 +22,10 @@ TP2_DP2 = {"tp": 2, "dp": 2}
 @pytest.mark.parametrize(
     ("family", "layout", "tuning"),
     [
-        ("qwen3", TP2_DP2, "lora"),
+        pytest.param("qwen3", TP2_DP2, "lora", marks=pytest.mark.slow),
         ("qwen3_moe", TP2_DP2, "lora"),
-        ("qwen3_moe", {"tp": 4}, "lora"),
-        ("qwen3_moe", {"dp": 4, "ep": 2, "fsdp": True}, "lora"),
+        pytest.param("qwen3_moe", {"tp": 4}, "lora", marks=pytest.mark.slow),
+        pytest.param("qwen3_moe", {"dp": 4, "ep": 2, "fsdp": True}, "lora", marks=pytest.mark.slow),
         ("granitemoe", TP2_DP2 | {"ep": 4, "fsdp": True}, "full"),
         ("kimi_k3", TP2_DP2 | {"ep": 2, "fsdp": True}, "lora"),
     ],

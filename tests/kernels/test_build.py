@@ -53,6 +53,7 @@ def test_training_without_a_compiler_falls_back_or_names_the_cause(
     assert (tmp_path / "out/adapter").exists() == (exit_code == 0)
 
 
+@pytest.mark.slow
 def test_a_truncated_library_is_rebuilt(tmp_path):
     built = Path(library()._name)
     truncated = tmp_path / "graftwork" / built.name

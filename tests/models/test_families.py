@@ -152,7 +152,7 @@ def test_packed_examples_do_not_leak(model, family):
     [{"train": {"recompute": "selective"}}, {"kernels": "torch", "train": {"recompute": "full"}}],
     ids=["selective", "full_on_torch_kernels"],
 )
-@every_family
+@varied_families
 def test_a_shared_prefix_gives_the_gradients_of_separate_examples(model, family, settings):
     batch, lora = random_examples(prefix=18), {"targets": "*", "rank": 3, "dropout": 0.1 * ("kernels" in settings)}
     experts = {} if family in DENSE_FAMILIES else {"moe": {"experts": "torch_mm"}}

@@ -9,7 +9,7 @@ import os
 import pytest
 from harness import card
 from harness.card import workloads
-from harness.sizes import ALL_FAMILIES, DISTINCT_FAMILIES
+from harness.sizes import ALL_FAMILIES, DISTINCT_FAMILIES, VARIED_FAMILIES
 
 # Settings with code of their own on a GPU, spread over the families.
 SETTINGS = {
@@ -28,7 +28,7 @@ DAMPED |= {family: {"indexer_budget": 72} for family in ("qwen4", "qwen4_text", 
 DAMPED |= {family: {"index_topk": 32} for family in ("glm_moe_dsa", "deepseek_v32")}
 IN_BFLOAT16 = ("qwen3_moe", "gpt_oss", "deepseek_v3", "qwen3_5_text")
 CASES = [
-    (family, dtype)
+    pytest.param(family, dtype, marks=() if family in VARIED_FAMILIES else pytest.mark.slow)
     for family in ALL_FAMILIES
     for dtype in ("float32", "bfloat16")
     if os.environ.get("SECOND_DEVICE") == "all"

@@ -37,7 +37,11 @@ def test_a_run_extended_inside_its_second_epoch_equals_one_run(command, recipe, 
     assert_same_run(tmp_path / "whole", recipe["output"])
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGUSR1, signal.SIGKILL], ids=lambda number: number.name)
+@pytest.mark.parametrize(
+    "number",
+    [signal.SIGINT, pytest.param(signal.SIGUSR1, marks=pytest.mark.slow), signal.SIGKILL],
+    ids=lambda number: number.name,
+)
 def test_a_signal_loses_nothing(command, recipe, tmp_path, number):
     folder, endless = recipe["output"], {"train.steps": 10**6, "train.save_every": 4}
     with start(recipe, endless) as process:
