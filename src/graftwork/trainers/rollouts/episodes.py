@@ -23,6 +23,7 @@ from graftwork.trainers.rollouts.capacity import CapacityQueue
 from graftwork.trainers.rollouts.player import Player
 from graftwork.trainers.rollouts.records import Rollout, Transcript
 from graftwork.trainers.rollouts.sampling_loop import Policy
+from graftwork.trainers.user_code.failures import last_line
 from graftwork.trainers.user_code.pool import Worker, WorkerPool
 from graftwork.trainers.user_code.process import CallError
 from graftwork.trainers.user_code.tasks import gather_or_cancel
@@ -71,7 +72,7 @@ class EnvironmentPlayer(Player):
         try:
             return await self._open_once(prompt, self._task(prompt, seed))
         except CallError as error:
-            reason = str(error).strip().splitlines()[-1]
+            reason = last_line(error)
             raise UserError(f"{self._what} cannot begin an episode for {prompt.origin}: {reason}") from None
 
     async def play(self, policy: Policy, prompt: EncodedPrompt, seed: int, n: int) -> list[Rollout]:

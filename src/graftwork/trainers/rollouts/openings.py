@@ -9,6 +9,7 @@ from graftwork.data.encoder import EncodedPrompt, RowEncoder
 from graftwork.errors import UserError
 from graftwork.rng import derive_key
 from graftwork.trainers.rollouts.episodes import EnvironmentPlayer
+from graftwork.trainers.user_code.failures import last_line
 
 log = logging.getLogger(__name__)
 
@@ -23,7 +24,7 @@ def opened_prompts(settings: Settings, encoder: RowEncoder, dataset: PromptDatas
     except UserError as error:  # the rows may be looked at on a machine where the environment cannot run
         if isinstance(dataset, SeedDataset):  # whose rows show nothing without it
             raise
-        log.warning("The rows are shown without any opening or tools: %s", str(error).strip().splitlines()[-1])
+        log.warning("The rows are shown without any opening or tools: %s", last_line(error))
         return []
 
 

@@ -13,6 +13,7 @@ from graftwork.trainers.callbacks import Metrics
 from graftwork.trainers.rewards.values import mean
 from graftwork.trainers.rollouts.pipeline import GroupOrigin
 from graftwork.trainers.rollouts.records import Rollout, RolloutGroup, Transcript
+from graftwork.trainers.user_code.failures import last_line
 
 _REPORTED_SAMPLES = 3  # the report shows this many of a step's best samples, and of its worst
 _NO_SAMPLE = {"prompt_ids": [], "completion_ids": [], "logprobs": [], "text": "", "finish": "length"}
@@ -67,7 +68,7 @@ def rollout_lines(step: int, groups: Mapping[GroupOrigin, RolloutGroup], rl: RlS
                     **({"teacher_logprobs": _spread(taught, sample.sampled)} if sample and taught else {}),
                     **(turns if rl.has_episodes else {}),
                     **({"staleness": step - origin.step} if rl.max_staleness else {}),
-                    **({"error": rollout.error.strip().splitlines()[-1]} if rollout.error else {}),
+                    **({"error": last_line(rollout.error)} if rollout.error else {}),
                     **({"extras": rollout.extras} if rollout.extras else {}),
                 }
 

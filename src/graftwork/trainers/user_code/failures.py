@@ -10,6 +10,11 @@ log = logging.getLogger(__name__)
 PATIENCE = 3  # batches in a row that mostly fail before the run stops
 
 
+def last_line(error: Exception | str) -> str:
+    """The line of a traceback that names the exception."""
+    return str(error).strip().splitlines()[-1]
+
+
 class FailureMonitor:
     def __init__(self, what: str) -> None:
         self._what, self._bad_batches = what, 0
@@ -24,6 +29,6 @@ class FailureMonitor:
         traceback = errors[0].strip()
         if not self._has_worked or self._bad_batches >= PATIENCE:
             raise RunError(f"{self._what} keeps failing, now on {left_out} of {samples} samples:\n\n{traceback}\n\n")
-        reason = traceback.splitlines()[-1] if self._has_failed else traceback
+        reason = last_line(traceback) if self._has_failed else traceback
         log.warning("%s failed, and %d of %d samples are left out: %s", self._what, left_out, samples, reason)
         self._has_failed = True

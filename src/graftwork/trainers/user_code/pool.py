@@ -14,6 +14,7 @@ from typing import Any
 from graftwork.config.sections.objectives import RlSettings
 from graftwork.errors import UserError
 from graftwork.files import raise_open_file_limit
+from graftwork.trainers.user_code.failures import last_line
 from graftwork.trainers.user_code.process import CallError, Progress, WorkerProcess
 from graftwork.trainers.user_code.tasks import cancel_and_wait
 
@@ -97,7 +98,7 @@ class WorkerPool:
         try:
             await self._first.running_process()
         except CallError as error:
-            raise UserError(f"{self._what} cannot be loaded: {str(error).splitlines()[-1]}") from None
+            raise UserError(f"{self._what} cannot be loaded: {last_line(error)}") from None
         if self.isolate is None and self._fork_obstacle:
             self.isolate = False
             log.info(
