@@ -14,7 +14,7 @@ from graftwork.engine.model_config import ModelConfig
     [
         ("qwen3_moe", {"tp": 3}, "4 attention heads"),
         ("qwen3_moe", {"dp": 3, "ep": 3}, "4 experts"),
-        ("qwen3_moe", {"dp": 2, "ep": 4}, "does not divide dp x tp = 2"),
+        ("qwen3_moe", {"dp": 2, "ep": 4}, "does not divide dp x cp x tp = 2"),
         ("qwen3_moe", {"pp": 4}, "2 layers"),
         ("llama", {"dp": 2, "ep": 2}, "has none"),
     ],

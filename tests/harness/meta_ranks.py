@@ -28,7 +28,7 @@ dims, stages = config.parallel_dims, []
 for rank in range(0, dims.world_size, dims.world_size // dims.pp):
     dist.init_process_group("fake", rank=rank, world_size=dims.world_size, store=FakeStore())
     importlib.reload(mesh)  # it caches process groups, and those of the previous stage are destroyed
-    stage_mesh = mesh.build_mesh(dims, RankGroup(dist.group.WORLD, rank, dims.world_size), "fake", 60)
+    stage_mesh = mesh.build_mesh(dims, RankGroup(dist.group.WORLD, rank, dims.world_size), "fake", 60, False)
     model = LocalModel(config, stage_mesh, config.tunes_base, config.expected_format)
     with torch.device("meta"):
         model.add_lora("default", config.adapter)

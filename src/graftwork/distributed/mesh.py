@@ -1,9 +1,12 @@
 """The sizes of a parallel layout, and this rank's group along every dimension of it.
 
-Ranks count through tp fastest, then dp, then pp, so a tensor-parallel group lies within a node. Expert parallelism
-adds no ranks: it reuses a stage's dp x tp. The largest factor of `ep` that divides `dp` lies across data-parallel
-replicas, which exchange tokens. The rest lies across tensor-parallel ranks, which already have the same tokens, and
-whatever is left of `tp` shards each expert's weights.
+Ranks count through tp fastest, then cp, then dp, then pp, so a tensor-parallel group lies within a node.
+Context-parallel ranks store the same weights and compute different tokens, as data replicas do. So gradients, FSDP,
+experts and the sampler see one axis of dp x cp ranks. Only the packing of rows and attention tell the two apart.
+
+Expert parallelism adds no ranks: it reuses those of a stage. The largest factor of `ep` that divides dp x cp lies
+across that axis, whose ranks exchange tokens. The rest lies across tensor-parallel ranks, which already have the same
+tokens, and whatever is left of `tp` shards each expert's weights.
 """
 
 import math
@@ -32,23 +35,29 @@ class ParallelDims(NamedTuple):
     tp: int = 1
     pp: int = 1
     ep: int = 1
+    cp: int = 1
 
     @classmethod
     def from_settings(cls, parallel: ParallelSettings) -> Self:
-        return cls(parallel.dp, parallel.tp, parallel.pp, parallel.ep)
+        return cls(parallel.dp, parallel.tp, parallel.pp, parallel.ep, parallel.cp)
 
     @property
     def world_size(self) -> int:
-        return self.dp * self.tp * self.pp
+        return self.dp_cp * self.tp * self.pp
+
+    @property
+    def dp_cp(self) -> int:
+        """The number of ranks that store the same part of the model, and compute different tokens."""
+        return self.dp * self.cp
 
     @property
     def dispatch_size(self) -> int:
-        """The number of data-parallel replicas that exchange tokens in one MoE all-to-all."""
-        return math.gcd(self.ep, self.dp)
+        """The number of ranks that exchange tokens in one MoE all-to-all."""
+        return math.gcd(self.ep, self.dp_cp)
 
     @property
     def expert_dp(self) -> int:
-        return self.dp // self.dispatch_size
+        return self.dp_cp // self.dispatch_size
 
     @property
     def expert_tp(self) -> int:
@@ -62,29 +71,40 @@ class ParallelDims(NamedTuple):
 class Mesh:
     dims: ParallelDims = field(default_factory=ParallelDims)
     world: RankGroup = SINGLE_RANK
-    dp: RankGroup = SINGLE_RANK
+    dp: RankGroup = SINGLE_RANK  # these train on different rows
+    cp: RankGroup = SINGLE_RANK  # these split the tokens of the same rows
+    dp_cp: RankGroup = SINGLE_RANK  # both of those
     pp: RankGroup = SINGLE_RANK
     tied_embedding: RankGroup = SINGLE_RANK  # the first and the last pipeline stage, which both store it
-    dispatch: RankGroup = SINGLE_RANK  # data-parallel replicas that have different experts
-    expert_dp: RankGroup = SINGLE_RANK  # data-parallel replicas that have the same experts
+    dispatch: RankGroup = SINGLE_RANK  # ranks of `dp_cp` that have different experts
+    expert_dp: RankGroup = SINGLE_RANK  # ranks of `dp_cp` that have the same experts
     # For every divisor n of tp, the n adjacent tensor-parallel ranks that include this one.
     tp_subgroups: Mapping[int, RankGroup] = field(default_factory=lambda: {1: SINGLE_RANK})
+    is_sequence_parallel: bool = False
 
     @classmethod
-    def fake(cls, dims: ParallelDims) -> Self:
+    def fake(cls, dims: ParallelDims, is_sequence_parallel: bool = False) -> Self:
         """Rank 0's mesh with all layers in one stage and no process groups: enough to build modules, not run them."""
         return cls(
             dims,
             dp=RankGroup(size=dims.dp),
+            cp=RankGroup(size=dims.cp),
+            dp_cp=RankGroup(size=dims.dp_cp),
             tied_embedding=RankGroup(size=min(2, dims.pp)),
             dispatch=RankGroup(size=dims.dispatch_size),
             expert_dp=RankGroup(size=dims.expert_dp),
             tp_subgroups={size: RankGroup(size=size) for size in range(1, dims.tp + 1) if dims.tp % size == 0},
+            is_sequence_parallel=is_sequence_parallel,
         )
 
     @property
     def tp(self) -> RankGroup:
         return self.tp_subgroups[self.dims.tp]
+
+    @property
+    def sequence(self) -> RankGroup:
+        """The tensor-parallel ranks, if in training they split the tokens of whatever they would all compute."""
+        return self.tp if self.is_sequence_parallel else SINGLE_RANK
 
     @property
     def expert_tp(self) -> RankGroup:
@@ -103,7 +123,7 @@ class Mesh:
         return self.pp.rank == self.pp.size - 1
 
     def all_gather_results(self, value: Value) -> list[Value]:
-        """Gathers one value per stage and data-parallel replica. Tensor-parallel ranks agree, so only one sends."""
+        """Gathers one value per stage and rank of `dp_cp`. Tensor-parallel ranks agree, so only one sends."""
         gathered = self.world.all_gather_object([value] if self.tp.rank == 0 else [])
         return [result for results in gathered for result in results]
 
@@ -116,7 +136,7 @@ class FirstPassTimeout:
 
     def __init__(self, mesh: Mesh, timeout: float, compiles: bool) -> None:
         # A collective's time starts when it is queued, so it also runs while the stream waits for another stage.
-        groups = mesh.world, mesh.dp, mesh.pp, mesh.tied_embedding, mesh.dispatch, mesh.expert_dp
+        groups = mesh.world, mesh.dp, mesh.cp, mesh.dp_cp, mesh.pp, mesh.tied_embedding, mesh.dispatch, mesh.expert_dp
         self._groups = {group.process_group for group in (*groups, *mesh.tp_subgroups.values()) if group.size > 1}
         self._stages, self._timeout, self._extra_seconds = mesh.pp, timeout, mesh.pp.size * _STAGE_COMPILE_SECONDS
         self._pending = {"forward", "backward"} if compiles and mesh.pp.size > 1 else set()
@@ -145,9 +165,9 @@ class FirstPassTimeout:
 
 
 @cache
-def build_mesh(dims: ParallelDims, world: RankGroup, backend: str, timeout: float) -> Mesh:
+def build_mesh(dims: ParallelDims, world: RankGroup, backend: str, timeout: float, is_sequence_parallel: bool) -> Mesh:
     """Creates the process groups, so every rank must call it."""
-    dp, tp, pp, _ = dims
+    dp, tp, pp, _, cp = dims
     grid = torch.arange(dims.world_size).view(pp, dims.expert_dp, dims.dispatch_size, tp)
 
     def along(ranks: Tensor, axis: int) -> RankGroup:
@@ -157,12 +177,15 @@ def build_mesh(dims: ParallelDims, world: RankGroup, backend: str, timeout: floa
     return Mesh(
         dims,
         world,
-        dp=along(grid.view(pp, dp, tp), 1),
+        dp=along(grid.view(pp, dp, cp, tp), 1),
+        cp=along(grid.view(pp, dp, cp, tp), 2),
+        dp_cp=along(grid.view(pp, dp * cp, tp), 1),
         pp=along(grid, 0),
         tied_embedding=along(grid[sorted({0, pp - 1})], 0),
         dispatch=along(grid, 2),
         expert_dp=along(grid, 1),
         tp_subgroups={size: along(grid.view(-1, size), 1) for size in range(1, tp + 1) if tp % size == 0},
+        is_sequence_parallel=is_sequence_parallel,
     )
 
 

@@ -43,7 +43,7 @@ class Fsdp:
             for experts in (child for child in module.modules() if isinstance(child, Experts)):
                 self._wrap(experts, mesh.expert_dp, self._reshard)
         # The backward pass starts at the head, so freeing the root's weights would gain nothing.
-        self._wrap(module, mesh.dp, self._reshard and not is_root)
+        self._wrap(module, mesh.dp_cp, self._reshard and not is_root)
 
     def local_parameters(self, shards: Mapping[str, ShardSpec]) -> dict[str, ShardedTensor]:
         """Views each DTensor's local rows as a plain parameter, for the weight loader and the optimizer."""

@@ -62,7 +62,8 @@ def init_mesh(settings: Settings) -> Mesh:
         raise UserError(f"{dims} needs its ranks started: by graftwork.launch, or by torchrun.")
     if world.size == 1:
         return Mesh()
-    return build_mesh(dims, world, parallel_state.backend(settings), settings.parallel.timeout)
+    parallel = settings.parallel
+    return build_mesh(dims, world, parallel_state.backend(settings), parallel.timeout, parallel.sequence)
 
 
 def prepare_dispatcher(config: ModelConfig, mesh: Mesh) -> None:

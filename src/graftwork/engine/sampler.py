@@ -147,7 +147,7 @@ class Sampler:
         """Gives each replica a contiguous run of the new samples, so that few prompts are prefilled twice."""
         if not self._new:
             return
-        replicas = self._mesh.dp
+        replicas = self._mesh.dp_cp
         if replicas.size > 1:
             self._schedule_near_prefixes()
         # The runs rotate among busy replicas, since a lone sample would otherwise always go to the same one.
@@ -166,7 +166,7 @@ class Sampler:
         if not turns:
             return
         own = self.scheduler.num_sequences, [self.scheduler.cached_length(group) for group in turns]
-        counts, cached = zip(*self._mesh.dp.all_gather_object(own), strict=True)
+        counts, cached = zip(*self._mesh.dp_cp.all_gather_object(own), strict=True)
         loads, others = list(counts), dict.fromkeys(self._new)
         mean_load = (sum(loads) + len(self._new)) / len(loads)
         for group, lengths in zip(turns, zip(*cached, strict=True), strict=True):
@@ -174,7 +174,7 @@ class Sampler:
             if lengths[best] - min(lengths) >= len(group.prompt) / 4 and loads[best] < _MAX_IMBALANCE * mean_load + 1:
                 loads[best] += 1
                 del others[group]
-                if best == self._mesh.dp.rank:
+                if best == self._mesh.dp_cp.rank:
                     self.scheduler.add(group, [0])
         self._new = list(others)
 

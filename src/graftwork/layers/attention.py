@@ -146,7 +146,7 @@ class Attention(ShardedModule):
             self.rotary = RotaryEmbedding(spec.rope)
         if spec.sinks:
             region = Region.full([spec.heads]).split(0, mesh.tp.rank, mesh.tp.size)
-            self.add_parameter("sinks", ShardSpec(region, dp_group=mesh.dp), "fp32")
+            self.add_parameter("sinks", ShardSpec(region, dp_group=mesh.dp_cp), "fp32")
 
     def forward(self, x: Tensor, batch: ForwardBatch, recompute: bool) -> Tensor:
         """`recompute` is ignored, because attention saves little beyond the outputs of its projections."""
@@ -240,7 +240,7 @@ class RelativeAttention(Attention):
         self.k_sconv = ShortConvolution(self.k_proj.shard, spec.conv_kernel_size)
         self.v_sconv = ShortConvolution(self.v_proj.shard, spec.conv_kernel_size)
         self.rel_logits_proj = ShardedModule()
-        table = ShardSpec(Region.full([spec.relative_dim, spec.max_distance]), mesh.tp, mesh.dp)
+        table = ShardSpec(Region.full([spec.relative_dim, spec.max_distance]), mesh.tp, mesh.dp_cp)
         self.rel_logits_proj.add_parameter("proj", table, "fp32")
 
     def forward(self, x: Tensor, batch: ForwardBatch, recompute: bool) -> Tensor:

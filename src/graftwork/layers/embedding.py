@@ -68,7 +68,7 @@ class VocabParallelEmbedding(QuantizableModule, AdaptedEmbedding):
         """With `is_short`, the model has tokens past the end of this table, which get zeros too."""
         region = Region.full([vocab_size, width]).split(0, mesh.tp.rank, mesh.tp.size)
         pp_group = mesh.tied_embedding if is_tied else SINGLE_RANK
-        super().__init__(ShardSpec(region, dp_group=mesh.dp, pp_group=pp_group))
+        super().__init__(ShardSpec(region, dp_group=mesh.dp_cp, pp_group=pp_group))
         self.tp, self.scale = mesh.tp, scale
         self.local_ids = mesh.tp.shard_range(vocab_size)
         self.has_every_token = mesh.tp.size == 1 and not is_short

@@ -28,7 +28,7 @@ class HyperConnection(nn.Module):
         super().__init__()
         self.streams, width = spec.streams, spec.streams * hidden_size
         self.norm, self.hc_norm = UnweightedRMSNorm(eps), ShardedModule()
-        self.hc_norm.add_parameter("weight", ShardSpec(Region.full([width]), dp_group=mesh.dp))
+        self.hc_norm.add_parameter("weight", ShardSpec(Region.full([width]), dp_group=mesh.dp_cp))
         self.input_mix_weight_down = Linear(width, spec.rank, mesh)
         self.input_mix_weight_up = Linear(spec.rank, width, mesh)
         if writes:

@@ -56,7 +56,7 @@ class Indexer(nn.Module):
             projection.storage_kinds["weight"] = "fp32_frozen"
         self.k_norm = ShardedModule()
         for name in ("weight", "bias"):
-            self.k_norm.add_parameter(name, ShardSpec(Region.full([spec.head_dim]), dp_group=mesh.dp), "fp32_frozen")
+            self.k_norm.add_parameter(name, ShardSpec(Region.full([spec.head_dim]), dp_group=mesh.dp_cp), "fp32_frozen")
 
     @torch.no_grad()
     def forward(self, x: Tensor, q_input: Tensor, batch: ForwardBatch) -> Tensor | None:

@@ -126,7 +126,7 @@ class Linear(Projection):
     def __init__(
         self, in_features: int, out_features: int, mesh: Mesh, split: TPSplit = NO_SPLIT, bias: bool = False
     ) -> None:
-        super().__init__(Region.full([out_features, in_features]), split, mesh.dp)
+        super().__init__(Region.full([out_features, in_features]), split, mesh.dp_cp)
         self._reduce_group = split.group if split.style == "row" else SINGLE_RANK
         self._base_squares: Tensor | None = None  # for DoRA: each row's sum of squares, over this rank's columns
         if bias:
@@ -225,7 +225,7 @@ class GroupedLinear(Projection):
             region = Region.full(shape).split(0, mesh.ep_rank, mesh.dims.ep)
             super().__init__(region, TPSplit(style, mesh.expert_tp), mesh.expert_dp, parts)
         else:
-            super().__init__(Region.full(shape), TPSplit(style, mesh.tp), mesh.dp, parts)
+            super().__init__(Region.full(shape), TPSplit(style, mesh.tp), mesh.dp_cp, parts)
         self._mesh = mesh
 
     def lora_shards(self, part: str, rank: int, shared: bool = False) -> tuple[ShardSpec, ShardSpec]:
@@ -234,8 +234,8 @@ class GroupedLinear(Projection):
         if not shared:
             return a, b
         if self.split.style == "column":
-            return ShardSpec(a.region.with_axis(0, 1), self._mesh.tp, self._mesh.dp), b
-        return a, ShardSpec(b.region.with_axis(0, 1), self._mesh.tp, self._mesh.dp)
+            return ShardSpec(a.region.with_axis(0, 1), self._mesh.tp, self._mesh.dp_cp), b
+        return a, ShardSpec(b.region.with_axis(0, 1), self._mesh.tp, self._mesh.dp_cp)
 
     def forward(self, x: Tensor, routes: SortedRoutes, lora: LoraContext) -> Tensor:
         y = self.kernels.grouped_linear(x, self.read_weight(x.dtype), routes)

@@ -65,12 +65,12 @@ class DeltaMixer(RecurrentModule):
 
 def _vector_shard(mesh: Mesh, *blocks: int) -> ShardSpec:
     """The shard of a vector that concatenates blocks of these sizes, each of which TP splits on its own."""
-    return ShardSpec(Region.full([sum(blocks)]).split(0, mesh.tp.rank, mesh.tp.size, blocks), dp_group=mesh.dp)
+    return ShardSpec(Region.full([sum(blocks)]).split(0, mesh.tp.rank, mesh.tp.size, blocks), dp_group=mesh.dp_cp)
 
 
 def _head_norm_weight(width: int, mesh: Mesh) -> ShardedModule:
     norm = ShardedModule()
-    norm.add_parameter("weight", ShardSpec(Region.full([width]), mesh.tp, mesh.dp), "fp32")
+    norm.add_parameter("weight", ShardSpec(Region.full([width]), mesh.tp, mesh.dp_cp), "fp32")
     return norm
 
 

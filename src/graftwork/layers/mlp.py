@@ -57,7 +57,7 @@ class Mlp(ShardedModule):
             self.joined = JoinedLinears(self.gate_proj, self.up_proj)
         self.down_proj = Linear(spec.width, hidden_size, mesh, TPSplit("row", mesh.tp), spec.bias)
         if spec.scaled:
-            self.add_parameter("global_scale", ShardSpec(Region.full([1]), dp_group=mesh.dp), "fp32")
+            self.add_parameter("global_scale", ShardSpec(Region.full([1]), dp_group=mesh.dp_cp), "fp32")
 
     def forward(self, x: Tensor, lora: LoraContext, replayed: Tensor | None, recompute: bool) -> tuple[Tensor, None]:
         """This has the signature of `Moe.forward`, but no routing to replay or to return."""

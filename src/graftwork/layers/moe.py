@@ -106,10 +106,10 @@ class Router(GateLinear):
         super().__init__(hidden_size, spec.experts + spec.num_stacked_shared, mesh, bias=spec.bias)
         self.spec, self.is_fused = spec, kernel == "torch_mm"
         if spec.sigmoid:
-            shard = ShardSpec(Region.full([spec.experts]), dp_group=mesh.dp)
+            shard = ShardSpec(Region.full([spec.experts]), dp_group=mesh.dp_cp)
             self.add_parameter("e_score_correction_bias", shard, "fp32_frozen")
         if spec.num_stacked_shared:
-            self.add_parameter("global_scale", ShardSpec(Region.full([1]), dp_group=mesh.dp), "fp32")
+            self.add_parameter("global_scale", ShardSpec(Region.full([1]), dp_group=mesh.dp_cp), "fp32")
 
     def route(self, x: Tensor, lora: LoraContext, replayed: Tensor | None) -> Routing:
         """Where `replayed` [T, K] is not negative, it overrides the top-k. The gates are always computed anew."""

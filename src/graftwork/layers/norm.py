@@ -21,7 +21,7 @@ class RMSNorm(ShardedModule):
     ) -> None:
         """Give `tp_group` if its ranks normalize different heads. With `zero_centered`, the scale is 1 + weight."""
         super().__init__()
-        self.add_parameter("weight", ShardSpec(Region.full([width]), tp_group, mesh.dp))
+        self.add_parameter("weight", ShardSpec(Region.full([width]), tp_group, mesh.dp_cp))
         self.eps, self.zero_centered = eps, zero_centered
 
     @property
@@ -85,7 +85,7 @@ class AttentionResidual:
         self._norm, self._proj = ShardedModule(), ShardedModule()
         self._eps = eps
         for suffix, module, shape in (("norm", self._norm, [hidden_size]), ("proj", self._proj, [1, hidden_size])):
-            module.add_parameter("weight", ShardSpec(Region.full(shape), dp_group=mesh.dp), "fp32")
+            module.add_parameter("weight", ShardSpec(Region.full(shape), dp_group=mesh.dp_cp), "fp32")
             owner.add_module(f"{name}_res_{suffix}", module)
 
     def __call__(self, residuals: Sequence[Tensor]) -> Tensor:

@@ -39,7 +39,7 @@ class ScaledRouter(ShardedModule):
         super().__init__()
         self.norm, self.proj = UnweightedRMSNorm(eps), proj
         for name, size in (("scale", hidden_size), ("per_expert_scale", proj.spec.experts)):
-            self.add_parameter(name, ShardSpec(Region.full([size]), dp_group=mesh.dp), "fp32")
+            self.add_parameter(name, ShardSpec(Region.full([size]), dp_group=mesh.dp_cp), "fp32")
 
     def route(self, x: Tensor, lora: LoraContext, replayed: Tensor | None) -> Routing:
         routing = self.proj.route(self.norm(x) * (self.scale * x.shape[1] ** -0.5).to(x.dtype), lora, replayed)

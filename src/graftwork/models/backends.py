@@ -27,7 +27,7 @@ def build_model(spec: AnySpec, runtime: Runtime, mesh: Mesh | None = None) -> An
 def check_wrapped_settings(settings: Settings, model_type: str) -> None:
     parallel, given = settings.parallel, settings.rl.model_fields_set
     refused = {
-        **{f"parallel.{axis}": getattr(parallel, axis) > 1 for axis in ("tp", "pp", "ep")},
+        **{f"parallel.{axis}": getattr(parallel, axis) > 1 for axis in ("cp", "tp", "pp", "ep")},
         f"offload={settings.offload}": settings.offload in ("host", "disk"),
         f"train.recompute={settings.train.recompute}": settings.train.recompute in ("attention", "selective"),
         "moe.aux_loss_coef": settings.moe.aux_loss_coef > 0,

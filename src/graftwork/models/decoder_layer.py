@@ -60,7 +60,7 @@ class DecoderLayer(ShardedModule):
             self._adopt_children(block)
         add_norms(spec.norms.after_feed_forward)
         if spec.output_conv_size:
-            channels = ShardSpec(Region.full([hidden_size]), dp_group=mesh.dp)
+            channels = ShardSpec(Region.full([hidden_size]), dp_group=mesh.dp_cp)
             self.attn_sconv = ShortConvolution(channels, spec.output_conv_size)
             self.mlp_sconv = ShortConvolution(channels, spec.output_conv_size)
         self.mixer_residual, self.mlp_residual = (
@@ -72,7 +72,7 @@ class DecoderLayer(ShardedModule):
             self.per_layer_projection = Linear(self.input_spec.width, hidden_size, mesh)
             self.post_per_layer_input_norm = RMSNorm(hidden_size, eps, mesh)
         if spec.scaled:
-            self.add_parameter("layer_scalar", ShardSpec(Region.full([1]), dp_group=mesh.dp), "fp32_frozen")
+            self.add_parameter("layer_scalar", ShardSpec(Region.full([1]), dp_group=mesh.dp_cp), "fp32_frozen")
 
     def forward(
         self, x: Tensor, side: SideInputs, batch: ForwardBatch, outputs: Tensor | None, recompute: Recompute

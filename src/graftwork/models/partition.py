@@ -24,32 +24,33 @@ def check_parallel_dims(
         error = "Sampling does not run under parallel.pp above 1"
     if started not in (None, dims.world_size):
         ranks = "1 rank was" if started == 1 else f"{started} ranks were"
-        error = f"dp x tp x pp is {dims.world_size}, but {ranks} started"
+        error = f"dp x cp x tp x pp is {dims.world_size}, but {ranks} started"
     if error is None:
         return
     world_size = started or dims.world_size
-    valid = [other for other in valid_parallel_dims(spec, world_size) if not (samples and other.pp > 1)]
+    valid = [other for cp in {1, dims.cp} for other in valid_parallel_dims(spec, world_size, cp)]
+    valid = [other for other in valid if not (samples and other.pp > 1)]
     valid.sort(key=lambda other: sum(max(pair) / min(pair) for pair in zip(other, dims, strict=True)))
     suggestions = "; ".join(map(str, valid[:_MAX_SUGGESTIONS]))
     raise UserError(f"{error}. With a world size of {world_size}, these would work: {suggestions}.")
 
 
-def valid_parallel_dims(spec: DecoderSpec | WrappedSpec, world_size: int) -> Iterator[ParallelDims]:
+def valid_parallel_dims(spec: DecoderSpec | WrappedSpec, world_size: int, cp: int = 1) -> Iterator[ParallelDims]:
     divisors = [size for size in range(1, world_size + 1) if world_size % size == 0]
     for tp, pp, ep in product(divisors, repeat=3):
-        dp, remainder = divmod(world_size, tp * pp)
-        if not remainder and not any(_parallelism_errors(spec, ParallelDims(dp, tp, pp, ep))):
-            yield ParallelDims(dp, tp, pp, ep)
+        dp, remainder = divmod(world_size, cp * tp * pp)
+        if not remainder and not any(_parallelism_errors(spec, dims := ParallelDims(dp, tp, pp, ep, cp))):
+            yield dims
 
 
 def _parallelism_errors(spec: DecoderSpec | WrappedSpec, dims: ParallelDims) -> Iterator[str]:
-    dp, tp, pp, ep = dims
+    dp, tp, pp, ep, cp = dims
     if not isinstance(spec, DecoderSpec):
-        if tp * pp * ep > 1:
+        if tp * pp * ep * cp > 1:
             yield "A model that runs through transformers is split only by parallel.fsdp"
         return
-    if dp * tp % ep:
-        yield f"parallel.ep={ep} does not divide dp x tp = {dp * tp}, the ranks that it spreads experts over"
+    if (stage_ranks := dp * cp * tp) % ep:
+        yield f"parallel.ep={ep} does not divide dp x cp x tp = {stage_ranks}, the ranks that it spreads experts over"
     if ep > 1 and spec.moe is None:
         yield f"parallel.ep={ep} spreads routed experts, and this model has none"
     if pp > spec.num_layers:

@@ -21,18 +21,27 @@ class MoeSettings(Section, read_by=MODEL_COMMANDS, on_resume="free"):
 
 
 class ParallelSettings(Section, read_by=MODEL_COMMANDS, on_resume="free"):
-    dp: Degree = setting(1, "Data replicas. A job has dp x tp x pp ranks")
+    dp: Degree = setting(1, "Data replicas. A job has dp x cp x tp x pp ranks")
+    cp: Degree = setting(1, "Ranks that split each row's tokens. They sample as further replicas")
     tp: Degree = setting(1, "Ranks that split each layer, the embedding and the head")
+    sequence: bool = setting(False, "Under tp, split the norms and the residual stream by token too")
     pp: Degree = setting(1, "Pipeline stages")
-    ep: Degree = setting(1, "Ranks that split the routed experts. It reuses ranks, and divides dp x tp")
-    fsdp: bool = setting(False, "Shard the base's weights over the data replicas")
+    ep: Degree = setting(1, "Ranks that split the routed experts. It reuses ranks, and divides dp x cp x tp")
+    fsdp: bool = setting(False, "Shard the base's weights over the dp x cp ranks")
     reshard_after_forward: bool = setting(True, "Under fsdp, free a layer's weights between forward and backward")
     timeout: Annotated[PositiveAmount, Field(le=10**6)] = setting(600.0, "Seconds that a rank waits for the others")
 
     @model_validator(mode="after")
-    def _check_fsdp(self) -> Self:
-        if self.fsdp and self.dp == 1:
-            raise ValueError("parallel.fsdp shards over data replicas; raise parallel.dp, or set parallel.fsdp=false")
+    def _check_switches(self) -> Self:
+        if self.fsdp and self.dp * self.cp == 1:
+            raise ValueError(
+                "parallel.fsdp shards over data replicas; raise parallel.dp or parallel.cp, or set parallel.fsdp=false"
+            )
+        if self.sequence and self.tp == 1:
+            raise ValueError(
+                "parallel.sequence splits tokens over tensor-parallel ranks; raise parallel.tp, or set "
+                "parallel.sequence=false"
+            )
         if not self.fsdp and not self.reshard_after_forward:
             raise ValueError("parallel.reshard_after_forward needs parallel.fsdp=true")
         return self

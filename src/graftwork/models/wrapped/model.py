@@ -203,7 +203,7 @@ class WrappedModel(ShardedModel):
             if name in buffers or not tensor.ndim:  # a shard needs an axis
                 delattr(owner, name)
                 setattr(owner, name, nn.Parameter(torch.atleast_1d(tensor.detach()), tensor.requires_grad))
-            owner.shards[name] = ShardSpec(Region.full(getattr(owner, name).shape), dp_group=self.mesh.dp)
+            owner.shards[name] = ShardSpec(Region.full(getattr(owner, name).shape), dp_group=self.mesh.dp_cp)
             owner.storage_kinds[name] = storage
             yield expected
 
