@@ -24,7 +24,7 @@ def replicated_parameters():
 def router_gates():
     """The router's gates keep their partial gradients. With top_k columns, they are narrower than any hidden state."""
     copy_to_tp = RankGroup.copy_to_tp
-    RankGroup.copy_to_tp = lambda self, x: x if x.shape[-1] <= 8 else copy_to_tp(self, x)
+    RankGroup.copy_to_tp = lambda self, x, *more: x if x.shape[-1] <= 8 else copy_to_tp(self, x, *more)
 
 
 {"replicated_parameters": replicated_parameters, "router_gates": router_gates}[sys.argv[1]]()

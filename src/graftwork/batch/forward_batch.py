@@ -75,6 +75,8 @@ class LoraContext:
     adapter: str | None = None  # None runs the base model alone
     dropout_keys: Tensor | None = None  # [rows]; None turns dropout off
     mapping: LoraMapping | None = None  # for a mixed batch, in place of the two fields above
+    # Under sequence parallelism, the rows that this rank has wherever TP splits no weight, such as the residual stream.
+    token_shard: slice | None = None
 
     @classmethod
     def of(cls, adapters: Sequence[str | None], adapter_indices: Callable[[], Tensor]) -> Self:
@@ -83,6 +85,24 @@ class LoraContext:
     @property
     def adapters(self) -> tuple[str | None, ...]:
         return self.mapping.adapters if self.mapping else (self.adapter,)
+
+    @property
+    def is_sharded(self) -> bool:
+        return self.token_shard is not None
+
+    @property
+    def of_shard(self) -> Self:
+        """The context of the rows in `token_shard`."""
+        return self if self.token_shard is None else self._of_shard
+
+    @property
+    def without_shard(self) -> Self:
+        """For a replicated module that is given all rows."""
+        return self if self.token_shard is None else replace(self, token_shard=None)
+
+    @cached_property
+    def _of_shard(self) -> Self:
+        return self.without_shard.select(self.token_shard or slice(None))
 
     @property
     def row_data(self) -> Tensor | None:
@@ -156,13 +176,35 @@ class KVCacheMetadata(Memoizing):
         return [slice(*pair) for pair in pairwise([0, *ends])]
 
 
+class UnpaddedCounts(NamedTuple):
+    """How many of a rank's tokens, and of its rows of the head, belong to the batch. Padding follows them."""
+
+    tokens: int
+    outputs: int
+
+
 @dataclass(frozen=True)
 class ForwardBatch(Memoizing):
+    """If ranks split the tokens, the tensors are those of this context-parallel rank, and `context` describes all."""
+
     positions: Tensor  # [tokens]
     context: tuple[Segment, ...] | KVCacheMetadata  # segments in the tokens' order for training, a cache for sampling
     lora: LoraContext
     routes: Tensor | None = None  # [tokens, layers, top-k] experts to replay; -1 leaves the choice to the router
     sequence_lengths: Tensor | None = None  # [tokens] of each one's whole sequence, for LongRoPE; None if it ends there
+    unpadded: UnpaddedCounts | None = None  # set if ranks split the tokens, which they never do in sampling
+
+    @property
+    def is_split(self) -> bool:
+        return self.unpadded is not None
+
+    @property
+    def of_shard(self) -> "ForwardBatch":
+        """The positions of the tokens in `lora.token_shard`."""
+        if (shard := self.lora.token_shard) is None:
+            return self
+        lengths = None if self.sequence_lengths is None else self.sequence_lengths[shard]
+        return self.memoize("shard", lambda: ForwardBatch(self.positions[shard], (), self.lora.of_shard, None, lengths))
 
 
 @dataclass(frozen=True)

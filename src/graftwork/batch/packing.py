@@ -12,7 +12,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from graftwork.batch.example import Example, LossUnit, Replay, examples_of
-from graftwork.batch.forward_batch import ForwardBatch, KeptTokens, LoraContext, Segment, Targets
+from graftwork.batch.forward_batch import ForwardBatch, KeptTokens, LoraContext, Segment, Targets, UnpaddedCounts
+from graftwork.batch.token_split import TokenSplit
 from graftwork.rng import prefix_keys
 
 # A shared prefix becomes a segment, which costs an attention call in every layer. So it must save this many tokens.
@@ -31,8 +32,17 @@ class TokenCost(NamedTuple):
     following: int  # when it follows the previous unit, whose prefix it may share
 
 
+class OutputPlaces(NamedTuple):
+    """Where a context-parallel rank's rows of the head lie among those of all ranks."""
+
+    indices: Tensor  # [rows]. A rank with no row of its own runs the head on a spare one, whose index is `total`
+    total: int
+
+
 @dataclass(frozen=True)
 class MicroBatch:
+    """Under context parallelism, `tokens`, `outputs`, `targets` and `size` are this rank's, and the rest is whole."""
+
     tokens: Tensor  # [tokens]
     forward_batch: ForwardBatch
     outputs: Tensor  # [rows] the token whose hidden state predicts each row of targets
@@ -43,6 +53,12 @@ class MicroBatch:
     size: int  # the tokens that the model computes, with any padding
     # [scored] if rows were deduplicated or padded: each scored target's index in the flattened `targets.tokens`
     copies: Tensor | None = None
+    places: OutputPlaces | None = None
+
+    @property
+    def stream_rows(self) -> int:
+        """The rows of the residual stream on this rank."""
+        return len(range(len(self.tokens))[self.forward_batch.lora.token_shard or slice(None)])
 
 
 @dataclass(frozen=True, eq=False)
@@ -80,7 +96,7 @@ class _ScoredSequence:
 
 @dataclass(frozen=True)
 class Packer:
-    budget: int  # tokens in one micro-batch; a longer unit gets a micro-batch of its own
+    budget: int  # tokens in one micro-batch, over all ranks that split it; a longer unit gets a micro-batch of its own
     device: torch.device
     adapters: tuple[str | None, ...] = (None,)
     dropout_key: int | None = None
@@ -93,6 +109,7 @@ class Packer:
     # diverged adapter's NaN would reach the other's rows even at a weight of 0.
     adapter_block: int = 1
     pads_rows: bool = False  # as in `ModelSpec`. The tokens are flat all the same, but the budget counts the padding
+    split: TokenSplit = TokenSplit()  # noqa: RUF009
 
     def pack(
         self, units: Sequence[LossUnit], replica: int = 0, replicas: int = 1, at_least: int = 1
@@ -189,7 +206,10 @@ class Packer:
         segments, found = self._tree(ordered)
         flat_indices = dict(zip(ordered, found, strict=True))
 
-        size = sum(segment.length for segment in segments)
+        split, unpadded_size = self.split, sum(segment.length for segment in segments)
+        size = unpadded_size + -unpadded_size % split.ranks
+        if size > unpadded_size:  # the padding is a sequence of its own, so nothing attends to it
+            segments = (*segments, Segment(size - unpadded_size, None))
         tokens, positions, lengths, dropout_keys, adapter_indices = (np.zeros(size, np.int64) for _ in range(5))
         routes = None
         for sequence, indices in flat_indices.items():
@@ -204,25 +224,41 @@ class Packer:
                     routes = np.full((size, *recorded.shape[1:]), -1, np.int16)
                 routes[indices] = recorded[: len(indices)]
 
+        adapter_indices[unpadded_size:] = ordered[0].adapter_index
+
+        def own(per_token: NDArray) -> Tensor:
+            return self._concat([per_token[split.own_tokens]])
+
         adapters = [self.adapters[ordered[0].adapter_index]] if self.pads_rows else self.adapters
-        lora = LoraContext.of(adapters, lambda: self._concat([adapter_indices]))
+        lora = LoraContext.of(adapters, lambda: own(adapter_indices))
         if self.dropout_key is not None:
             assert not lora.mapping, "a batch that mixes adapters has no dropout"
-            lora = lora.with_row_data(self._concat([dropout_keys]))
-        replayed = None if routes is None else self._concat([routes])
-        sequence_lengths = self._concat([lengths]) if self.short_context else None
+            lora = lora.with_row_data(own(dropout_keys))
+        lora = replace(lora, token_shard=split.token_shard(size // split.cp_size))
+        replayed = None if routes is None else own(routes)
         outputs = np.concatenate([flat_indices[sequence][sequence.positions] for sequence in sequences])
-        scored_rows, targets, copies = self._targets(sequences, outputs, has_repeats)
+        head, copies = _head_rows(sequences, outputs, has_repeats)
+        places, num_outputs = None, len(head.outputs)
+        if split.cp_size > 1:
+            rows = split.own_outputs(head.outputs)
+            places = OutputPlaces(self._concat([rows if len(rows) else np.array([num_outputs])]), num_outputs)
+            head, num_outputs = head.select(rows if len(rows) else np.array([0])), len(rows)
+        unpadded = UnpaddedCounts(len(range(unpadded_size)[split.own_tokens]), num_outputs) if split.ranks > 1 else None
+        sequence_lengths = own(lengths) if self.short_context else None
+        kept = KeptTokens(self._concat([head.kept_ids]), head.kept_starts) if len(head.kept_ids) else None
         return MicroBatch(
-            tokens=self._concat([tokens]),
-            forward_batch=ForwardBatch(self._concat([positions]), segments, lora, replayed, sequence_lengths),
-            outputs=scored_rows,
-            targets=targets,
+            tokens=own(tokens),
+            forward_batch=ForwardBatch(own(positions), segments, lora, replayed, sequence_lengths, unpadded),
+            outputs=self._concat([head.outputs // split.cp_size]),
+            targets=Targets(self._concat([head.targets]), self._concat([head.temperatures]), kept),
             weights=self._concat(sequence.weights for sequence in sequences),
             units=tuple(units),
             counts=tuple(sum(len(sequence.targets) for sequence in unit) for unit in units.values()),
-            size=len(segments) * max(segment.length for segment in segments) if self.pads_rows else size,
-            copies=copies,
+            size=len(segments) * max(segment.length for segment in segments)
+            if self.pads_rows
+            else size // split.cp_size,
+            copies=None if copies is None else self._concat([copies]),
+            places=places,
         )
 
     def _tree(self, ordered: list[_ScoredSequence]) -> tuple[tuple[Segment, ...], list[NDArray[np.int64]]]:
@@ -240,33 +276,48 @@ class Packer:
                     (filler,) = self._sequences(Example([0] * (missing + 1)), 0)
                     yield replace(filler, adapter_index=index, is_filler=True)
 
-    def _targets(
-        self, sequences: list[_ScoredSequence], outputs: NDArray[np.int64], has_repeats: bool
-    ) -> tuple[Tensor, Targets, Tensor | None]:
-        """A micro-batch's `outputs`, `targets` and `copies`.
-
-        A repeated pair of hidden state and targets is scored once, provided that all are under one distribution.
-        """
-        counts, ids = zip(*(sequence.kept_tokens() for sequence in sequences), strict=True)
-        starts = np.concatenate([[0], *counts]).cumsum()
-        kept = KeptTokens(self._concat(ids), starts) if starts[-1] else None
-        flat = np.concatenate([sequence.targets for sequence in sequences])
-        columns = np.concatenate([sequence.columns for sequence in sequences])
-        rows, width = np.cumsum(columns == 0) - 1, columns.max() + 1
-        tokens = flat[columns == 0, None].repeat(width, 1)
-        tokens[rows, columns] = flat
-        temperatures = [sequence.replay.temperature for sequence in sequences]
-        per_row = np.array(temperatures, np.float32).repeat([len(sequence.positions) for sequence in sequences])
-        if deduplicates := has_repeats and not kept and len(set(temperatures)) == 1:
-            distinct, inverse = _unique_rows(np.column_stack([outputs, tokens]))
-            outputs, tokens, rows = distinct[:, 0], distinct[:, 1:], inverse[rows]
-        copies = self._concat([rows * width + columns]) if deduplicates or width > 1 else None
-        tokens = tokens if width > 1 else tokens[:, 0]
-        targets = Targets(self._concat([tokens]), self._concat([per_row[: len(tokens)]]), kept)
-        return self._concat([outputs]), targets, copies
-
     def _concat(self, arrays: Iterable[NDArray]) -> Tensor:
         return torch.from_numpy(np.concatenate(list(arrays))).to(self.device, non_blocking=True)
+
+
+class _HeadRows(NamedTuple):
+    outputs: NDArray[np.int64]  # [rows] as in `MicroBatch`
+    targets: NDArray[np.int64]  # [rows], or [rows, K]
+    temperatures: NDArray[np.float32]  # [rows]
+    kept_counts: NDArray[np.int64]  # [rows]
+    kept_ids: NDArray[np.int32]  # row after row
+
+    @property
+    def kept_starts(self) -> NDArray[np.int64]:
+        return np.append(0, self.kept_counts.cumsum())
+
+    def select(self, rows: NDArray[np.int64]) -> "_HeadRows":
+        """`rows` must be ascending."""
+        is_selected = np.bincount(rows, minlength=len(self.outputs)) > 0
+        ids = self.kept_ids[is_selected.repeat(self.kept_counts)]
+        return _HeadRows(self.outputs[rows], self.targets[rows], self.temperatures[rows], self.kept_counts[rows], ids)
+
+
+def _head_rows(
+    sequences: list[_ScoredSequence], outputs: NDArray[np.int64], has_repeats: bool
+) -> tuple[_HeadRows, NDArray[np.int64] | None]:
+    """What the head scores, and the value for `MicroBatch.copies`.
+
+    A repeated pair of hidden state and targets is scored once, provided that all are under one distribution.
+    """
+    counts, ids = map(np.concatenate, zip(*(sequence.kept_tokens() for sequence in sequences), strict=True))
+    flat = np.concatenate([sequence.targets for sequence in sequences])
+    columns = np.concatenate([sequence.columns for sequence in sequences])
+    rows, width = np.cumsum(columns == 0) - 1, columns.max() + 1
+    tokens = flat[columns == 0, None].repeat(width, 1)
+    tokens[rows, columns] = flat
+    temperatures = [sequence.replay.temperature for sequence in sequences]
+    per_row = np.array(temperatures, np.float32).repeat([len(sequence.positions) for sequence in sequences])
+    if deduplicates := has_repeats and not len(ids) and len(set(temperatures)) == 1:
+        distinct, inverse = _unique_rows(np.column_stack([outputs, tokens]))
+        outputs, tokens, rows = distinct[:, 0], distinct[:, 1:], inverse[rows]
+    head = _HeadRows(outputs, tokens if width > 1 else tokens[:, 0], per_row[: len(tokens)], counts[: len(tokens)], ids)
+    return head, rows * width + columns if deduplicates or width > 1 else None
 
 
 def _unique_rows(table: NDArray[np.int64]) -> tuple[NDArray[np.int64], NDArray[np.int64]]:

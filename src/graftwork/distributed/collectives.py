@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
@@ -12,6 +13,10 @@ from torch import Tensor
 from graftwork.errors import RunError, UserError
 
 Value = TypeVar("Value")
+
+# PyTorch 2.13 has renamed these two, and warns of the old names.
+all_gather_single = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
+reduce_scatter_single = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
 
 
 @dataclass(frozen=True)
@@ -38,13 +43,43 @@ class RankGroup:
         dist.all_reduce(tensor, dist.ReduceOp.MAX, self.process_group)
         return int(tensor)
 
-    def copy_to_tp(self, x: Tensor) -> Tensor:
-        """Identity forward, all-reduce backward: for a replicated input of a tensor-parallel block."""
-        return x if self.size == 1 else _CopyToTp.apply(x, self)
+    def copy_to_tp(self, x: Tensor, is_sharded: bool = False) -> Tensor:
+        """Identity forward, all-reduce backward: for a replicated input of a tensor-parallel block.
 
-    def reduce_from_tp(self, x: Tensor) -> Tensor:
-        """All-reduce forward, identity backward: sums the partial outputs of a tensor-parallel block."""
-        return x if self.size == 1 else _ReduceFromTp.apply(x, self)
+        If its rows are sharded, as under sequence parallelism: all-gather forward, reduce-scatter backward.
+        """
+        if self.size == 1:
+            return x
+        if is_sharded:
+            return with_adjoint(self.all_gather_rows, self.reduce_scatter_rows, x)
+        return _CopyToTp.apply(x, self)
+
+    def reduce_from_tp(self, x: Tensor, is_sharded: bool = False) -> Tensor:
+        """All-reduce forward, identity backward: sums the partial outputs of a tensor-parallel block.
+
+        If the sum's rows are to be sharded: reduce-scatter forward, all-gather backward.
+        """
+        if self.size == 1:
+            return x
+        if is_sharded:
+            return with_adjoint(self.reduce_scatter_rows, self.all_gather_rows, x)
+        return _ReduceFromTp.apply(x, self)
+
+    def all_gather_rows(self, x: Tensor) -> Tensor:
+        """Concatenates equally many rows of every rank, outside autograd."""
+        if self.size == 1:
+            return x
+        gathered = x.new_empty(self.size * len(x), *x.shape[1:])
+        all_gather_single(gathered, x.contiguous(), self.process_group)
+        return gathered
+
+    def reduce_scatter_rows(self, x: Tensor) -> Tensor:
+        """This rank's equal share of the rows of the sum over the ranks, outside autograd."""
+        if self.size == 1:
+            return x
+        shard = x.new_empty(len(x) // self.size, *x.shape[1:])
+        reduce_scatter_single(shard, x.contiguous(), group=self.process_group)
+        return shard
 
     def all_gather_columns(self, x: Tensor, width: int) -> Tensor:
         """Joins every rank's `shard_range` of columns into [rows, width], outside autograd."""
@@ -57,7 +92,13 @@ class RankGroup:
 
     def all_to_all(self, rows: Tensor, send_counts: Sequence[int], recv_counts: Sequence[int]) -> Tensor:
         """Sends `send_counts[r]` rows to rank r and receives `recv_counts[r]` from it. Differentiable."""
-        return rows if self.size == 1 else _AllToAll.apply(rows, self, list(send_counts), list(recv_counts))
+        if self.size == 1:
+            return rows
+        send, send_back = (
+            partial(self._exchange, send_counts, recv_counts),
+            partial(self._exchange, recv_counts, send_counts),
+        )
+        return with_adjoint(send, send_back, rows)
 
     def all_gather_object(self, value: Value) -> list[Value]:
         values = [value] * self.size
@@ -79,8 +120,18 @@ class RankGroup:
         dist.broadcast_object_list(outcome, group=self.process_group, group_src=0)
         return _unwrap(outcome[0])
 
+    def _exchange(self, send_counts: Sequence[int], recv_counts: Sequence[int], rows: Tensor) -> Tensor:
+        received = rows.new_empty(sum(recv_counts), *rows.shape[1:])
+        dist.all_to_all_single(received, rows.contiguous(), list(recv_counts), list(send_counts), self.process_group)
+        return received
+
 
 SINGLE_RANK = RankGroup()
+
+
+def with_adjoint(collective: Callable[..., Value], adjoint: Callable[..., Any], *tensors: Tensor) -> Value:
+    """Applies a linear `collective` to the tensors. The backward pass applies `adjoint` to the gradients."""
+    return _WithAdjoint.apply(collective, adjoint, *tensors)
 
 
 def _call_and_catch(function: Callable[[], Any]) -> tuple[Any, Exception | None]:
@@ -118,14 +169,13 @@ class _ReduceFromTp(torch.autograd.Function):
         return grad, None
 
 
-class _AllToAll(torch.autograd.Function):
+class _WithAdjoint(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, rows: Tensor, group: RankGroup, send_counts: list[int], recv_counts: list[int]) -> Tensor:
-        ctx.reverse_args = group, recv_counts, send_counts
-        received = rows.new_empty(sum(recv_counts), *rows.shape[1:])
-        dist.all_to_all_single(received, rows.contiguous(), recv_counts, send_counts, group.process_group)
-        return received
+    def forward(ctx: Any, collective: Callable[..., Any], adjoint: Callable[..., Any], *tensors: Tensor) -> Any:
+        ctx.adjoint = adjoint
+        return collective(*tensors)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return _AllToAll.apply(grad, *ctx.reverse_args), None, None, None
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        results = ctx.adjoint(*grads)
+        return None, None, *([results] if isinstance(results, Tensor) else results)

@@ -10,7 +10,7 @@ tokens, and whatever is left of `tp` shards each expert's weights.
 """
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from datetime import timedelta
@@ -21,8 +21,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from graftwork.batch.token_split import TokenSplit
 from graftwork.config.sections.parallel import ParallelSettings
 from graftwork.distributed.collectives import SINGLE_RANK, RankGroup
+from graftwork.distributed.sharding import Region, ShardSpec
 
 Key = TypeVar("Key")
 Value = TypeVar("Value")
@@ -107,6 +109,10 @@ class Mesh:
         return self.tp if self.is_sequence_parallel else SINGLE_RANK
 
     @property
+    def token_split(self) -> TokenSplit:
+        return TokenSplit(self.cp.rank, self.cp.size, self.sequence.rank, self.sequence.size)
+
+    @property
     def expert_tp(self) -> RankGroup:
         return self.tp_subgroups[self.dims.expert_tp]
 
@@ -121,6 +127,10 @@ class Mesh:
     @property
     def is_last_stage(self) -> bool:
         return self.pp.rank == self.pp.size - 1
+
+    def replicated(self, shape: Sequence[int]) -> ShardSpec:
+        """For a parameter outside the blocks that TP splits. Sequence parallelism leaves it a partial gradient."""
+        return ShardSpec(Region.full(shape), self.sequence, self.dp_cp)
 
     def all_gather_results(self, value: Value) -> list[Value]:
         """Gathers one value per stage and rank of `dp_cp`. Tensor-parallel ranks agree, so only one sends."""

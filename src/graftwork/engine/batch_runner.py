@@ -92,11 +92,12 @@ class BatchRunner:
         for adapter in adapters:
             adapter.refresh_copies()
         spec = adapters[0].model.decoder.spec
-        options |= {"short_context": spec.short_context, "pads_rows": spec.pads_rows}
+        options |= {"short_context": spec.short_context, "pads_rows": spec.pads_rows, "split": self._mesh.token_split}
         lora_ids = tuple(adapter.lora_id for adapter in adapters)
         runtime = self._config.runtime
         block = BLOCK if runtime.compiled and not self._on_cpu and not spec.pads_rows else 1
-        return Packer(self._config.micro_batch_tokens, runtime.device, lora_ids, adapter_block=block, **options)
+        budget = self._config.micro_batch_tokens * self._mesh.cp.size
+        return Packer(budget, runtime.device, lora_ids, adapter_block=block, **options)
 
     @contextmanager
     def _forward_only(self, model: LocalModel) -> Iterator[None]:

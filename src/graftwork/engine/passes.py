@@ -55,6 +55,7 @@ def with_dummies(model: CausalLM, packer: Packer, batches: list[MicroBatch], at_
 def score(model: CausalLM, batches: Sequence[MicroBatch], streamer: WeightStreamer | None = None) -> dict[int, Tensor]:
     """The log-probabilities of each unit's scored targets, by the unit's index."""
     scores = _outputs_by_unit(model, batches, streamer, lambda output: output)
+    scores = {} if model.mesh.cp.rank else scores  # context-parallel ranks all have the same
     return model.mesh.all_gather_dict(dict(zip(scores, _to_host(list(scores.values())), strict=True)))
 
 
@@ -76,7 +77,7 @@ def _outputs_by_unit(
     def record(number: int, output: Tensor, *_: object) -> None:
         batch = batches[number]
         if model.mesh.is_last_stage and batch.units:
-            outputs.update(zip(batch.units, keep(_by_unit(batch, output)).split(batch.counts), strict=True))
+            outputs.update(zip(batch.units, keep(_by_unit(model, batch, output)).split(batch.counts), strict=True))
 
     def step(number: int, hidden: Tensor | None) -> Tensor:
         output = _forward(model, batches[number], hidden)[0]
@@ -86,7 +87,7 @@ def _outputs_by_unit(
     if streamer:
         run_layerwise(cast(LayerwiseLM, model), streamer, batches, record)
     else:
-        run_forward(model, [len(batch.tokens) for batch in batches], step)
+        run_forward(model, [batch.stream_rows for batch in batches], step)
     return outputs
 
 
@@ -105,12 +106,13 @@ def forward_backward(
     `recompute` chooses the activation recomputation for a micro-batch from its number of tokens.
     """
     mesh, device = model.mesh, model.runtime.device
-    batch_load = _count_routes(model, batches) if aux_coef and (len(batches) > 1 or mesh.dp.size > 1) else None
+    batch_load = _count_routes(model, batches) if aux_coef and (len(batches) > 1 or mesh.dp_cp.size > 1) else None
     totals = torch.zeros(2, dtype=torch.float64, device=device)  # the loss and the auxiliary loss
     moe_layers: list[int] = []  # of this stage
     loads: list[Tensor] = []  # [MoE layers, experts] for each micro-batch
     notes: dict[int, Tensor] = {}
     errors: list[Exception] = []
+    reports_loss = mesh.is_last_stage and not mesh.cp.rank  # context-parallel ranks all compute the same loss
 
     def defer(error: Exception) -> None:
         if mesh.world.size == 1:
@@ -140,22 +142,23 @@ def forward_backward(
             return objective
         if not batch.units:  # a dummy batch still needs a backward pass, to join the other replicas' collectives
             return objective + 0 * output.sum()
-        total, batch_notes = batch_losses[number](_by_unit(batch, output))
-        notes.update(batch_notes)
+        total, batch_notes = batch_losses[number](_by_unit(model, batch, output))
         mean = total / normalizer
-        totals[0] += mean.detach()
+        if reports_loss:
+            notes.update(batch_notes)
+            totals[0] += mean.detach()
         return objective + mean.float()
 
     try:
         if streamer:
             run_layerwise(cast(LayerwiseLM, model), streamer, batches, loss_so_far)
         else:
-            run_forward_and_backward(model, [len(batch.tokens) for batch in batches], step)
+            run_forward_and_backward(model, [batch.stream_rows for batch in batches], step)
     except torch.OutOfMemoryError as error:
         if not _has_independent_replicas(model):
             raise
         errors.append(SharedOutOfMemoryError(str(error)))
-    tokens = sum(sum(batch.counts) for batch in batches) if mesh.is_last_stage else 0
+    tokens = sum(sum(batch.counts) for batch in batches) if reports_loss else 0
     counts = torch.stack(loads).sum(0) if loads else totals.new_empty(0)
     totals, counts, *host_notes = _to_host([totals, counts, *notes.values()])
     load = dict(zip(moe_layers, map(Tensor.clone, counts), strict=True))
@@ -183,9 +186,17 @@ def _forward(
     return model(inputs, batch.forward_batch, batch.outputs, batch.targets, recompute, route_all)
 
 
-def _by_unit(batch: MicroBatch, logprobs: Tensor) -> Tensor:
-    """A target in a shared prefix is computed once, and repeated here for each unit that has it."""
-    return logprobs if batch.copies is None else logprobs.index_select(0, batch.copies)
+def _by_unit(model: CausalLM, batch: MicroBatch, output: Tensor) -> Tensor:
+    """Makes each unit whole, as its loss needs it.
+
+    Context-parallel ranks exchange their rows, and each gets back the gradient of its own. A target in a shared prefix
+    is computed once, and repeated here for each unit that has it.
+    """
+    if batch.places:
+        own = output.view(len(batch.outputs), -1)
+        rows = own.new_zeros(batch.places.total + 1, own.shape[1]).index_copy(0, batch.places.indices, own)
+        output = model.mesh.cp.reduce_from_tp(rows[:-1]).view(-1, *output.shape[1:])
+    return output if batch.copies is None else output.index_select(0, batch.copies)
 
 
 def _has_independent_replicas(model: CausalLM) -> bool:
@@ -237,6 +248,6 @@ def _count_routes(model: CausalLM, batches: Sequence[MicroBatch]) -> ExpertLoad:
         loads.append({layer: routing.tokens_per_expert * bool(batch.units) for layer, routing in routings.items()})
         return hidden
 
-    run_forward(model, [len(batch.tokens) for batch in batches], step)
+    run_forward(model, [batch.stream_rows for batch in batches], step)
     total = reduce(add_expert_loads, loads, ExpertLoad())
-    return {layer: model.mesh.dp.all_reduce(counts) for layer, counts in total.items()}
+    return {layer: model.mesh.dp_cp.all_reduce(counts) for layer, counts in total.items()}

@@ -43,8 +43,10 @@ def with_teacher_targets(
         if not (batch.units and hidden):
             return batch
         assert batch.targets and batch.copies is None, "each scored target needs a row of its own"
-        head = _TeacherHead(teacher, torch.cat([hidden.pop(unit) for unit in batch.units]), vocab_size)
-        return replace(batch, targets=replace(batch.targets, teacher=head))
+        states = torch.cat([hidden.pop(unit) for unit in batch.units])
+        if batch.places:  # any state will do for a spare row
+            states = states[batch.places.indices.cpu().clamp(max=len(states) - 1)]
+        return replace(batch, targets=replace(batch.targets, teacher=_TeacherHead(teacher, states, vocab_size)))
 
     return list(map(attach, batches))
 

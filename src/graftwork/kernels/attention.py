@@ -6,7 +6,7 @@ runs one path at a time, so no mask ever spans a whole packed batch.
 Shapes: T tokens, Q query heads, G KV heads, R = Q / G, D head size, L keys. B, P and C are as in `DecodeBlock`.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import lru_cache
@@ -34,6 +34,17 @@ class AttentionPaths:
     path_lengths: NDArray[np.int64]  # [runs]
     groups: NDArray[np.int64]  # [runs] equal for runs in the same tree, or for samples of the same prompt
     key_rows: Tensor  # all paths, concatenated: token indices in training, cache slots in sampling
+
+    def runs(self, queries: slice = slice(None)) -> Iterator[tuple[slice, range, Tensor]]:
+        """For each run with some of `queries`: their rows among those, their positions in the path, and the path."""
+        first, _, step = queries.indices(int(self.query_lengths.sum()))
+        start = row = 0
+        for length, path in zip(
+            self.query_lengths.tolist(), self.key_rows.split(self.path_lengths.tolist()), strict=True
+        ):
+            if positions := range(len(path) - length + (first - start) % step, len(path), step):
+                yield slice(row, row + len(positions)), positions, path
+            start, row = start + length, row + len(positions)
 
 
 @lru_cache(maxsize=8)  # every layer asks for the same paths
@@ -73,6 +84,10 @@ class ScoreModifiers(NamedTuple):
     def for_rows(self, rows: slice) -> Self:
         relative, selected = (None if tensor is None else tensor[rows] for tensor in (self.relative, self.selected))
         return self._replace(relative=relative, selected=selected)
+
+    def for_heads(self, heads: slice) -> Self:
+        sinks = None if self.sinks is None else self.sinks[heads]
+        return self._replace(sinks=sinks, relative=None if self.relative is None else self.relative[:, heads])
 
     def bias_by_distance(self) -> Tensor | None:
         """fp32 [T, Q, max distance]"""

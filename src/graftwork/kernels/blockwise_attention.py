@@ -71,15 +71,18 @@ def longest_path(context: Sequence[Segment] | KVCacheMetadata, device: torch.dev
 
 
 def select_top_keys(
-    q: Tensor, weights: Tensor, keys: Tensor, context: Sequence[Segment] | KVCacheMetadata, count: int
+    q: Tensor, weights: Tensor, keys: Tensor, context: Sequence[Segment] | KVCacheMetadata, count: int, own: slice
 ) -> Tensor:
     """Find each query's best keys by the sum over heads of `weights * relu(q . k)`. In a tie the earlier key wins.
 
     fp32 q [T, N, D] and weights [T, N], and keys [tokens or slots, D] -> [T, K], for `ScoreModifiers.selected`.
+    `own` says which of the batch's tokens the queries are those of.
     """
     if not isinstance(context, KVCacheMetadata):
-        return torch.cat(list(_select_along_paths(q, weights, keys, tree_paths(tuple(context), q.device), count)))
-    selected = list(_select_along_paths(q, weights, keys, prefill_paths(context), count)) if context.prefills else []
+        return torch.cat(list(_select_along_paths(q, weights, keys, tree_paths(tuple(context), q.device), count, own)))
+    selected = (
+        list(_select_along_paths(q, weights, keys, prefill_paths(context), count, own)) if context.prefills else []
+    )
     for rows, block in zip(context.rows[1:], context.decodes, strict=True):
         size = block_rows(q.shape[1] + q.shape[2], block.distances.shape[1])  # a row needs its scores and its keys
         chunks = (tensor.split(size) for tensor in (q[rows], weights[rows], block.slots, block.distances))
@@ -89,17 +92,18 @@ def select_top_keys(
 
 
 def _select_along_paths(
-    q: Tensor, weights: Tensor, keys: Tensor, paths: AttentionPaths, count: int
+    q: Tensor, weights: Tensor, keys: Tensor, paths: AttentionPaths, count: int, own: slice
 ) -> Iterator[Tensor]:
-    end, path_rows = 0, paths.key_rows.split(paths.path_lengths.tolist())
-    for length, path in zip(paths.query_lengths.tolist(), path_rows, strict=True):
+    for rows, positions, path in paths.runs(own):
         path_keys, size = keys[path], block_rows(q.shape[1], len(path))
-        end += length
-        for start in range(end - length, end, size):
-            rows = slice(start, min(start + size, end))
-            visible = len(path) - (end - rows.stop)
-            distances = causal_distances(rows.stop - start, visible, q.device)
-            yield _top_keys(q[rows], weights[rows], path_keys[:visible], distances, count)
+        for start in range(0, len(positions), size):
+            block, within = positions[start : start + size], slice(start, start + size)
+            distances = as_tensor(block, q.device)[:, None] - torch.arange(block[-1] + 1, device=q.device)
+            yield _top_keys(q[rows][within], weights[rows][within], path_keys[: block[-1] + 1], distances, count)
+
+
+def as_tensor(positions: range, device: torch.device) -> Tensor:
+    return torch.arange(positions.start, positions.stop, positions.step, device=device)
 
 
 def _top_keys(q: Tensor, weights: Tensor, keys: Tensor, distances: Tensor, count: int) -> Tensor:

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from graftwork.batch.forward_batch import DecodeBlock, KVCacheMetadata, Segment
 from graftwork.kernels.attention import AttentionPaths, prefill_paths, tree_paths
-from graftwork.kernels.blockwise_attention import block_rows
+from graftwork.kernels.blockwise_attention import as_tensor, block_rows
 
 
 class GroupSelector(NamedTuple):
@@ -21,22 +21,20 @@ class GroupSelector(NamedTuple):
     top_groups: int
     finish_keys: Callable[[Tensor], Tensor]  # from the groups' mean keys [sequences, G, D] to those that are scored
 
-    def __call__(self, q: Tensor, keys: Tensor, context: Sequence[Segment] | KVCacheMetadata) -> Tensor:
-        """fp32 q [T, N, D] and keys [tokens or slots, D] -> the value for `ScoreModifiers.selected`."""
+    def __call__(self, q: Tensor, keys: Tensor, context: Sequence[Segment] | KVCacheMetadata, own: slice) -> Tensor:
+        """fp32 q [T, N, D] and keys [tokens or slots, D] -> [T, keys], as in `select_top_keys`."""
         if not isinstance(context, KVCacheMetadata):
-            return torch.cat(list(self._along_paths(q, keys, tree_paths(tuple(context), q.device))))
-        selected = list(self._along_paths(q, keys, prefill_paths(context))) if context.prefills else []
+            return torch.cat(list(self._along_paths(q, keys, tree_paths(tuple(context), q.device), own)))
+        selected = list(self._along_paths(q, keys, prefill_paths(context), own)) if context.prefills else []
         for rows, block in zip(context.rows[1:], context.decodes, strict=True):
             selected += self._decode(q[rows], keys, block)
         return torch.cat(selected)
 
-    def _along_paths(self, q: Tensor, keys: Tensor, paths: AttentionPaths) -> Iterator[Tensor]:
-        lengths = paths.query_lengths.tolist()
-        runs = zip(q[: sum(lengths)].split(lengths), paths.key_rows.split(paths.path_lengths.tolist()), strict=True)
-        for queries, path in runs:
+    def _along_paths(self, q: Tensor, keys: Tensor, paths: AttentionPaths, own: slice) -> Iterator[Tensor]:
+        for rows, positions, path in paths.runs(own):
             group_keys, size = self._group_keys(keys[path][None])[0], block_rows(q.shape[1], len(path))
-            positions = torch.arange(len(path) - len(queries), len(path), device=q.device)
-            for block, block_positions in zip(queries.split(size), positions.split(size), strict=True):
+            blocks = q[rows].split(size), as_tensor(positions, q.device).split(size)
+            for block, block_positions in zip(*blocks, strict=True):
                 yield self._select(block, group_keys, block_positions)
 
     def _decode(self, q: Tensor, keys: Tensor, block: DecodeBlock) -> Iterator[Tensor]:

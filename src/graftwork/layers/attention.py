@@ -1,7 +1,7 @@
 """Grouped-query softmax attention, with RoPE or with Inkling's relative positions.
 
 TP splits the heads, and the output projection all-reduces. If the ranks outnumber the KV heads, adjacent ranks
-replicate one KV head.
+replicate one KV head. Context parallelism splits a TP rank's heads again, only for the attention itself.
 """
 
 from collections.abc import Iterator
@@ -12,12 +12,14 @@ import torch
 from torch import Tensor, nn
 
 from graftwork.batch.forward_batch import ForwardBatch, KVCacheMetadata, LoraContext
+from graftwork.distributed.collectives import SINGLE_RANK, RankGroup
 from graftwork.distributed.mesh import Mesh, ParallelDims
 from graftwork.distributed.sharding import Region, ShardSpec
 from graftwork.kernels.attention import ScoreModifiers
 from graftwork.kernels.base import Kernels
 from graftwork.kernels.runtime import Runtime
 from graftwork.layers.base import ShardedModule
+from graftwork.layers.context_parallel import attend_by_heads, splitting_ranks
 from graftwork.layers.joined import JoinedLinears
 from graftwork.layers.linear import Linear, TPSplit
 from graftwork.layers.norm import ColumnParallelRMSNorm, RMSNorm, UnweightedRMSNorm
@@ -86,13 +88,18 @@ class AttentionSpec:
             yield f"parallel.tp={dims.tp} does not divide the {self.kv_heads} key/value heads that qkv_proj packs"
 
     def scaled_down(self, dims: ParallelDims, toy_dims: ParallelDims) -> Self:
-        kv_heads = toy_dims.tp // 2 if dims.tp > self.kv_heads else 2 * toy_dims.tp
-        heads = 2 * toy_dims.tp * (2 if self.heads > self.kv_heads else 1)
+        kv_heads = toy_dims.tp // 2 if dims.tp > self.kv_heads else toy_heads(toy_dims)
+        heads = toy_heads(toy_dims) * (2 if self.heads > self.kv_heads else 1)
         rope = self.rope and self.rope.scaled_down(3 if 2 * len(self.rope.frequencies) == self.head_dim else 2)
         toy = replace(self, heads=heads, kv_heads=kv_heads, head_dim=6, rope=rope, window=self.window and 8)
         # With random weights, a sharper softmax than the usual one would magnify rounding from layer to layer.
         scale = min(self.scale, toy.head_dim**-0.5)
         return replace(toy, scale=scale, query_growth=self.query_growth and self.query_growth._replace(period=16))
+
+
+def toy_heads(toy_dims: ParallelDims) -> int:
+    """For `verify`: several heads on each TP rank, which context-parallel ranks cannot split evenly."""
+    return toy_dims.tp * (toy_dims.cp + 1)
 
 
 def attend(
@@ -105,6 +112,7 @@ def attend(
     scale: float,
     window: int | None,
     modifiers: ScoreModifiers | None,
+    cp: RankGroup = SINGLE_RANK,
 ) -> Tensor:
     """Attend over this layer's KV cache when sampling, and over the tree of packed segments when training."""
     context = batch.context
@@ -112,9 +120,15 @@ def attend(
         if modifiers is None:
             return kernels.cached_attention(q, k, v, context, layer, scale, window)
         return kernels.modified_cached_attention(q, k, v, context, layer, scale, window, modifiers)
-    if modifiers is None:
-        return kernels.tree_attention(q, k, v, context, scale, window)
-    return kernels.modified_tree_attention(q, k, v, context, scale, window, modifiers)
+
+    def over_tree(q: Tensor, k: Tensor, v: Tensor, modifiers: ScoreModifiers | None) -> Tensor:
+        if modifiers is None:
+            return kernels.tree_attention(q, k, v, context, scale, window)
+        return kernels.modified_tree_attention(q, k, v, context, scale, window, modifiers)
+
+    if splitting_ranks(cp, batch).size > 1:
+        return attend_by_heads(over_tree, cp, q, k, v, modifiers)
+    return over_tree(q, k, v, modifiers)
 
 
 class Attention(ShardedModule):
@@ -126,7 +140,7 @@ class Attention(ShardedModule):
         """`layer` is the one whose KV cache it uses."""
         super().__init__()
         self.spec, self.layer = spec, layer
-        self.tp = mesh.tp
+        self.tp, self.cp = mesh.tp, mesh.cp
         q_size, kv_size = spec.heads * spec.head_dim, spec.kv_heads * spec.head_dim
         by_head = TPSplit("column", mesh.tp)
         if spec.packs_qkv:
@@ -154,8 +168,8 @@ class Attention(ShardedModule):
 
     def with_kv(self, x: Tensor, batch: ForwardBatch, kv: KeysAndValues = ()) -> tuple[Tensor, KeysAndValues]:
         """Return the output, and the keys and values. A layer that reuses those of another is given them."""
-        spec = self.spec
-        q, *own = self._project(self.tp.copy_to_tp(x), batch.lora)
+        spec, x = self.spec, self.tp.copy_to_tp(x, batch.lora.is_sharded)
+        q, *own = self._project(x, batch.lora)
         q, gate = q.unflatten(1, (-1, 2)).unbind(2) if spec.gated else (q, None)
         q = self._rotate(q, self.q_norm, batch)
         if growth := spec.query_growth:
@@ -167,7 +181,7 @@ class Attention(ShardedModule):
         return self.o_proj(output.flatten(1), batch.lora), (k, v)
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, batch: ForwardBatch, modifiers: ScoreModifiers | None) -> Tensor:
-        return attend(self.kernels, q, k, v, batch, self.layer, self.spec.scale, self.spec.window, modifiers)
+        return attend(self.kernels, q, k, v, batch, self.layer, self.spec.scale, self.spec.window, modifiers, self.cp)
 
     def _norm_after(self, projection: str, mesh: Mesh) -> nn.Module:
         spec = self.spec
@@ -237,15 +251,15 @@ class RelativeAttention(Attention):
         super().__init__(spec, hidden_size, layer, mesh)
         self.r_proj = Linear(hidden_size, spec.heads * spec.relative_dim, mesh, TPSplit("column", mesh.tp))
         self.joined = JoinedLinears(self.q_proj, self.k_proj, self.v_proj, self.r_proj)
-        self.k_sconv = ShortConvolution(self.k_proj.shard, spec.conv_kernel_size)
-        self.v_sconv = ShortConvolution(self.v_proj.shard, spec.conv_kernel_size)
+        self.k_sconv = ShortConvolution(self.k_proj.shard, spec.conv_kernel_size, mesh.cp)
+        self.v_sconv = ShortConvolution(self.v_proj.shard, spec.conv_kernel_size, mesh.cp)
         self.rel_logits_proj = ShardedModule()
         table = ShardSpec(Region.full([spec.relative_dim, spec.max_distance]), mesh.tp, mesh.dp_cp)
         self.rel_logits_proj.add_parameter("proj", table, "fp32")
 
     def forward(self, x: Tensor, batch: ForwardBatch, recompute: bool) -> Tensor:
         spec = self.spec
-        q, k, v, relative = self.joined(self.tp.copy_to_tp(x), batch.lora)
+        q, k, v, relative = self.joined(self.tp.copy_to_tp(x, batch.lora.is_sharded), batch.lora)
         k, v = self.k_sconv(k, batch), self.v_sconv(v, batch)
         q, k, v = (flat.unflatten(1, (-1, spec.head_dim)) for flat in (q, k, v))
         q = self.q_norm(q)

@@ -88,5 +88,5 @@ class VocabParallelEmbedding(QuantizableModule, AdaptedEmbedding):
             local = F.embedding(rows, self.dense_weight(self.weight.dtype), self.padding_row)
         local = self.adapt_rows(local.to(torch.promote_types(local.dtype, dtype)), rows, lora)
         local = local if self.has_every_token else local * (rows == offsets)[:, None]
-        embedded = self.tp.reduce_from_tp(local)
+        embedded = self.tp.reduce_from_tp(local, lora.is_sharded)
         return self.embed_norm((embedded if self.scale == 1 else embedded * self.scale).to(dtype))

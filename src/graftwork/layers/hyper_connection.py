@@ -9,7 +9,6 @@ from torch import Tensor, nn
 
 from graftwork.batch.forward_batch import LoraContext
 from graftwork.distributed.mesh import Mesh
-from graftwork.distributed.sharding import Region, ShardSpec
 from graftwork.layers.base import ShardedModule
 from graftwork.layers.linear import Linear
 from graftwork.layers.norm import UnweightedRMSNorm
@@ -28,7 +27,7 @@ class HyperConnection(nn.Module):
         super().__init__()
         self.streams, width = spec.streams, spec.streams * hidden_size
         self.norm, self.hc_norm = UnweightedRMSNorm(eps), ShardedModule()
-        self.hc_norm.add_parameter("weight", ShardSpec(Region.full([width]), dp_group=mesh.dp_cp))
+        self.hc_norm.add_parameter("weight", mesh.replicated([width]))
         self.input_mix_weight_down = Linear(width, spec.rank, mesh)
         self.input_mix_weight_up = Linear(spec.rank, width, mesh)
         if writes:

@@ -13,6 +13,7 @@ from graftwork.kernels.blockwise_attention import longest_path
 from graftwork.kernels.group_selection import GroupSelector
 from graftwork.kernels.runtime import Runtime
 from graftwork.layers.attention import Attention, AttentionSpec
+from graftwork.layers.context_parallel import select_for_whole_rows, splitting_ranks
 from graftwork.layers.linear import GateLinear
 from graftwork.layers.norm import RMSNorm
 from graftwork.layers.rotary import RotaryEmbedding
@@ -46,7 +47,7 @@ class GroupIndexer(nn.Module):
     def __init__(self, attention: IndexedAttentionSpec, hidden_size: int, layer: int, mesh: Mesh) -> None:
         super().__init__()
         assert attention.rope and attention.qk_norm_eps
-        self.spec, self.layer = attention.indexer, layer
+        self.spec, self.layer, self.cp = attention.indexer, layer, mesh.cp
         self.rotary = RotaryEmbedding(attention.rope)
         self.index_qk_proj = GateLinear(hidden_size, (self.spec.heads + 1) * self.spec.head_dim, mesh)
         self.q_layernorm, self.k_layernorm = (
@@ -59,14 +60,15 @@ class GroupIndexer(nn.Module):
     def forward(self, x: Tensor, batch: ForwardBatch) -> Tensor | None:
         """Return the value for `ScoreModifiers.selected`, or None if every query sees all of its keys."""
         spec, context = self.spec, batch.context
-        heads = self.index_qk_proj(x.float(), batch.lora).unflatten(1, (-1, spec.head_dim))
+        heads = self.index_qk_proj(x.float(), batch.lora.without_shard).unflatten(1, (-1, spec.head_dim))
         keys = heads[:, -1].to(x.dtype)  # rounded as in the KV cache, also in training
         if isinstance(context, KVCacheMetadata):
             keys = context.layers[self.layer][-1][0].index_copy_(0, context.slot_mapping, keys)
         if longest_path(context, x.device) < (spec.top_groups + 1) * spec.group_size:
             return None
         q = self.rotary(heads[:, :-1], batch, self.q_layernorm.operands)
-        return GroupSelector(spec.group_size, spec.top_groups, self._finish_keys)(q, keys, context)
+        select, cp = GroupSelector(spec.group_size, spec.top_groups, self._finish_keys), splitting_ranks(self.cp, batch)
+        return select_for_whole_rows(lambda keys, own: select(q, keys, context, own), cp, keys)
 
     def _finish_keys(self, means: Tensor) -> Tensor:
         """A group's key takes the position of its first token."""

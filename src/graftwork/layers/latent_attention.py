@@ -12,6 +12,7 @@ Shapes: T tokens, B decoded tokens, N heads, R kv_lora_rank, S qk_rope_head_dim,
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Self, cast
 
 import torch
@@ -25,8 +26,9 @@ from graftwork.kernels.attention import ScoreModifiers
 from graftwork.kernels.autograd import maybe_checkpoint
 from graftwork.kernels.blockwise_attention import longest_path, select_top_keys
 from graftwork.kernels.runtime import Runtime
-from graftwork.layers.attention import attend
+from graftwork.layers.attention import attend, toy_heads
 from graftwork.layers.base import ShardedModule
+from graftwork.layers.context_parallel import select_for_whole_rows, splitting_ranks
 from graftwork.layers.linear import GateLinear, Linear, TPSplit
 from graftwork.layers.norm import RMSNorm
 from graftwork.layers.rotary import RopeSpec, RotaryEmbedding
@@ -47,7 +49,7 @@ class Indexer(nn.Module):
 
     def __init__(self, spec: IndexerSpec, hidden_size: int, q_lora_rank: int, layer: int, mesh: Mesh) -> None:
         super().__init__()
-        self.spec, self.layer = spec, layer
+        self.spec, self.layer, self.cp = spec, layer, mesh.cp
         self.rotary = RotaryEmbedding(spec.rope)
         self.wq_b = GateLinear(q_lora_rank, spec.heads * spec.head_dim, mesh)
         self.wk = GateLinear(hidden_size, spec.head_dim, mesh)
@@ -62,16 +64,19 @@ class Indexer(nn.Module):
     def forward(self, x: Tensor, q_input: Tensor, batch: ForwardBatch) -> Tensor | None:
         """Return the value for `ScoreModifiers.selected`, or None if no sequence is longer than `top_k`."""
         spec, context = self.spec, batch.context
-        x_fp32 = x.float()
-        keys = self.wk(x_fp32, batch.lora)
+        x_fp32, lora = x.float(), batch.lora.without_shard
+        keys = self.wk(x_fp32, lora)
         keys = F.layer_norm(keys, [spec.head_dim], self.k_norm.weight, cast(Tensor, self.k_norm.bias), _NORM_EPS)
         keys = self.rotary(keys[:, None], batch)[:, 0].to(x.dtype)  # rounded as in the KV cache, also in training
         if isinstance(context, KVCacheMetadata):
             keys = context.layers[self.layer][-1][0].index_copy_(0, context.slot_mapping, keys)
         if longest_path(context, x.device) <= spec.top_k:
             return None
-        q = self.rotary(self.wq_b(q_input.float(), batch.lora).unflatten(1, (-1, spec.head_dim)), batch)
-        return select_top_keys(q, self.weights_proj(x_fp32, batch.lora), keys, context, spec.top_k)
+        q = self.rotary(self.wq_b(q_input.float(), lora).unflatten(1, (-1, spec.head_dim)), batch)
+        weights, cp = self.weights_proj(x_fp32, lora), splitting_ranks(self.cp, batch)
+        return select_for_whole_rows(
+            lambda keys, own: select_top_keys(q, weights, keys, context, spec.top_k, own), cp, keys
+        )
 
 
 @dataclass(frozen=True)
@@ -118,7 +123,9 @@ class LatentAttentionSpec:
             yield f"parallel.tp={dims.tp} does not divide the model's {self.heads} attention heads"
 
     def scaled_down(self, dims: ParallelDims, toy_dims: ParallelDims) -> Self:
-        toy = replace(self, heads=2 * toy_dims.tp, kv_lora_rank=7, qk_nope_head_dim=6, qk_rope_head_dim=4, v_head_dim=5)
+        toy = replace(
+            self, heads=toy_heads(toy_dims), kv_lora_rank=7, qk_nope_head_dim=6, qk_rope_head_dim=4, v_head_dim=5
+        )
         rope = self.rope and self.rope.scaled_down(2)
         indexer = self.indexer and IndexerSpec(8, 6, 16, self.indexer.rope.scaled_down(2))
         return replace(toy, q_lora_rank=self.q_lora_rank and 9, rope=rope, indexer=indexer)
@@ -128,7 +135,7 @@ class LatentAttention(ShardedModule):
     def __init__(self, spec: LatentAttentionSpec, hidden_size: int, layer: int, mesh: Mesh) -> None:
         super().__init__()
         self.spec, self.layer = spec, layer
-        self.tp = mesh.tp
+        self.tp, self.cp = mesh.tp, mesh.cp
         self.scale = spec.scale_multiplier * spec.qk_head_dim**-0.5
         self.rotary = spec.rope and RotaryEmbedding(spec.rope)
         by_head = TPSplit("column", mesh.tp)
@@ -151,13 +158,14 @@ class LatentAttention(ShardedModule):
     def forward(self, x: Tensor, batch: ForwardBatch, recompute: bool) -> Tensor:
         """`recompute` applies to the expansion of the latents and to the attention."""
         spec, lora = self.spec, batch.lora
-        x_tp = self.tp.copy_to_tp(x)
-        q_input = self.tp.copy_to_tp(self.q_a_layernorm(self.q_a_proj(x, lora))) if spec.q_lora_rank else x_tp
+        to_tp = partial(self.tp.copy_to_tp, is_sharded=lora.is_sharded)
+        x_tp = to_tp(x) if spec.gated or spec.indexer or not spec.q_lora_rank else x  # otherwise nothing reads it
+        q_input = to_tp(self.q_a_layernorm(self.q_a_proj(x, lora))) if spec.q_lora_rank else x_tp
         kv_latent, k_rope = self.kv_a_proj_with_mqa(x, lora).split([spec.kv_lora_rank, spec.qk_rope_head_dim], dim=1)
         if self.rotary:
-            k_rope = self.rotary(k_rope[:, None], batch)[:, 0]
-        latents = self.tp.copy_to_tp(torch.cat([self.kv_a_layernorm(kv_latent), k_rope], dim=1))  # [T, R + S]
-        selection = self._select_keys(x, q_input, batch)
+            k_rope = self.rotary(k_rope[:, None], batch.of_shard)[:, 0]
+        latents = to_tp(torch.cat([self.kv_a_layernorm(kv_latent), k_rope], dim=1))  # [T, R + S]
+        selection = self._select_keys(x_tp, q_input, batch)
         if isinstance(batch.context, KVCacheMetadata) and not spec.caches_expanded:
             output = self._attend_cached(self._queries(q_input, batch), latents, batch.context, lora, selection)
         else:
@@ -180,7 +188,7 @@ class LatentAttention(ShardedModule):
     ) -> Tensor:
         k, v = self._expand_kv(latents, batch.lora)
         q = self._queries(q_input, batch)
-        return attend(self.kernels, q, k, v, batch, self.layer, self.scale, None, selection).flatten(1)
+        return attend(self.kernels, q, k, v, batch, self.layer, self.scale, None, selection, self.cp).flatten(1)
 
     def _attend_cached(
         self, q: Tensor, latents: Tensor, cache: KVCacheMetadata, lora: LoraContext, selection: ScoreModifiers | None

@@ -5,6 +5,9 @@ A weight is cast to its input's dtype as it is used, so full tuning can keep fp3
 TP splits a projection as Megatron does. A column-parallel one is split along its outputs, and LoRA's B with it. A
 row-parallel one is split along its inputs, and A with it, and an all-reduce sums the ranks' outputs. The other LoRA
 matrix is replicated, and its gradient is summed over the ranks.
+
+Under sequence parallelism, a projection that TP does not split gets only this rank's shard of the tokens, and a
+row-parallel one returns only that shard. The gradients of what they apply to it are summed over the ranks too.
 """
 
 from collections.abc import Sequence
@@ -35,9 +38,6 @@ class TPSplit(NamedTuple):
     replicas: RankGroup = SINGLE_RANK  # adjacent ranks with the same slice, as when ranks outnumber KV heads
     blocks: tuple[int, ...] = ()  # the sizes of packed blocks of the output, each of which is split on its own
     block_names: tuple[str, ...] = ()  # if they have names, an adapter can have a LoRA for each
-
-
-NO_SPLIT = TPSplit("column", SINGLE_RANK)
 
 
 class Projection(QuantizableModule, LoraModule):
@@ -124,16 +124,19 @@ class Linear(Projection):
     bias: nn.Parameter
 
     def __init__(
-        self, in_features: int, out_features: int, mesh: Mesh, split: TPSplit = NO_SPLIT, bias: bool = False
+        self, in_features: int, out_features: int, mesh: Mesh, split: TPSplit | None = None, bias: bool = False
     ) -> None:
+        is_replicated, split = split is None, split or TPSplit("column", mesh.sequence, replicas=mesh.sequence)
         super().__init__(Region.full([out_features, in_features]), split, mesh.dp_cp)
+        self._is_replicated = is_replicated
         self._reduce_group = split.group if split.style == "row" else SINGLE_RANK
         self._base_squares: Tensor | None = None  # for DoRA: each row's sum of squares, over this rank's columns
         if bias:
-            self.add_parameter("bias", replace(self.shard, region=Region((out_features,), self.shard.region.spans[:1])))
+            by_column = replace(self.shard, region=Region((out_features,), self.shard.region.spans[:1]))
+            self.add_parameter("bias", by_column if split.style == "column" else mesh.replicated([out_features]))
 
     def forward(self, x: Tensor, lora: LoraContext) -> Tensor:
-        return project(x, lora, self)[0]
+        return project(x, lora.of_shard if self._is_replicated else lora, self)[0]
 
     def needs_own_code(self, adapter: str | None) -> bool:
         layer = self.lora_layers(adapter).get(WHOLE)
@@ -157,7 +160,8 @@ class Linear(Projection):
             copy = self.copy_layers(adapter).get("bias")
             return y + copy.values.to(y.dtype) if copy else with_base_bias
 
-        y = self._reduce_group.reduce_from_tp(y)
+        if self._reduce_group.size > 1:
+            y, lora = self._reduce_group.reduce_from_tp(y, lora.is_sharded), lora.of_shard
         return self.for_each_adapter(lora, y + self.bias.to(y.dtype), y, add_copy) if "bias" in self.shards else y
 
     def is_frozen(self, lora: LoraContext) -> bool:

@@ -1,23 +1,27 @@
 """Linear attention by the delta rule: Kimi Delta Attention (KDA) and Qwen's Gated DeltaNet.
 
 Both run a short convolution over q, k and v, and then the delta rule. In place of a KV cache, a sequence keeps the
-convolution's history and an fp32 state. TP splits the heads, and the output projection all-reduces.
+convolution's history and an fp32 state. TP splits the heads, and the output projection all-reduces. Context
+parallelism splits a TP rank's key heads again, only for the convolution and the delta rule.
 """
 
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from functools import partial
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
 
-from graftwork.batch.forward_batch import ForwardBatch, LoraContext
+from graftwork.batch.forward_batch import ForwardBatch, LoraContext, Segment
+from graftwork.distributed.head_split import HeadSplit
 from graftwork.distributed.mesh import Mesh, ParallelDims
 from graftwork.distributed.sharding import Region, ShardSpec
 from graftwork.kernels.autograd import maybe_checkpoint
 from graftwork.kernels.delta_rule import DeltaInputs
 from graftwork.kernels.runtime import Runtime
+from graftwork.layers.attention import toy_heads
 from graftwork.layers.base import ShardedModule
 from graftwork.layers.linear import Linear, TPSplit, project
 from graftwork.layers.recurrent import CausalConv1d, RecurrentModule, State
@@ -26,41 +30,71 @@ from graftwork.layers.recurrent import CausalConv1d, RecurrentModule, State
 _TOY_NORM_EPS = 0.01
 
 
+class DeltaWeights(NamedTuple):
+    """The parameters of the recurrence, for the heads that its inputs have."""
+
+    conv: Tensor
+    log_rate: Tensor  # A_log
+    forget_bias: Tensor  # dt_bias
+
+
 class DeltaMixer(RecurrentModule):
     """The inputs are the concatenated q, k and v, the logits of the decay, and the logits of beta.
 
     The state is the convolution's history, and the delta rule's matrix for each head.
     """
 
-    def __init__(self, channels: ShardSpec, conv_kernel_size: int, state_shape: tuple[int, int, int]) -> None:
-        super().__init__()
-        self.conv1d = CausalConv1d(channels, conv_kernel_size)
-        self.state_shape = state_shape
+    def __init__(
+        self, qkv_sizes: Sequence[int], conv_kernel_size: int, key_dim: int, value_dim: int, mesh: Mesh
+    ) -> None:
+        super().__init__(mesh.cp)
+        self.conv1d = CausalConv1d(_vector_shard(mesh, *qkv_sizes), conv_kernel_size, mesh.cp)
+        self.local_qkv_sizes = [size // mesh.tp.size for size in qkv_sizes]
+        self.state_shape = self.local_qkv_sizes[2] // value_dim, key_dim, value_dim
+
+    @property
+    @abstractmethod
+    def weights(self) -> DeltaWeights: ...
 
     @abstractmethod
-    def log_decay(self, forget: Tensor) -> Tensor: ...
+    def log_decay(self, forget: Tensor, weights: DeltaWeights) -> Tensor: ...
 
     def initial_state(self, inputs: Sequence[Tensor]) -> State:
-        return *self.conv1d.initial_state(inputs), inputs[0].new_zeros(self.state_shape, dtype=torch.float32)
+        qkv, _, beta = inputs
+        shape = beta.shape[1], *self.state_shape[1:]
+        return *self.conv1d.initial_state(inputs), qkv.new_zeros(shape, dtype=torch.float32)
 
     def prefill(
-        self, inputs: Sequence[Tensor], lengths: list[int], states: Sequence[State]
+        self, inputs: Sequence[Tensor], lengths: list[int], states: Sequence[State], weights: DeltaWeights | None = None
     ) -> tuple[Tensor, list[State]]:
-        qkv, forget, beta = inputs
-        delta_states = [delta_state for _, delta_state in states]
-        qkv, histories = self.conv1d.prefill([qkv], lengths, states)
-        output, finals = self.kernels.chunked_delta_rule(self._delta_inputs(qkv, forget, beta), lengths, delta_states)
+        (qkv, forget, beta), weights = inputs, weights or self.weights
+        qkv, histories = self.conv1d.prefill([qkv], lengths, states, weights.conv)
+        delta_inputs, delta_states = self._delta_inputs(qkv, forget, beta, weights), [state for _, state in states]
+        output, finals = self.kernels.chunked_delta_rule(delta_inputs, lengths, delta_states)
         return output, [(*history, final) for history, final in zip(histories, finals, strict=True)]
 
     def decode(self, inputs: Sequence[Tensor], states: State) -> tuple[Tensor, State]:
         qkv, forget, beta = inputs
         qkv, (histories,) = self.conv1d.decode([qkv], states)
-        output, delta_states = self.kernels.recurrent_delta_rule(self._delta_inputs(qkv, forget, beta), states[1])
+        delta_inputs = self._delta_inputs(qkv, forget, beta, self.weights)
+        output, delta_states = self.kernels.recurrent_delta_rule(delta_inputs, states[1])
         return output, (histories, delta_states)
 
-    def _delta_inputs(self, qkv: Tensor, forget: Tensor, beta: Tensor) -> DeltaInputs:
-        q, k, v = self.kernels.delta_qkv(qkv, self.state_shape, forget.dtype)
-        return DeltaInputs(q, k, v, self.log_decay(forget), self.kernels.sigmoid(beta.float()))
+    def scan_by_heads(self, inputs: Sequence[Tensor], segments: Sequence[Segment]) -> Tensor:
+        """A key head and its value heads go to one rank."""
+        (qkv, forget, beta), (conv, *decay), sizes = inputs, self.weights, self.local_qkv_sizes
+        split = HeadSplit(self.cp, sizes[0] // self.state_shape[1])
+        by_head = (flat.unflatten(1, (split.heads, -1)) for flat in (*qkv.split(sizes, dim=1), forget, beta))
+        q, k, v, forget, beta = (heads.flatten(1) for heads in split.to_heads(*by_head))
+        own = DeltaWeights(torch.cat(list(map(split.select, conv.split(sizes)))), *map(split.select, decay))
+        output = self.scan_tree(
+            [torch.cat([q, k, v], dim=1), forget, beta], segments, partial(self.prefill, weights=own)
+        )
+        return split.to_tokens(output.unflatten(1, (len(split.own), -1))).flatten(1, 2)
+
+    def _delta_inputs(self, qkv: Tensor, forget: Tensor, beta: Tensor, weights: DeltaWeights) -> DeltaInputs:
+        q, k, v = self.kernels.delta_qkv(qkv, (beta.shape[1], *self.state_shape[1:]), forget.dtype)
+        return DeltaInputs(q, k, v, self.log_decay(forget, weights), self.kernels.sigmoid(beta.float()))
 
 
 def _vector_shard(mesh: Mesh, *blocks: int) -> ShardSpec:
@@ -108,14 +142,13 @@ class DeltaAttentionSpec:
             yield f"parallel.tp={dims.tp} does not divide the model's {self.heads} delta attention heads"
 
     def scaled_down(self, dims: ParallelDims, toy_dims: ParallelDims) -> Self:
-        return replace(self, heads=4 * toy_dims.tp, head_dim=6, norm_eps=_TOY_NORM_EPS)
+        return replace(self, heads=toy_heads(toy_dims) + 2 * toy_dims.tp, head_dim=6, norm_eps=_TOY_NORM_EPS)
 
 
 class DeltaAttention(DeltaMixer):
     def __init__(self, spec: DeltaAttentionSpec, hidden_size: int, mesh: Mesh) -> None:
         width, by_head = spec.heads * spec.head_dim, TPSplit("column", mesh.tp)
-        state_shape = spec.heads // mesh.tp.size, spec.head_dim, spec.head_dim
-        super().__init__(_vector_shard(mesh, width, width, width), spec.conv_kernel_size, state_shape)
+        super().__init__([width] * 3, spec.conv_kernel_size, spec.head_dim, spec.head_dim, mesh)
         self.spec, self.tp = spec, mesh.tp
         self.q_proj, self.k_proj, self.v_proj = (Linear(hidden_size, width, mesh, by_head) for _ in range(3))
         if spec.forget_gate_name:
@@ -135,10 +168,10 @@ class DeltaAttention(DeltaMixer):
 
     def forward(self, x: Tensor, batch: ForwardBatch, recompute: bool) -> Tensor:
         """`recompute` applies to everything between the input and output projections."""
-        lora, x_tp = batch.lora, self.tp.copy_to_tp(x)
+        lora, x_tp = batch.lora, self.tp.copy_to_tp(x, batch.lora.is_sharded)
 
         def low_rank(down: Linear, up: Linear) -> Tensor:
-            return up(self.tp.copy_to_tp(down(x, lora)), lora)
+            return up(self.tp.copy_to_tp(down(x, lora), lora.is_sharded), lora)
 
         qkv = torch.cat([projection(x_tp, lora) for projection in (self.q_proj, self.k_proj, self.v_proj)], dim=1)
         forget = low_rank(self._forget_gate.f_a_proj, self._forget_gate.f_b_proj)
@@ -147,9 +180,13 @@ class DeltaAttention(DeltaMixer):
         output = maybe_checkpoint(self._attend, qkv, forget, beta, gate, batch, recompute=recompute)
         return self.o_proj(output, lora)
 
-    def log_decay(self, forget: Tensor) -> Tensor:
-        rate, minimum = self._forget_gate.A_log.exp()[:, None], self.spec.min_log_decay
-        forget = (forget + self._forget_gate.dt_bias).unflatten(1, (-1, self.spec.head_dim))
+    @property
+    def weights(self) -> DeltaWeights:
+        return DeltaWeights(self.conv1d.weight, self._forget_gate.A_log, self._forget_gate.dt_bias)
+
+    def log_decay(self, forget: Tensor, weights: DeltaWeights) -> Tensor:
+        rate, minimum = weights.log_rate.exp()[:, None], self.spec.min_log_decay
+        forget = (forget + weights.forget_bias).unflatten(1, (-1, self.spec.head_dim))
         return (
             -rate * self.kernels.softplus(forget) if minimum is None else minimum * self.kernels.sigmoid(rate * forget)
         )
@@ -160,7 +197,7 @@ class DeltaAttention(DeltaMixer):
         return self.get_submodule(self.spec.forget_gate_name or "")
 
     def _attend(self, qkv: Tensor, forget: Tensor, beta: Tensor, gate: Tensor, batch: ForwardBatch) -> Tensor:
-        output = self.scan((qkv, forget, beta), batch.context)
+        output = self.scan((qkv, forget, beta), batch)
         return self.kernels.gated_rms_norm(output, gate, self.o_norm.weight, self.spec.norm_eps, uses_silu=False)
 
 
@@ -200,8 +237,8 @@ class GatedDeltaNetSpec:
             yield f"parallel.tp={dims.tp} does not divide the model's {self.key_heads} linear attention key heads"
 
     def scaled_down(self, dims: ParallelDims, toy_dims: ParallelDims) -> Self:
-        tp = toy_dims.tp
-        return replace(self, key_heads=2 * tp, heads=4 * tp, key_dim=6, value_dim=5, norm_eps=_TOY_NORM_EPS)
+        key_heads = toy_heads(toy_dims)
+        return replace(self, key_heads=key_heads, heads=2 * key_heads, key_dim=6, value_dim=5, norm_eps=_TOY_NORM_EPS)
 
 
 class GatedDeltaNet(DeltaMixer):
@@ -209,8 +246,7 @@ class GatedDeltaNet(DeltaMixer):
     A_log: nn.Parameter
 
     def __init__(self, spec: GatedDeltaNetSpec, hidden_size: int, mesh: Mesh) -> None:
-        state_shape = spec.heads // mesh.tp.size, spec.key_dim, spec.value_dim
-        super().__init__(_vector_shard(mesh, *spec.qkv_sizes), spec.conv_kernel_size, state_shape)
+        super().__init__(spec.qkv_sizes, spec.conv_kernel_size, spec.key_dim, spec.value_dim, mesh)
         self.spec, self.tp = spec, mesh.tp
         qkv_size, v_size = sum(spec.qkv_sizes), spec.qkv_sizes[2]
         by_head = TPSplit("column", mesh.tp)
@@ -230,11 +266,15 @@ class GatedDeltaNet(DeltaMixer):
 
     def forward(self, x: Tensor, batch: ForwardBatch, recompute: bool) -> Tensor:
         """`recompute` applies to everything between the input and output projections."""
-        projected = self._project_inputs(self.tp.copy_to_tp(x), batch.lora)
+        projected = self._project_inputs(self.tp.copy_to_tp(x, batch.lora.is_sharded), batch.lora)
         return self.out_proj(maybe_checkpoint(self._attend, *projected, batch, recompute=recompute), batch.lora)
 
-    def log_decay(self, forget: Tensor) -> Tensor:
-        return (-self.A_log.exp() * self.kernels.softplus(forget + self.dt_bias))[..., None]
+    @property
+    def weights(self) -> DeltaWeights:
+        return DeltaWeights(self.conv1d.weight, self.A_log, self.dt_bias)
+
+    def log_decay(self, forget: Tensor, weights: DeltaWeights) -> Tensor:
+        return (-weights.log_rate.exp() * self.kernels.softplus(forget + weights.forget_bias))[..., None]
 
     def _project_inputs(self, x: Tensor, lora: LoraContext) -> Sequence[Tensor]:
         """Return the concatenated q, k and v, the output gate, the logits of beta, and the logits of the decay."""
@@ -248,5 +288,5 @@ class GatedDeltaNet(DeltaMixer):
         return torch.cat([q, k, v], dim=1), gate, beta, forget
 
     def _attend(self, qkv: Tensor, gate: Tensor, beta: Tensor, forget: Tensor, batch: ForwardBatch) -> Tensor:
-        output = self.scan((qkv, forget, beta), batch.context)
+        output = self.scan((qkv, forget, beta), batch)
         return self.kernels.gated_rms_norm(output, gate, self.norm.weight, self.spec.norm_eps, self.spec.gate_uses_silu)

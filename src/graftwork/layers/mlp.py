@@ -8,7 +8,6 @@ from torch import Tensor, nn
 
 from graftwork.batch.forward_batch import LoraContext
 from graftwork.distributed.mesh import Mesh, ParallelDims
-from graftwork.distributed.sharding import Region, ShardSpec
 from graftwork.kernels.activation import Activation
 from graftwork.kernels.autograd import maybe_checkpoint
 from graftwork.kernels.runtime import Runtime
@@ -57,14 +56,15 @@ class Mlp(ShardedModule):
             self.joined = JoinedLinears(self.gate_proj, self.up_proj)
         self.down_proj = Linear(spec.width, hidden_size, mesh, TPSplit("row", mesh.tp), spec.bias)
         if spec.scaled:
-            self.add_parameter("global_scale", ShardSpec(Region.full([1]), dp_group=mesh.dp_cp), "fp32")
+            self.add_parameter("global_scale", mesh.replicated([1]), "fp32")
 
     def forward(self, x: Tensor, lora: LoraContext, replayed: Tensor | None, recompute: bool) -> tuple[Tensor, None]:
         """This has the signature of `Moe.forward`, but no routing to replay or to return."""
-        output = maybe_checkpoint(self._transform, self.tp.copy_to_tp(x), lora, recompute=recompute)
+        output = maybe_checkpoint(self._transform, x, lora, recompute=recompute)
         return (output * self.global_scale[0] if self.spec.scaled else output), None
 
     def _transform(self, x: Tensor, lora: LoraContext) -> Tensor:
+        x = self.tp.copy_to_tp(x, lora.is_sharded)
         gate, up = self.gate_up_proj(x, lora).chunk(2, dim=1) if self.spec.packs_gate_up else self.joined(x, lora)
         down, activation = self.down_proj, self.spec.activation
         if (lora.mapping and not self.kernels.mixes_adapters) or any(map(down.needs_own_code, lora.adapters)):

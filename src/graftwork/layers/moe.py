@@ -1,7 +1,8 @@
 """The Mixture-of-Experts block: router, routed experts and shared experts.
 
 Every TP rank runs the router and then computes its own experts, or its slices of them. An all-reduce sums the results.
-Tokens reach the experts on other data-parallel replicas through a token dispatcher.
+Under sequence parallelism it routes only its shard of the tokens, and the ranks gather the choices. Tokens reach the
+experts on other data-parallel and context-parallel ranks through a token dispatcher.
 
 Shapes: T tokens, E routed experts, K experts per token, S shared experts that the router weights.
 """
@@ -95,6 +96,11 @@ class RoutingInfo(NamedTuple):
         assert self.probabilities is not None, "the load-balancing loss needs a router that is being trained"
         return self.probabilities.sum(0)
 
+    def counting_only(self, tokens: Tensor | slice) -> Self:
+        chosen = self.topk_ids[tokens].flatten().long()
+        counts = torch.zeros_like(self.tokens_per_expert)
+        return self._replace(tokens_per_expert=counts.scatter_add_(0, chosen, counts.new_ones(len(chosen))))
+
 
 class Router(GateLinear):
     """No group of LoRA targets includes a router, but it can take an adapter, since PEFT may have trained one."""
@@ -106,10 +112,9 @@ class Router(GateLinear):
         super().__init__(hidden_size, spec.experts + spec.num_stacked_shared, mesh, bias=spec.bias)
         self.spec, self.is_fused = spec, kernel == "torch_mm"
         if spec.sigmoid:
-            shard = ShardSpec(Region.full([spec.experts]), dp_group=mesh.dp_cp)
-            self.add_parameter("e_score_correction_bias", shard, "fp32_frozen")
+            self.add_parameter("e_score_correction_bias", mesh.replicated([spec.experts]), "fp32_frozen")
         if spec.num_stacked_shared:
-            self.add_parameter("global_scale", ShardSpec(Region.full([1]), dp_group=mesh.dp_cp), "fp32")
+            self.add_parameter("global_scale", mesh.replicated([1]), "fp32")
 
     def route(self, x: Tensor, lora: LoraContext, replayed: Tensor | None) -> Routing:
         """Where `replayed` [T, K] is not negative, it overrides the top-k. The gates are always computed anew."""
@@ -268,9 +273,10 @@ class Moe(nn.Module):
     def _routed(self, x: Tensor, routing: Routing, lora: LoraContext, recompute: bool) -> tuple[Tensor, RoutingInfo]:
         """The weighted sum of the experts that the router weights."""
         spec, tp, (topk_ids, gates, probabilities) = self.spec, self.mesh.tp, routing
+        topk_ids = tp.all_gather_rows(topk_ids) if lora.is_sharded else topk_ids
         routes = self.experts.sort(topk_ids, spec.experts)
-        rows = tp.copy_to_tp(self.routed_expert_down_proj(x, lora) if spec.latent else x)
-        gates = tp.copy_to_tp(gates)
+        rows = tp.copy_to_tp(self.routed_expert_down_proj(x, lora) if spec.latent else x, lora.is_sharded)
+        gates = tp.copy_to_tp(gates, lora.is_sharded)
         if spec.num_stacked_shared:
             gates, shared_gates = map(Tensor.contiguous, gates.split([spec.top_k, spec.num_stacked_shared], dim=1))
         if self.mesh.dims.ep == 1:
@@ -279,7 +285,7 @@ class Moe(nn.Module):
             output = self._expert_parallel(rows, gates, topk_ids, lora, recompute)
         if spec.num_stacked_shared:
             output = output + maybe_checkpoint(self.shared_experts, rows, shared_gates, lora, recompute=recompute)
-        output = tp.reduce_from_tp(output)
+        output = tp.reduce_from_tp(output, lora.is_sharded)
         if spec.latent:
             output = self.routed_expert_up_proj(self.routed_expert_norm(output), lora)
         return output, RoutingInfo(topk_ids, routes.counts, probabilities)

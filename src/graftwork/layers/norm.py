@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from graftwork.batch.forward_batch import LoraContext
-from graftwork.distributed.collectives import SINGLE_RANK, RankGroup
+from graftwork.distributed.collectives import RankGroup
 from graftwork.distributed.mesh import Mesh
 from graftwork.distributed.sharding import Region, ShardSpec
 from graftwork.kernels.rowwise import NormOperands
@@ -17,11 +17,11 @@ from graftwork.layers.base import ShardedModule
 
 class RMSNorm(ShardedModule):
     def __init__(
-        self, width: int, eps: float, mesh: Mesh, tp_group: RankGroup = SINGLE_RANK, zero_centered: bool = False
+        self, width: int, eps: float, mesh: Mesh, tp_group: RankGroup | None = None, zero_centered: bool = False
     ) -> None:
         """Give `tp_group` if its ranks normalize different heads. With `zero_centered`, the scale is 1 + weight."""
         super().__init__()
-        self.add_parameter("weight", ShardSpec(Region.full([width]), tp_group, mesh.dp_cp))
+        self.add_parameter("weight", ShardSpec(Region.full([width]), tp_group or mesh.sequence, mesh.dp_cp))
         self.eps, self.zero_centered = eps, zero_centered
 
     @property
@@ -36,12 +36,12 @@ class StreamNorm(RMSNorm, AdaptableModule):
     """A norm before or after a block, or before the head. An adapter can train a copy of its weight."""
 
     def normalize(self, x: Tensor, lora: LoraContext) -> Tensor:
-        return self.for_each_adapter(lora, self(x), x, self._with_copy)
+        return self.for_each_adapter(lora.of_shard, self(x), x, self._with_copy)
 
     def read_stream(self, x: Tensor, update: Tensor | None, scale: float, lora: LoraContext) -> tuple[Tensor, Tensor]:
         """Return the residual stream `x + scale * update`, to be used from here on in place of x, and its norm."""
         x, normalized = self.kernels.add_and_normalize(x, update, scale, self.operands)
-        return x, self.for_each_adapter(lora, normalized, x, self._with_copy)
+        return x, self.for_each_adapter(lora.of_shard, normalized, x, self._with_copy)
 
     def _with_copy(self, adapter: str | None, _: Tensor, x: Tensor) -> Tensor:
         weight = self.copy_layers(adapter)["weight"].values
@@ -85,7 +85,7 @@ class AttentionResidual:
         self._norm, self._proj = ShardedModule(), ShardedModule()
         self._eps = eps
         for suffix, module, shape in (("norm", self._norm, [hidden_size]), ("proj", self._proj, [1, hidden_size])):
-            module.add_parameter("weight", ShardSpec(Region.full(shape), dp_group=mesh.dp_cp), "fp32")
+            module.add_parameter("weight", mesh.replicated(shape), "fp32")
             owner.add_module(f"{name}_res_{suffix}", module)
 
     def __call__(self, residuals: Sequence[Tensor]) -> Tensor:

@@ -7,7 +7,6 @@ from torch import Tensor, nn
 
 from graftwork.batch.forward_batch import LoraContext
 from graftwork.distributed.mesh import Mesh
-from graftwork.distributed.sharding import Region, ShardSpec
 from graftwork.kernels.routing import Routing
 from graftwork.kernels.runtime import Runtime
 from graftwork.layers.base import ShardedModule
@@ -39,7 +38,7 @@ class ScaledRouter(ShardedModule):
         super().__init__()
         self.norm, self.proj = UnweightedRMSNorm(eps), proj
         for name, size in (("scale", hidden_size), ("per_expert_scale", proj.spec.experts)):
-            self.add_parameter(name, ShardSpec(Region.full([size]), dp_group=mesh.dp_cp), "fp32")
+            self.add_parameter(name, mesh.replicated([size]), "fp32")
 
     def route(self, x: Tensor, lora: LoraContext, replayed: Tensor | None) -> Routing:
         routing = self.proj.route(self.norm(x) * (self.scale * x.shape[1] ** -0.5).to(x.dtype), lora, replayed)

@@ -135,7 +135,10 @@ class Decoder(ShardedModel):
             start = 2 * sum(earlier.kv_sharing == "store" for earlier in spec.layers[self.stage.start : source])
             side = side._replace(kv=stored[start : start + 2])
         rows = outputs if spec.prunes_last_block and index == len(spec.layers) - 1 else None
-        y, routing, kv = maybe_checkpoint(layer, x, side, batch, rows, recompute, recompute=recompute == "full")
+        arguments = x, side, batch, None if batch.is_split else rows, recompute  # shards must stay equally long
+        y, routing, kv = maybe_checkpoint(layer, *arguments, recompute=recompute == "full")
+        if routing and batch.unpadded:
+            routing = self._as_if_unsplit(routing, batch, rows)
         return (y, *residuals, *([x] if layer.starts_block else ()), *inputs[1:], *stored, *kv), routing
 
     def finish(
@@ -147,14 +150,19 @@ class Decoder(ShardedModel):
         route_all: bool = False,
     ) -> Tensor:
         model, x, residuals = self.model, state[0], state[1 : 1 + self.spec.num_block_residuals(self.spec.num_layers)]
-        if outputs is not None:
-            x = x if self.spec.prunes_last_block and not route_all else x.index_select(0, outputs)
-            residuals = select_rows(residuals, outputs)
-        lora = batch.lora if outputs is None else batch.lora.select(outputs)
+        lora, is_sharded = batch.lora, batch.lora.is_sharded
+        if outputs is not None and not is_sharded:
+            is_pruned = self.spec.prunes_last_block and not route_all and not batch.is_split
+            x = x if is_pruned else x.index_select(0, outputs)
+            residuals, lora = select_rows(residuals, outputs), lora.select(outputs)
         if self.spec.hyper_connections:
             x, _ = model.hyper_connection_mixer.read(x, lora)
         else:
             x = model.norm.normalize(model.output_residual([*residuals, x]) if model.output_residual else x, lora)
+        if is_sharded or targets:
+            x = self.mesh.tp.copy_to_tp(x, is_sharded)
+        if outputs is not None and is_sharded:
+            x, lora = x.index_select(0, outputs), lora.without_shard.select(outputs)
         return x if targets is None or outputs is None else self._target_logprobs(x, targets, lora)
 
     def compute_logits(self, hidden: Tensor, temperatures: Tensor | None, lora: LoraContext) -> Tensor:
@@ -188,6 +196,17 @@ class Decoder(ShardedModel):
             if weight_format := choose_weight_format(asked, role, in_checkpoint):
                 module.set_weight_format(weight_format)
 
+    def _as_if_unsplit(self, routing: RoutingInfo, batch: ForwardBatch, pruned_to: Tensor | None) -> RoutingInfo:
+        """Counts the tokens that one process would have routed: no padding, and in a pruned block only the outputs."""
+        assert batch.unpadded
+        tokens, outputs = batch.unpadded
+        routing = routing.counting_only(slice(tokens) if pruned_to is None else pruned_to[:outputs])
+        if routing.probabilities is None:
+            return routing
+        first = batch.lora.token_shard.start if batch.lora.token_shard else 0
+        sums = routing.probabilities[: max(0, tokens - first)].sum(0, keepdim=True)
+        return routing._replace(probabilities=self.mesh.sequence.reduce_from_tp(sums))
+
     def _hf_name(self, path: str) -> str:
         """Replace the leading `model` or `lm_head` by the prefix that it has in this family."""
         root, dot, rest = path.partition(".")
@@ -196,7 +215,6 @@ class Decoder(ShardedModel):
     def _target_logprobs(self, hidden: Tensor, targets: Targets, lora: LoraContext) -> Tensor:
         head, tp = self.lm_head, self.mesh.tp
         hidden, cap = self._head_input(hidden, targets.temperatures)
-        hidden = tp.copy_to_tp(hidden)
         vocab_size, padding = self.spec.vocab_size, self.spec.head_padding
         mask = PaddedVocabMask(vocab_size - padding, targets.kept, hidden.device) if padding else targets.kept
         arguments = targets.tokens, vocab_size, mask, tp

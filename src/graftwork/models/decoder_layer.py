@@ -7,7 +7,6 @@ from torch import Tensor, nn
 from graftwork.batch.forward_batch import ForwardBatch, LoraContext
 from graftwork.config.sections.training import Recompute
 from graftwork.distributed.mesh import Mesh
-from graftwork.distributed.sharding import Region, ShardSpec
 from graftwork.kernels.autograd import maybe_checkpoint
 from graftwork.kernels.runtime import Runtime
 from graftwork.layers.attention import KeysAndValues
@@ -41,7 +40,7 @@ class DecoderLayer(ShardedModule):
 
     def __init__(self, index: int, decoder: DecoderSpec, runtime: Runtime, mesh: Mesh) -> None:
         super().__init__()
-        self.index = index
+        self.index, self.tp = index, mesh.tp
         self.spec = spec = decoder.layers[index]
         self.residual_scale, self.input_spec = decoder.residual_scale, decoder.layer_inputs
         self.starts_block = decoder.num_block_residuals(index + 1) > decoder.num_block_residuals(index)
@@ -60,9 +59,9 @@ class DecoderLayer(ShardedModule):
             self._adopt_children(block)
         add_norms(spec.norms.after_feed_forward)
         if spec.output_conv_size:
-            channels = ShardSpec(Region.full([hidden_size]), dp_group=mesh.dp_cp)
-            self.attn_sconv = ShortConvolution(channels, spec.output_conv_size)
-            self.mlp_sconv = ShortConvolution(channels, spec.output_conv_size)
+            self.attn_sconv, self.mlp_sconv = (
+                ShortConvolution(mesh.replicated([hidden_size]), spec.output_conv_size, mesh.cp) for _ in range(2)
+            )
         self.mixer_residual, self.mlp_residual = (
             AttentionResidual(self, name, hidden_size, eps, mesh) if decoder.residual_block_size else None
             for name in ("self_attention", "mlp")
@@ -72,7 +71,7 @@ class DecoderLayer(ShardedModule):
             self.per_layer_projection = Linear(self.input_spec.width, hidden_size, mesh)
             self.post_per_layer_input_norm = RMSNorm(hidden_size, eps, mesh)
         if spec.scaled:
-            self.add_parameter("layer_scalar", ShardSpec(Region.full([1]), dp_group=mesh.dp_cp), "fp32_frozen")
+            self.add_parameter("layer_scalar", mesh.replicated([1]), "fp32_frozen")
 
     def forward(
         self, x: Tensor, side: SideInputs, batch: ForwardBatch, outputs: Tensor | None, recompute: Recompute
@@ -81,7 +80,7 @@ class DecoderLayer(ShardedModule):
         spec, is_selective, (residuals, layer_input, _) = self.spec, recompute == "selective", side
         x, hidden, kv = maybe_checkpoint(self._mix, x, side, batch, is_selective, recompute=recompute == "attention")
         if spec.output_conv_size:
-            hidden = self.attn_sconv(hidden, batch)
+            hidden = self._convolve(self.attn_sconv, hidden, batch)
         update: Tensor | None = hidden  # what has yet to be added to the residual stream
         if self.starts_block:  # save the residual stream, as the caller also does, and start it anew
             x, update, residuals = hidden, None, (*residuals, x)
@@ -99,7 +98,7 @@ class DecoderLayer(ShardedModule):
         del update
         hidden, routing = getattr(self, spec.feed_forward.name)(hidden, lora, replayed, is_selective)
         if spec.output_conv_size:
-            hidden = self.mlp_sconv(hidden, batch)
+            hidden = self._convolve(self.mlp_sconv, hidden, batch)
         x = self.kernels.add(x, self._normalize(spec.norms.after_feed_forward, hidden, lora), self.residual_scale)
         if self.input_spec and layer_input is not None:
             gated = self.kernels.activate(self.input_spec.activation, self.per_layer_input_gate(x, lora), layer_input)
@@ -117,6 +116,11 @@ class DecoderLayer(ShardedModule):
             x, hidden = self._read_stream(spec.norms.before_mixer, x, None, batch.lora)
         hidden, kv = mixer.with_kv(hidden, batch, side.kv) if spec.kv_sharing else (mixer(hidden, batch, recompute), ())
         return x, self._normalize(spec.norms.after_mixer, hidden, batch.lora), kv if spec.kv_sharing == "store" else ()
+
+    def _convolve(self, convolution: ShortConvolution, x: Tensor, batch: ForwardBatch) -> Tensor:
+        """A convolution reads the tokens before a shard too."""
+        shard = batch.lora.token_shard
+        return convolution(x, batch) if shard is None else convolution(self.tp.copy_to_tp(x, True), batch)[shard]
 
     def _normalize(self, norm: str | None, x: Tensor, lora: LoraContext) -> Tensor:
         return getattr(self, norm).normalize(x, lora) if norm else x
@@ -177,7 +181,7 @@ def build_layer(index: int, spec: DecoderSpec, runtime: Runtime, mesh: Mesh) -> 
 
 def _for_rows(batch: ForwardBatch, layer: int, outputs: Tensor | None) -> tuple[LoraContext, Tensor | None]:
     """The adapters of the tokens that go through a feed-forward block, and any experts to replay for them."""
-    replayed = None if batch.routes is None else batch.routes[:, layer]
+    replayed = None if batch.routes is None else batch.routes[batch.lora.token_shard or slice(None), layer]
     if outputs is None:
         return batch.lora, replayed
     return batch.lora.select(outputs), None if replayed is None else replayed[outputs]

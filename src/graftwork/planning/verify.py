@@ -97,7 +97,7 @@ def _toy(settings: Settings, folder: Path) -> _Toy:
         ToyModel(real.source, folder)
     device = real.runtime.device.type if torch.cuda.device_count() >= dims.world_size else "cpu"
     single = _toy_settings(real, str(folder), device)
-    train = {"recompute": settings.train.recompute, "micro_batch_tokens": 48}
+    train = {"recompute": settings.train.recompute, "micro_batch_tokens": 48 // dims.cp}
     parallel = with_overrides(single, {"parallel": settings.parallel.model_dump() | dims._asdict(), "train": train})
     return _Toy(
         with_overrides(single, {"offload": "none"}),
@@ -117,7 +117,8 @@ def _compare(toy: _Toy, expected: Mapping[str, Tensor], found: Mapping[str, Tens
             size = torch.stack([expected[other].norm() for other in expected if kinds[other] == kind]).max()
         error = float((found[name] - tensor).norm() / size.clamp(min=1e-12))
         errors[kind] = max(errors.get(kind, 0.0), math.inf if math.isnan(error) else error)
-    layout = f"{toy.dims}, FSDP" if toy.parallel.parallel.fsdp else toy.dims
+    switches = {"sequence parallelism": toy.parallel.parallel.sequence, "FSDP": toy.parallel.parallel.fsdp}
+    layout = ", ".join([str(toy.dims), *(name for name, is_on in switches.items() if is_on)])
     return VerifyResult(f"{toy.spec.num_layers} layers in fp32 on {toy.parallel.device}, under {layout}", errors)
 
 
@@ -130,12 +131,14 @@ def _scaled_down_dims(real: ParallelDims) -> ParallelDims:
         return [*(size > 1 and real.ep > 1 for size in expert_axes), dims.pp > 2, dims.tp > 2]
 
     def is_valid(dims: ParallelDims) -> bool:
-        return dims.world_size <= _MAX_RANKS and dims.dp * dims.tp % dims.ep == 0 and dims.tp != 3
+        return dims.world_size <= _MAX_RANKS and dims.dp_cp * dims.tp % dims.ep == 0 and dims.tp != 3
 
     def distance(dims: ParallelDims) -> tuple[int, int]:
         return sum(ours != theirs for ours, theirs in zip(features(dims), features(real), strict=True)), dims.world_size
 
-    candidates = (ParallelDims(*sizes) for sizes in product(*((2, 3, 4) if size > 1 else (1,) for size in real)))
+    # Four axes would need 16 ranks. cp then stands for dp, since gradients, FSDP and experts treat the two as one axis.
+    axes = real._replace(dp=1) if min(real.dp, real.cp, real.tp, real.pp) > 1 else real
+    candidates = (ParallelDims(*sizes) for sizes in product(*((2, 3, 4) if size > 1 else (1,) for size in axes)))
     return min(filter(is_valid, candidates), key=distance)
 
 
