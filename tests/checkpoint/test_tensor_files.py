@@ -2,11 +2,24 @@ import torch
 from harness.kimi_k3 import GOLDEN
 from hypothesis import given
 from hypothesis import strategies as st
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 
 from graftwork.checkpoint.quantized_formats import pair_codes_with_scales
-from graftwork.checkpoint.tensor_files import read_header
+from graftwork.checkpoint.tensor_files import DTYPES, read_header, write_tensors
 from graftwork.distributed.sharding import Region
+
+
+def test_a_written_file_is_what_the_library_writes_and_reads(tmp_path):
+    full = torch.arange(24.0).view(4, 6)
+    views = {"é": full, "columns": full[:, 1:3], "one": full[:1, :1].T, "scalar": full[2, 2], "empty": full[:0]}
+    write_tensors(tmp_path / "ours", views)
+    copies = {name: view.clone(memory_format=torch.contiguous_format) for name, view in views.items()}
+    save_file(copies, tmp_path / "theirs", {"format": "pt"})
+    assert (tmp_path / "ours").read_bytes() == (tmp_path / "theirs").read_bytes()
+    mixed = {name: torch.tensor([1, 2, 4]).to(dtype) for name, dtype in DTYPES.items()}
+    write_tensors(tmp_path / "mixed", mixed)
+    for name, tensor in load_file(tmp_path / "mixed").items():
+        assert tensor.dtype == DTYPES[name] and tensor.view(torch.uint8).equal(mixed[name].view(torch.uint8))
 
 
 def slices(size):

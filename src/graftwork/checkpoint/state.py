@@ -7,9 +7,11 @@ differs from format 1 in that the folder's manifest must have a checksum of each
 
 import json
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
+
+from torch import Tensor
 
 from graftwork.checkpoint.tensor_files import StoredTensor, read_header, write_tensors
 from graftwork.distributed.collectives import SINGLE_RANK, RankGroup
@@ -75,25 +77,45 @@ class SavedState:
                     tensor.detach()[local_index] = stored.read(block_index)
 
 
-def write_state(folder: Path, tensors: ShardedStateDict, engine: dict[str, Any], notes: dict[str, Any]) -> None:
-    """Every rank must call this. Each writes the shards that it owns."""
-    world, blocks = tensors.world, {}
-    for name, (tensor, shard) in tensors.local.items():
-        if name in tensors.owned:
-            for global_index, local_index in shard.region.overlaps():
-                offsets = ",".join(str(span.start) for span in global_index)
-                blocks[name if shard.region.is_full else f"{name}@{offsets}"] = tensor.detach()[local_index]
-    state = {"format_version": FORMAT_VERSION, "ranks": world.size, "shapes": tensors.shapes}
-    path = folder / _tensor_file(world.rank)
+@dataclass(frozen=True)
+class RankState:
+    """What one rank writes of a checkpoint: the shards that it owns, and on rank 0 the text of `state.json`."""
 
-    def write() -> None:
-        with explain_write_errors(folder):
-            write_tensors(path, blocks)
-            fsync(path)
+    blocks: dict[str, Tensor]
+    text: str
+
+    @classmethod
+    def of(cls, tensors: ShardedStateDict, engine: dict[str, Any], notes: dict[str, Any]) -> Self:
+        """Its blocks are views of the live tensors."""
+        world, blocks = tensors.world, {}
+        for name, (tensor, shard) in tensors.local.items():
+            if name in tensors.owned:
+                for global_index, local_index in shard.region.overlaps():
+                    offsets = ",".join(str(span.start) for span in global_index)
+                    blocks[name if shard.region.is_full else f"{name}@{offsets}"] = tensor.detach()[local_index]
+        state = {"format_version": FORMAT_VERSION, "ranks": world.size, "shapes": tensors.shapes}
+        return cls(blocks, "" if world.rank else json.dumps(state | {"engine": engine, "notes": notes}))
+
+    @property
+    def nbytes(self) -> int:
+        return sum(block.nbytes for block in self.blocks.values())
+
+    def copied_to_host(self) -> Self:
+        return replace(self, blocks={key: block.to("cpu", copy=True) for key, block in self.blocks.items()})
+
+    def write(self, folder: Path, world: RankGroup) -> None:
+        """Every rank must call this."""
+        path = folder / _tensor_file(world.rank)
+
+        def write() -> None:
+            with explain_write_errors(path):
+                write_tensors(path, self.blocks)
+                fsync(path)
             if world.rank == 0:
-                (folder / _STATE_FILE).write_text(json.dumps(state | {"engine": engine, "notes": notes}))
+                with explain_write_errors(folder / _STATE_FILE):
+                    (folder / _STATE_FILE).write_text(self.text)
 
-    world.run_on_all(write)
+        world.run_on_all(write)
 
 
 def _tensor_file(rank: int) -> str:

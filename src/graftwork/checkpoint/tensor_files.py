@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 
 import torch
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
 from torch import Tensor
 
 from graftwork.distributed.collectives import SINGLE_RANK, RankGroup
@@ -36,6 +35,7 @@ DTYPES = FLOAT_DTYPES | {
     "I64": torch.int64,
     "BOOL": torch.bool,
 }
+_DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 _STRIDED_BYTES = 2**16  # so much of a strided tensor is read at once, even if most of it lies outside the slice
 
 
@@ -136,15 +136,22 @@ def read_header(path: Path) -> dict[str, StoredTensor]:
 
 
 def write_tensors(path: Path, tensors: Mapping[str, Tensor], metadata: Mapping[str, str] | None = None) -> None:
-    """Writes a safetensors file. Views are copied first, because the format refuses tensors that share memory."""
-    seen, unshared = set(), {}
-    for name, tensor in tensors.items():
-        tensor = tensor.detach().cpu().contiguous()
-        storage = tensor.untyped_storage()
-        unshared[name] = tensor.clone() if storage.data_ptr() in seen or storage.nbytes() != tensor.nbytes else tensor
-        seen.add(storage.data_ptr())
-    save_file(unshared, path, metadata={"format": "pt", **(metadata or {})})
-    path.chmod(path.parent.stat().st_mode & 0o666)  # safetensors leaves a file readable by its owner alone
+    """Writes a safetensors file one tensor at a time. The library would need them all on the host, and unshared."""
+    names = sorted(tensors, key=lambda name: (-tensors[name].itemsize, name))  # so that each one is aligned
+    header: dict[str, Any] = {"__metadata__": {"format": "pt", **(metadata or {})}}
+    end = 0
+    for name in names:
+        tensor = tensors[name]
+        start, end = end, end + tensor.nbytes
+        header[name] = {"dtype": _DTYPE_NAMES[tensor.dtype], "shape": tensor.shape, "data_offsets": [start, end]}
+    text = json.dumps(header, separators=(",", ":"), ensure_ascii=False).encode()
+    text += b" " * (-len(text) % 8)
+    with path.open("wb") as file:
+        file.write(len(text).to_bytes(8, "little") + text)
+        for name in names:
+            if size := tensors[name].numel():
+                flat = tensors[name].detach().cpu().contiguous().as_strided([size], [1])
+                file.write(flat.view(torch.uint8).numpy().data)
 
 
 @contextmanager

@@ -36,6 +36,13 @@ def get_untimed_group() -> RankGroup:
     return _world if _world.size == 1 else _untimed_copy(_world)
 
 
+def new_host_group(world: RankGroup, timeout: float) -> RankGroup:
+    """All ranks again, in a gloo group whose collectives no other group's can meet. Every rank must call this."""
+    if world.size == 1:
+        return world
+    return RankGroup(dist.new_group(timeout=timedelta(seconds=timeout), backend="gloo"), world.rank, world.size)
+
+
 def holding_the_gil() -> AbstractContextManager[None]:
     """For a long call that keeps this rank from sending heartbeats. The other ranks then do not take it for frozen."""
     return _watchdog.busy() if _watchdog else nullcontext()
@@ -124,7 +131,7 @@ def _claim_device(settings: Settings, world: RankGroup) -> None:
 
 @cache
 def _untimed_copy(world: RankGroup) -> RankGroup:
-    return RankGroup(dist.new_group(timeout=_UNTIMED, backend="gloo"), world.rank, world.size)
+    return new_host_group(world, _UNTIMED.total_seconds())
 
 
 def _agree_on_fresh_prefix(store: dist.Store, rank: int, size: int, timeout: timedelta) -> str:

@@ -7,6 +7,7 @@ from graftwork.checkpoint.peft_import import open_base
 from graftwork.checkpoint.state import NewerFormatError, SavedState
 from graftwork.engine.adapter_config import AdapterConfig
 from graftwork.engine.adapters import BASE_ADAPTER, DEFAULT_ADAPTER, START_ADAPTER
+from graftwork.engine.background_save import PendingSave
 from graftwork.engine.engine import Engine
 from graftwork.engine.losses import DRAW_SHARES, LOSSES, Loss
 from graftwork.engine.memory_count import RowLengths

@@ -2,8 +2,8 @@
 
 import math
 import zlib
-from collections.abc import Hashable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import count
@@ -15,12 +15,13 @@ from graftwork.checkpoint.gguf_export import GGUF_FILE
 from graftwork.checkpoint.lora_slices import join_slices
 from graftwork.checkpoint.peft_export import write_adapter
 from graftwork.checkpoint.saved_lora import copies_metadata
-from graftwork.checkpoint.state import SavedState, write_state
+from graftwork.checkpoint.state import RankState, SavedState
 from graftwork.checkpoint.tensor_files import atomic_folder
 from graftwork.config.parse import with_overrides
 from graftwork.config.sections.lora import LoraSettings
 from graftwork.data.modelfile import write_modelfile
 from graftwork.data.processor import TextProcessor
+from graftwork.distributed.collectives import RankGroup
 from graftwork.distributed.mesh import Mesh
 from graftwork.distributed.sharding import ShardedStateDict, ShardedTensor
 from graftwork.engine.adapter_config import AdapterConfig
@@ -111,6 +112,9 @@ class NamedAdapter:
             raise
 
     def save(self, folder: Path, counters: Mapping[str, int], notes: Mapping[str, Any]) -> None:
+        self.state(counters, notes).write(folder, self.parameters.world)
+
+    def state(self, counters: Mapping[str, int], notes: Mapping[str, Any]) -> RankState:
         specs = self.config.specs
         metadata = {
             "model": self.model.fingerprint,
@@ -120,7 +124,7 @@ class NamedAdapter:
             "settings": self.config.recorded_settings,
             **copies_metadata(self.config.copies, self.config.schema),
         }
-        write_state(folder, self.optimizer.state(), metadata | dict(counters), dict(notes))
+        return RankState.of(self.optimizer.state(), metadata | dict(counters), dict(notes))
 
     def check_loadable(self, state: SavedState) -> None:
         """`alphas` and `steps` are optional, since a server's checkpoint in format 1 may lack them."""
@@ -182,6 +186,7 @@ class AdapterRegistry:
 
     def __init__(self, config: ModelConfig, mesh: Mesh) -> None:
         self._config, self._mesh = config, mesh
+        self.wait_for_writer: Callable[[], object] = lambda: None  # of the last save in the background
         processor = config.processor
         if config.adapter.trainable:
             processor.check_saving()
@@ -275,27 +280,35 @@ class AdapterRegistry:
         self, adapter: NamedAdapter, folder: Path, overwrite: bool, files: Mapping[str, str] | None
     ) -> Iterator[Path]:
         """Yields a scratch folder for the weights. The text files join them, and then it becomes `folder`."""
-
-        def write_files() -> None:
-            with explain_write_errors(folder):
-                weight_files = set(scratch.iterdir())
-                adapter.processor.save(scratch, self._config.file_pool)
-                for name, text in (files or {}).items():
-                    if scratch / name not in weight_files:  # the caller's generation config, say, replaces ours
-                        (scratch / name).unlink(missing_ok=True)
-                    with (scratch / name).open("x", encoding="utf-8") as file:
-                        file.write(text)
-
-        if self._config.source.folder.resolve().is_relative_to(folder.resolve()):
-            raise UserError(f"{folder} holds the base model, which is never written over. Choose another folder.")
         if paths := [name for name in files or {} if Path(name).name != name]:
             raise UserError(f"files has the path {paths[0]!r}. Give plain file names, such as README.md.")
+        with self.new_folder(adapter, folder, overwrite, self._mesh.world) as scratch:
+            yield scratch
+            self._mesh.world.run_on_rank0(lambda: self.write_text_files(adapter, scratch, folder, files))
+
+    def new_folder(
+        self, adapter: NamedAdapter, folder: Path, overwrite: bool, group: RankGroup
+    ) -> AbstractContextManager[Path]:
+        """The `atomic_folder` for an adapter that may be written. All ranks are in `group`, and publish through it."""
+        self.wait_for_writer()
+        if self._config.source.folder.resolve().is_relative_to(folder.resolve()):
+            raise UserError(f"{folder} holds the base model, which is never written over. Choose another folder.")
         adapter.parameters.require_finite()
         if self.model.streamer:
             self.model.streamer.make_room()
-        with atomic_folder(folder, overwrite, self._mesh.world) as scratch:
-            yield scratch
-            self._mesh.world.run_on_rank0(write_files)
+        return atomic_folder(folder, overwrite, group)
+
+    def write_text_files(
+        self, adapter: NamedAdapter, scratch: Path, folder: Path, files: Mapping[str, str] | None = None
+    ) -> None:
+        with explain_write_errors(folder):
+            weight_files = set(scratch.iterdir())
+            adapter.processor.save(scratch, self._config.file_pool)
+            for name, text in (files or {}).items():
+                if scratch / name not in weight_files:  # the caller's generation config, say, replaces ours
+                    (scratch / name).unlink(missing_ok=True)
+                with (scratch / name).open("x", encoding="utf-8") as file:
+                    file.write(text)
 
     def export(self, adapter: NamedAdapter, folder: Path) -> None:
         if self._config.tunes_base and adapter.name == DEFAULT_ADAPTER:

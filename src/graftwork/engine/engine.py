@@ -22,6 +22,7 @@ from graftwork.data.processor import TextProcessor
 from graftwork.data.readers import Row
 from graftwork.engine.adapter_config import AdapterConfig
 from graftwork.engine.adapters import BASE_ADAPTER, DEFAULT_ADAPTER, START_ADAPTER, AdapterRegistry, NamedAdapter
+from graftwork.engine.background_save import BackgroundSaver, PendingSave
 from graftwork.engine.batch_runner import BatchRunner
 from graftwork.engine.launch import init_mesh, join_started_ranks, prepare_dispatcher
 from graftwork.engine.losses import CROSS_ENTROPY, CustomLoss, Loss, bind_loss
@@ -75,6 +76,7 @@ class Engine:
         self._teacher = self._adapters.load_teacher(teacher, init_mesh(teacher.model.settings)) if teacher else None
         self._samplers = SamplerPool(self._config, self._adapters)
         self._runner = BatchRunner(sizer, self._samplers, mesh)
+        self._saver = BackgroundSaver(self._adapters, sizer, mesh.world)
         self._encoder_for = lru_cache(maxsize=8)(self._config.row_encoder)  # by an adapter's processor
         self._unseeded_calls = 0
 
@@ -386,6 +388,18 @@ class Engine:
         trained = self._adapters.trainable(adapter)
         with self._adapters.writing(trained, user_path(folder), overwrite, files) as scratch:
             trained.save(scratch, {"unseeded_calls": self._unseeded_calls}, notes or {})
+
+    def start_save(
+        self,
+        folder: Folder,
+        notes: Mapping[str, Any] | None = None,
+        *,
+        overwrite: bool = False,
+        adapter: str = DEFAULT_ADAPTER,
+    ) -> PendingSave:
+        """As `save`, but a thread writes a copy of the state. Call the result's `wait` to learn that it succeeded."""
+        trained, counters = self._adapters.trainable(adapter), {"unseeded_calls": self._unseeded_calls}
+        return self._saver.start(trained, user_path(folder), counters, notes or {}, overwrite)
 
     def load(
         self, folder: Folder | SavedState, *, optimizer: bool = True, adapter: str = DEFAULT_ADAPTER

@@ -64,7 +64,7 @@ class TrainerCallback(Protocol):
     def on_step_end(self, metrics: Metrics) -> None: ...
 
     def on_save(self, state: RunState) -> None:
-        """Called after each checkpoint."""
+        """Called once a checkpoint is in its place, which may be some steps later. `state` is that of its step."""
 
     def on_train_end(self, state: RunState) -> None:
         """Called however the run ends, even after an error."""

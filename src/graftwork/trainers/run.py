@@ -4,7 +4,9 @@ import logging
 import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from dataclasses import replace
 from datetime import datetime
+from functools import partial
 from typing import Any, NamedTuple, NoReturn
 
 from torch import Tensor
@@ -29,6 +31,7 @@ from graftwork.trainers.callbacks import (
     RunState,
     TrainerCallback,
 )
+from graftwork.trainers.checkpointer import Checkpointer
 from graftwork.trainers.expert_use import ExpertUse
 from graftwork.trainers.health import HealthMonitor
 from graftwork.trainers.run_card import RunCard, card_files
@@ -68,14 +71,14 @@ class TrainingRun:
             open_teacher(self.config)
             if settings.is_rl:
                 self.config.find_reward_models()
-        self._check_inputs_are_spared()
+        folder.check_inputs_are_spared(self.result, settings, self.config)
         # Chat templates may print the date. A resumed run keeps its first date, so that its tokens stay the same.
         first_clock = datetime.fromisoformat(saved.notes["clock"]) if saved else origin and origin.clock
         self.config.clock = first_clock or self.config.clock
         self.steps_done: int = self._notes.get("step", 0)
         self.position: int = self._notes.get("position", 0)  # rows taken, over all epochs
         self.carried_rows: Sequence[int] = self._notes.get("carried_rows", ())
-        self._saved_step, self._samples = self.steps_done, self._notes.get("samples", ())
+        self._samples = self._notes.get("samples", ())
         self._experts = ExpertUse(self._notes)
         self.answers = HeldOutAnswers([HeldOutAnswer(*answer) for answer in self._notes.get("answers", ())])
         self.loaded_step: int | None = None  # an earlier step, once the engine has gone back to it for the result
@@ -133,6 +136,7 @@ class TrainingRun:
             self.signals.install(stack)
             self._history = self._on_rank0(lambda: self._folder.begin(self._recipe_text(), self.steps_done))
             self._review_history()
+            self._checkpointer = Checkpointer(self._engine, self._folder, self.steps_done, self._best)
             for callback in self._callbacks:
                 callback.on_train_begin(RunStart(settings, self._folder.path, summary, self.steps_done, total_steps))
                 stack.callback(lambda callback=callback: callback.on_train_end(self._state))  # type: ignore[misc]
@@ -141,12 +145,14 @@ class TrainingRun:
                     log.warning("%s", warning)
             try:
                 yield self._engine
+                self._checkpointer.wait()
             except BaseException as error:
                 failure = self._save_after(error) if meeting_point.all_arrive() else ""
+                self._checkpointer.wait_alone()
                 self._raise_with_outcome(error, failure)
             try:
                 self._save()
-                self._prune()
+                self._checkpointer.prune()
                 self._export()
             except (RunError, UserError) as error:
                 self._raise_with_outcome(error)
@@ -177,14 +183,13 @@ class TrainingRun:
         self._history[-1] |= validation
         self._validations.add(self._history[-1])
         arisen = self._log_step()
-        if self._saved_step == self.steps_done - 1:  # old checkpoints go only once a step from the newest has succeeded
-            self._prune()
         self._notify(lambda callback: callback.on_step_end(self._history[-1]))
         for warning in arisen:
             log.warning("%s", warning)
-        is_best = bool(validation) and self._best and self._best.find(self.steps_done) == self.steps_done
+        self._checkpointer.end_step(self.steps_done)
+        is_best = bool(validation) and self._checkpointer.is_best(self.steps_done)
         if is_best or ((every := self.settings.train.save_every) and self.steps_done % every == 0):
-            self._save()
+            self._save(in_background=self.steps_done < self._total_steps)
 
     @property
     def stopped_early(self) -> bool:
@@ -210,37 +215,12 @@ class TrainingRun:
         keeps_best = self.settings.train.keep_best
         self._best = BestStep(self._validations, self._folder, self.result, self._origin) if keeps_best else None
 
-    def _check_inputs_are_spared(self) -> None:
-        replaced = {path.resolve() for path in (self.result, *self._folder.checkpoints.glob("step-*"))}
-        given, adapter = self._given, self.config.adapter.folder
-        if self.config.source.folder.resolve() in replaced:
-            raise UserError(f"This run would write over model={given.model}. Choose another output.")
-        teacher = self.config.teacher.model if self.config.teacher else None
-        if teacher and replaced & {path.resolve() for path in (teacher.source.folder, teacher.adapter.folder) if path}:
-            raise UserError(f"This run would write over its teacher, in {self._folder.path}. Choose another output.")
-        if given.adapter and adapter and adapter.resolve() in replaced:
-            raise UserError(
-                f"This run would write over adapter={given.adapter}. Choose another output; resume=true needs no "
-                "adapter=."
-            )
-
     def _check_resume(self, data: Mapping[str, str], total_steps: int) -> None:
-        folder, results = self._folder, self._folder.results()
         if self._saved:
             resume.check_same_settings(self._notes["settings"], self.settings)
             resume.check_same_data(self._notes["data"], data, self.config.adapter.how_to_start_from(self._saved.folder))
-        elif results:
-            raise UserError(
-                f"{results[0]} has no sound checkpoint to resume, and starting again would write over it. To train it "
-                f"further, give {results[0].name}={results[0]} and another output."
-            )
-        elif folder.damaged_steps:
-            raise UserError(
-                f"No checkpoint in {folder.checkpoints} is sound. Restore one from a copy, or move that folder away to "
-                "start the run again."
-            )
-        elif folder.recipe.exists():
-            log.warning("%s has no checkpoint, so its run starts again.", folder.path)
+        else:
+            self._folder.check_can_start_again()
         if self.steps_done > total_steps:
             raise UserError(
                 f"This run is at step {self.steps_done}, past the {total_steps} asked for. Raise train.steps."
@@ -251,21 +231,27 @@ class TrainingRun:
 
     def _save_after(self, error: BaseException) -> str:
         """Saves and exports the last finished step. Returns what stood in the way, if anything. All ranks call it."""
+        problems = []
+        for attempt in (self._checkpointer.wait, partial(self._save_last_step, error)):
+            try:
+                problems.append(attempt() or "")
+            except (Exception, SystemExit) as failure:  # it must not hide the error that ended the run
+                problems.append("" if str(failure) == str(error) else f"Saving failed: {str(failure) or repr(failure)}")
+        return " ".join(filter(None, dict.fromkeys(problems)))
+
+    def _save_last_step(self, error: BaseException) -> str:
         if self._world.all_reduce_max(self._is_half_applied):
             return "The step that failed had begun to change the weights, so they were not saved."
         if not self.steps_done:
             return ""
-        try:
-            self._log_step()
-            self._save()
-            if not isinstance(error, NotFiniteError):
-                self._export()
-            elif self._has_diverged():
-                return self._set_checkpoint_aside()
-            elif not self._result_step:  # weights that are in doubt replace no earlier result
-                self._export()
-        except (Exception, SystemExit) as failure:  # it must not hide the error that ended the run
-            return "" if str(failure) == str(error) else f"Saving failed: {str(failure) or repr(failure)}"
+        self._log_step()
+        self._save()
+        if not isinstance(error, NotFiniteError):
+            self._export()
+        elif self._has_diverged():
+            return self._checkpointer.set_aside_diverged()
+        elif not self._result_step:  # weights that are in doubt replace no earlier result
+            self._export()
         return ""
 
     def _has_diverged(self) -> bool:
@@ -280,16 +266,12 @@ class TrainingRun:
             return True
         return False
 
-    def _set_checkpoint_aside(self) -> str:
-        aside = self._on_rank0(lambda: self._folder.set_aside(self.steps_done))
-        earlier = self._folder.last_checkpoint()
-        self._saved_step = earlier.notes["step"] if earlier else 0
-        return f"The weights of step {self.steps_done} have diverged, and are kept in {aside}."
-
     def _raise_with_outcome(self, error: BaseException, failure: str = "") -> NoReturn:
         """Raises `error` again, and tells the user what was saved and how to go on."""
         advice = "Lower optim.lr." if isinstance(error, NotFiniteError) else ""
-        outcome = " ".join(filter(None, (advice, failure, self._where_the_best_is(), self._how_to_resume())))
+        before_restart = f"move {self.result} away, and " if self._result_step else ""
+        way_on = self._checkpointer.how_to_resume(self.steps_done, before_restart)
+        outcome = " ".join(filter(None, (advice, failure, self._where_the_best_is(), way_on)))
         if isinstance(error, UserError | RunError):
             separator = "" if str(error)[-1:].isspace() else " "
             raise (UserError if isinstance(error, UserError) else RunError)(f"{error}{separator}{outcome}") from error
@@ -307,15 +289,6 @@ class TrainingRun:
         saved = self._folder.saved_steps() if self._best and not self._kept_step else ()
         best = next((step for step in self._validations.ranked() if step in saved), None)
         return f"The best validation is that of {self._folder.checkpoint(best)}." if best else ""
-
-    def _how_to_resume(self) -> str:
-        stopped, checkpoint = f"The run stopped after step {self.steps_done}", self._folder.checkpoint(self._saved_step)
-        if not self._saved_step:
-            again = f"move {self.result} away, and " if self._result_step else ""
-            return f"{stopped}, with no checkpoint to go on from; {again}resume=true starts it again."
-        if self._saved_step == self.steps_done:
-            return f"Saved step {self.steps_done} in {checkpoint}. Add resume=true to the same command to go on."
-        return f"{stopped}. {checkpoint} is whole, and resume=true goes on from it."
 
     def _log_step(self) -> list[HealthWarning]:
         """Returns the warnings that the step is the first to give."""
@@ -340,10 +313,6 @@ class TrainingRun:
 
         self._on_rank0(notify)
 
-    def _prune(self) -> None:
-        best = self._best.find() if self._best else None
-        self._on_rank0(lambda: self._folder.prune(self._saved_step, self.settings.train.keep_checkpoints, best))
-
     def _export(self) -> None:
         """Under `train.keep_best` the engine may go back to an earlier step, so the last one must have been saved."""
         if self.steps_done < self._result_step:  # a run that fell back to an older checkpoint must first catch up
@@ -366,20 +335,17 @@ class TrainingRun:
     def _card_files(self, step: int) -> dict[str, str]:
         return self._on_rank0(lambda: card_files(self.result, self._card.text(self._history, step, self.row_counts)))
 
-    def _save(self) -> None:
-        if self._saved_step == self.steps_done:
+    def _save(self, in_background: bool = False) -> None:
+        if not self._checkpointer.needs_saving(self.steps_done):
             return
         progress = {"position": self.position, "samples": self._samples, **self._experts.notes}
         progress |= {"validations": list(self._validations.values.items()), "answers": self.answers.before}
         progress["card"] = self._card.text(self._history, self.steps_done, self.row_counts)
         progress |= {"carried_rows": self.carried_rows} if self.carried_rows else {}
         progress["sizes"] = resume.record_sizes(self.config)
-        for lines in (self._folder.rollouts, self._folder.metrics):
-            self._on_rank0(lines.sync)
-        self._engine.save(self._folder.checkpoint(self.steps_done), self._provenance | progress, overwrite=True)
-        self._saved_step = self.steps_done
-        self._folder.damaged_steps.discard(self.steps_done)
-        self._notify(lambda callback: callback.on_save(self._state))
+        state = replace(self._state, history=list(self._history), warnings=list(self._health.warnings))
+        on_saved = partial(self._notify, lambda callback: callback.on_save(state))
+        self._checkpointer.save(self.steps_done, self._provenance | progress, on_saved, in_background)
 
     @property
     def _provenance(self) -> dict[str, Any]:

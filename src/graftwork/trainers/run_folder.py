@@ -14,7 +14,7 @@ from graftwork.config.parse import flatten, load_settings
 from graftwork.config.seed_sources import train_sources
 from graftwork.config.settings import Settings
 from graftwork.distributed import parallel_state
-from graftwork.engine import NewerFormatError, SavedState
+from graftwork.engine import ModelConfig, NewerFormatError, SavedState
 from graftwork.errors import UserError
 from graftwork.files import explain_write_errors, folders, user_path, write_atomically
 from graftwork.files.manifest import CARD_FILE, verify_folder
@@ -106,6 +106,34 @@ class RunFolder:
         except UserError:
             return False
         return True
+
+    def check_inputs_are_spared(self, result: Path, given: Settings, config: ModelConfig) -> None:
+        replaced = {path.resolve() for path in (result, *self.checkpoints.glob("step-*"))}
+        if config.source.folder.resolve() in replaced:
+            raise UserError(f"This run would write over model={given.model}. Choose another output.")
+        teacher, adapter = config.teacher.model if config.teacher else None, config.adapter.folder
+        if teacher and replaced & {path.resolve() for path in (teacher.source.folder, teacher.adapter.folder) if path}:
+            raise UserError(f"This run would write over its teacher, in {self.path}. Choose another output.")
+        if given.adapter and adapter and adapter.resolve() in replaced:
+            raise UserError(
+                f"This run would write over adapter={given.adapter}. Choose another output; resume=true needs no "
+                "adapter=."
+            )
+
+    def check_can_start_again(self) -> None:
+        """For a folder that has no sound checkpoint."""
+        if results := self.results():
+            raise UserError(
+                f"{results[0]} has no sound checkpoint to resume, and starting again would write over it. To train it "
+                f"further, give {results[0].name}={results[0]} and another output."
+            )
+        if self.damaged_steps:
+            raise UserError(
+                f"No checkpoint in {self.checkpoints} is sound. Restore one from a copy, or move that folder away to "
+                "start the run again."
+            )
+        if self.recipe.exists():
+            log.warning("%s has no checkpoint, so its run starts again.", self.path)
 
     def recover(self) -> None:
         """Clears up after a process that was killed while it wrote a checkpoint or the result."""
