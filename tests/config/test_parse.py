@@ -110,7 +110,6 @@ def test_mistakes_in_a_recipe_are_named(tmp_path, content, named):
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"algorithm": "grpo", "parallel": {"pp": 2}}, "parallel.pp"),
         ({"parallel": {"fsdp": True}}, "raise parallel.dp"),
         ({"parallel": {"dp": 2, "reshard_after_forward": False}}, "needs parallel.fsdp"),
     ],

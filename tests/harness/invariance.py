@@ -37,9 +37,8 @@ def checked_results(_, cases):
         engine, examples = Engine(settings), random_examples()
         found = {"scores": torch.cat(engine.score(examples)).tolist()}
         assert found["scores"] == torch.cat([engine.score([example])[0] for example in examples]).tolist()
-        if settings.parallel.pp == 1:  # pipeline stages do not sample
-            found["samples"] = assert_invariant(engine)
-            engine.optim_step(0.01)
-            assert_invariant(engine)
+        found["samples"] = assert_invariant(engine)
+        engine.optim_step(0.01)
+        assert_invariant(engine)
         results.append(found)
     return results

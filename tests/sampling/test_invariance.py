@@ -218,7 +218,7 @@ def test_replicas_and_pipeline_stages_change_no_bit(model):
     cases = [settings_of(parallel={"dp": 2}), settings_of(parallel={"pp": 2}), *sharded]
     lora, full = invariance.checked_results(None, plain)
     replicated, staged, sharded_lora, sharded_full = launch(partial(invariance.checked_results, cases=cases), cases[0])
-    assert replicated == sharded_lora == lora and staged["scores"] == lora["scores"]
+    assert replicated == staged == sharded_lora == lora
     # FSDP gathers fp32 weights in bf16, so this case is invariant only within itself.
     assert sharded_full["scores"] == pytest.approx(full["scores"], abs=0.3)
 

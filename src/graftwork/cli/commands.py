@@ -332,7 +332,7 @@ def run_command(name: str, settings: Settings, options: dict[str, Any]) -> int:
     dims, launched = ParallelDims.from_settings(settings.parallel), parallel_state.launched_world_size()
     if name in ("data", "verify") or (dims.world_size == 1 and launched in (None, 1)):  # verify starts its own ranks
         return _execute(name, options, settings)
-    check_before_launch(settings, samples=settings.is_rl or name in ("generate", "serve"))
+    check_before_launch(settings)
     if launched is None:
         return run_on_ranks(partial(_on_rank, name, options), settings)
     parallel_state.init_distributed(settings)

@@ -163,15 +163,6 @@ class Settings(Section):
         return self
 
     @model_validator(mode="after")
-    def _check_pipeline(self) -> Self:
-        if self.is_rl and self.parallel.pp > 1:
-            on_data = ", or set distill.on_policy=false" * (self.algorithm == "distill")
-            raise ValueError(
-                f"algorithm={self.algorithm} samples, which parallel.pp above 1 cannot; use tp, ep or fsdp{on_data}"
-            )
-        return self
-
-    @model_validator(mode="after")
     def _check_offload(self) -> Self:
         if self.offload not in ("host", "disk"):
             return self

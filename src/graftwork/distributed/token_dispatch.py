@@ -76,17 +76,20 @@ class HybridEpDispatcher:
 
     It needs the same number of tokens on every rank, so they are padded with rows that are routed nowhere. More
     tokens than its buffer holds go through all-to-all, since a larger buffer would need its kernels compiled again.
+    So does a batch of several adapters, since the buffer cannot carry each row's adapter along with it.
     """
 
     group: RankGroup
     num_local_experts: int
 
     def __call__(self, x: Tensor, gates: Tensor, topk_ids: Tensor, tags: Tensor | None) -> DispatchOutput:
-        assert tags is None, "the buffer carries neither dropout keys nor adapter ids"
+        fallback = AllToAllDispatcher(self.group, self.num_local_experts)
+        if tags is not None:  # the ranks of a group list the same adapters, so either all have tags or none has
+            return fallback(x, gates, topk_ids, tags)
         num_experts, max_tokens = self.group.size * self.num_local_experts, self.group.all_reduce_max(len(x))
         buffer = hybridep_buffers[self.group, x.shape[1], self.num_local_experts]
         if max_tokens > buffer.capacity:
-            return AllToAllDispatcher(self.group, self.num_local_experts)(x, gates, topk_ids, tags)
+            return fallback(x, gates, topk_ids, tags)
         padding = max_tokens + -max_tokens % _HYBRIDEP_TOKEN_MULTIPLE - len(x)
         columns = topk_ids.where((topk_ids >= 0) & (topk_ids < num_experts), num_experts)  # others go to a spare column
 

@@ -81,7 +81,7 @@ class Fsdp:
 
     @contextmanager
     def unsharded(self) -> Iterator[None]:
-        """Keeps all weights gathered for sampling, where replicas run different numbers of forward passes."""
+        """Keeps all weights gathered, so that replicas may run different numbers of forward passes."""
         for unit in self._units:
             unit.set_reshard_after_forward(False, recurse=False)
             unit.unshard()

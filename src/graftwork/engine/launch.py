@@ -26,18 +26,18 @@ def launch(function: Callable[[Settings], Result], settings: Settings) -> Result
 
     Under torchrun, or if one rank is enough, that is a plain call. Otherwise `function` must be importable.
     """
-    check_before_launch(settings, samples=settings.is_rl)
+    check_before_launch(settings)
     return run_on_ranks(function, settings)
 
 
-def check_before_launch(settings: Settings, samples: bool) -> None:
+def check_before_launch(settings: Settings) -> None:
     """Finds a bad parallel layout or device in this one process, before any rank is started."""
     join_started_ranks(settings)
     source, dims = ModelSource.open(settings), ParallelDims.from_settings(settings.parallel)
     spec = source.family.decoder_spec()
     if source.is_wrapped:
         check_wrapped_settings(settings, source.family.model_type)
-    check_parallel_dims(spec, dims, parallel_state.launched_world_size(), samples)
+    check_parallel_dims(spec, dims, parallel_state.launched_world_size())
     choose_runtime(settings)
 
 

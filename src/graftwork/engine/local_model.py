@@ -149,7 +149,7 @@ class LocalModel:
         return self._fsdp.unsharded() if self._fsdp else nullcontext()
 
     def with_head(self) -> AbstractContextManager[None]:
-        """Under FSDP, keeps the head all-gathered, for `compute_logits` outside this model's own pass."""
+        """Under FSDP, keeps what is outside the layers all-gathered, for `compute_logits` outside a pass."""
         return self._fsdp.gathered(self.decoder) if self._fsdp else nullcontext()
 
     def streaming(self) -> AbstractContextManager[None]:

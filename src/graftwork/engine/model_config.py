@@ -85,7 +85,7 @@ class ModelConfig:
         if isinstance(spec, WrappedSpec):
             check_wrapped_settings(settings, self.source.family.model_type)
             log.info("%s", describe_wrapping(spec, self.source.family.model_type))
-        check_parallel_dims(spec, self.parallel_dims, parallel_state.launched_world_size(), samples=settings.is_rl)
+        check_parallel_dims(spec, self.parallel_dims, parallel_state.launched_world_size())
         self.schema = self.source.schema
         self.adapter = AdapterConfig.from_settings(settings, self.schema, trainable)  # the engine's default adapter
         if trainable and settings.tuning == "lora" and (settings.data.new_tokens or settings.lora.listed_tokens):
@@ -101,7 +101,10 @@ class ModelConfig:
         self.cache_gib = settings.sampling.cache_limit or _NO_CACHE_LIMIT_GIB
         self.offload: OffloadPlan | None = None  # `Sizer` sets this too, if weights are offloaded
         self.max_adapter_parameters = math.inf  # and this, if a server cannot train an adapter of `serve.max_rank`
-        self._capacity_of = cache(partial(CacheCapacity.of, spec, self.runtime, tp=self.parallel_dims.tp))
+        # Under FSDP, whether a rollout keeps all of a stage's weights gathered. `Sizer` turns it on where they fit.
+        self.samples_unsharded = not settings.parallel.reshard_after_forward
+        dims = self.parallel_dims
+        self._capacity_of = cache(partial(CacheCapacity.of, spec, self.runtime, tp=dims.tp, pp=dims.pp))
         self.file_pool: Path | None = None  # if set, saved adapters share one copy of a vocabulary, which is kept here
         self.reward_models: dict[str, RewardModelSource] = {}  # by entry of rl.reward, after `find_reward_models`
 
@@ -232,8 +235,6 @@ class ModelConfig:
 
     def completion_limit(self, prompt_tokens: int, max_new_tokens: int, origin: str) -> int:
         """`max_new_tokens`, or fewer if the context ends first. Refuses a prompt that does not fit."""
-        if self.parallel_dims.pp > 1:
-            raise UserError("Sampling does not run under parallel.pp above 1. Use parallel.tp, ep or fsdp.")
         if prompt_tokens >= self.context_length:
             raise UserError(
                 f"{origin}: the prompt has {prompt_tokens:,} tokens, and the model's context of "

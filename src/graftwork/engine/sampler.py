@@ -1,7 +1,8 @@
 """The step-wise sampler: `add_request`, `step` and `abort`. All generation is a loop over these three.
 
 Every rank makes the same calls and gets the same outputs. Each data replica computes a share of the samples on a
-scheduler and a KV cache of its own.
+scheduler and a KV cache of its own. Replicas that need one another's weights in every pass step together: those that
+share experts, and under FSDP all of them, unless the weights stay gathered.
 """
 
 import math
@@ -34,7 +35,9 @@ class _ActiveRequest:
 class Sampler:
     def __init__(self, config: ModelConfig, model: LocalModel, adapters: AdapterRegistry) -> None:
         self._config, self._model, self._adapters = config, model, adapters
-        self._mesh = model.decoder.mesh
+        self._mesh = mesh = model.decoder.mesh
+        self._gathers_layers = config.settings.parallel.fsdp and not config.samples_unsharded
+        self._peers = mesh.dp_cp if self._gathers_layers else mesh.dispatch
         self._active: dict[int, _ActiveRequest]
         self._new: list[SequenceGroup]  # added since the last step
         self._reset()
@@ -47,7 +50,7 @@ class Sampler:
     @property
     def is_worth_keeping(self) -> bool:
         """Whether it should stay while idle, because its recorded graphs last only as long as it does."""
-        return self.scheduler.runner.uses_graphs and self.scheduler.allocated_bytes <= self.scheduler.max_spare_bytes
+        return self.scheduler.serves_graphs and self.scheduler.allocated_bytes <= self.scheduler.max_spare_bytes
 
     def add_request(self, request_id: int, request: Request) -> None:
         """The request joins the batch at the next step.
@@ -81,10 +84,11 @@ class Sampler:
             self._check_weights_unchanged()
             self._drop_graphs_if_weights_moved()
             self._schedule_new_requests()
-            # Replicas take different numbers of steps, so FSDP cannot gather in each.
-            with self._model.unsharded(), self._model.streaming():
-                outputs, status = self._run_scheduler(max_steps)
-            pages = self.scheduler.cache.num_pinned_pages
+            weights = self._model.with_head() if self._gathers_layers else self._model.unsharded()
+            with weights, self._model.streaming():
+                # A token takes one of the scheduler's steps for each pipeline stage.
+                outputs, status = self._run_scheduler(max_steps * self._mesh.pp.size)
+            pages = self.scheduler.cache.num_pinned_pages if self._mesh.is_last_stage else 0
             shares, statuses, used = zip(*self._mesh.all_gather_results((outputs, status, pages)), strict=True)
             if _FAILED in statuses:
                 raise NotFiniteError("The model's logits are not finite.")
@@ -118,7 +122,7 @@ class Sampler:
         # FSDP and offloading move the weights between steps, and transformers' code may wait for the device.
         allows_graphs = not (config.settings.parallel.fsdp or config.offload or config.source.is_wrapped)
         limits = config.settings.sampling.model_copy(update={"cache_gib": config.cache_gib})
-        self.scheduler = Scheduler(self._model.decoder, limits, config.micro_batch_tokens, allows_graphs)
+        self.scheduler = Scheduler(self._model.decoder, limits, config.micro_batch_tokens, allows_graphs, self._peers)
         self.num_cached_tokens = 0  # that running requests hold, over all replicas
         self._active, self._new = {}, []
         self._any_replica_busy = False
@@ -179,10 +183,10 @@ class Sampler:
         self._new = list(others)
 
     def _run_scheduler(self, max_steps: float) -> tuple[list[TokenOutput], int]:
-        """Replicas that hold one another's experts must step together, until all of them are done or one fails."""
+        """Peers step together, until all of them are done or one fails."""
         outputs: list[TokenOutput] = []
         status, steps = _BUSY if self.scheduler.busy else _IDLE, 0
-        while steps < max_steps and self._mesh.dispatch.all_reduce_max(status) == _BUSY:
+        while steps < max_steps and self._peers.all_reduce_max(status) == _BUSY:
             steps += 1
             try:
                 outputs += self.scheduler.step()

@@ -2,26 +2,24 @@
 
 from bisect import bisect_left
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import pairwise, product
 
 from graftwork.distributed.mesh import ParallelDims
 from graftwork.errors import UserError
+from graftwork.models.protocol import ModelSpec
 from graftwork.models.spec import DecoderSpec
 from graftwork.models.wrapped.spec import WrappedSpec
 
 _MAX_SUGGESTIONS = 3
 
 
-def check_parallel_dims(
-    spec: DecoderSpec | WrappedSpec, dims: ParallelDims, started: int | None, samples: bool
-) -> None:
+def check_parallel_dims(spec: DecoderSpec | WrappedSpec, dims: ParallelDims, started: int | None) -> None:
     """Refuse `dims` if they cannot run, and suggest the nearest ones that can.
 
-    `started` is the number of ranks that a launcher has started, if any. A run that `samples` cannot have pp > 1.
+    `started` is the number of ranks that a launcher has started, if any.
     """
     error = next(_parallelism_errors(spec, dims), None)
-    if samples and dims.pp > 1:
-        error = "Sampling does not run under parallel.pp above 1"
     if started not in (None, dims.world_size):
         ranks = "1 rank was" if started == 1 else f"{started} ranks were"
         error = f"dp x cp x tp x pp is {dims.world_size}, but {ranks} started"
@@ -29,7 +27,6 @@ def check_parallel_dims(
         return
     world_size = started or dims.world_size
     valid = [other for cp in {1, dims.cp} for other in valid_parallel_dims(spec, world_size, cp)]
-    valid = [other for other in valid if not (samples and other.pp > 1)]
     valid.sort(key=lambda other: sum(max(pair) / min(pair) for pair in zip(other, dims, strict=True)))
     suggestions = "; ".join(map(str, valid[:_MAX_SUGGESTIONS]))
     raise UserError(f"{error}. With a world size of {world_size}, these would work: {suggestions}.")
@@ -90,6 +87,13 @@ def stage_layers(spec: DecoderSpec | WrappedSpec, stages: int) -> list[range]:
     # A stage always gets one run, even above the limit. So a large head does not unbalance the other stages.
     limit = bisect_left(range(sum(costs) + 1), True, key=lambda limit: cuts(limit)[0] == 0)
     return [range(bounds[start], bounds[stop]) for start, stop in pairwise(cuts(limit))]
+
+
+def stage_specs(spec: ModelSpec, stages: int) -> list[ModelSpec]:
+    """For each pipeline stage, a spec with only its layers, by which to count what they cache."""
+    if stages == 1 or not isinstance(spec, DecoderSpec):
+        return [spec]
+    return [replace(spec, layers=spec.layers[layers.start : layers.stop]) for layers in stage_layers(spec, stages)]
 
 
 def _possible_stage_starts(spec: DecoderSpec) -> list[int]:

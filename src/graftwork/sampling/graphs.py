@@ -37,7 +37,7 @@ _MIN_GPU_BATCH_SIZE, _MIN_LENGTH = 8, 256
 _MAX_GRAPHS = 64  # a server meets ever new sets of adapters
 _TOLERANCE = 0.02
 # A graph's table starts with these fields, [B] each, and goes on with the slots of each sequence's path, [B, L].
-_DRAW_ROW, _POSITION, _SLOT, _ADAPTER, _READ_STATE, _WRITE_STATE = _FIELDS = range(6)
+_INPUT_ROW, _POSITION, _SLOT, _ADAPTER, _READ_STATE, _WRITE_STATE = _FIELDS = range(6)
 
 
 def supports_graphs(model: CausalLM) -> bool:
@@ -53,7 +53,7 @@ def supports_graphs(model: CausalLM) -> bool:
 
 class GraphInputs(NamedTuple):
     adapters: tuple[str | None, ...]
-    tokens: Tensor  # [B]
+    tokens: Tensor  # [B], or after the first pipeline stage their activations [B, width]
     table: Tensor
     counting: Tensor  # 0, 1, 2 and so on, for as many as there are rows or columns
 
@@ -75,10 +75,12 @@ class DecodeGraphs:
     def drop_adapter(self, adapter: str) -> None:
         self.graphs = OrderedDict(item for item in self.graphs.items() if adapter not in item[1][0].adapters)
 
-    def decode(self, decoding: list[Sequence], drawn: Tensor, adapters: list[str | None]) -> list[Tensor]:
-        """The hidden states [B, H], and in an MoE model the chosen experts [MoE layers * B, top-k].
+    def decode(
+        self, decoding: list[Sequence], source: Tensor, rows: list[int], adapters: list[str | None]
+    ) -> list[Tensor]:
+        """The stage's output [B, width], and if it has MoE layers the chosen experts [MoE layers * B, top-k].
 
-        `drawn` holds the last step's tokens. The results are valid until the next call.
+        The sequences' inputs are these `rows` of `source`. The results are valid until the next call.
         """
         sizes = self._cache.num_allocated_pages, self._states.size if self._states else 0
         if sizes != self._sizes:  # the tensors have grown, and so have moved
@@ -86,14 +88,15 @@ class DecodeGraphs:
         size, device = _round_up(len(decoding), 1 if self._on_cpu else _MIN_GPU_BATCH_SIZE), self._model.runtime.device
         self._padding.real_rows, self._padding.padded_rows = len(decoding), size
         dtype = np.int64 if self._on_cpu else np.int32  # the kernels take int64, and a GPU's copy should be small
-        table = staged(_make_table(decoding, adapters, size, dtype), device, dtype)
+        table = staged(_make_table(decoding, rows, adapters, size, dtype), device, dtype)
         key = tuple(adapters), size, len(table)
         inputs, replay = self.graphs.get(key) or (None, None)
         if inputs is None:
             counting = torch.arange(max(size, len(table) // size), device=device)
-            inputs = GraphInputs(key[0], drawn.new_empty(size), torch.empty_like(table, device=device), counting)
+            tokens = source.new_empty(size, *source.shape[1:])
+            inputs = GraphInputs(key[0], tokens, torch.empty_like(table, device=device), counting)
         inputs.table.copy_(table, non_blocking=True)
-        torch.index_select(drawn, 0, inputs.table.view(-1, size)[_DRAW_ROW], out=inputs.tokens)
+        torch.index_select(source, 0, inputs.table.view(-1, size)[_INPUT_ROW], out=inputs.tokens)
         replay = replay or self._capture(inputs)
         self.graphs[key] = inputs, replay
         self.graphs.move_to_end(key)
@@ -151,13 +154,15 @@ class DecodeGraphs:
         return run
 
 
-def _make_table(decoding: list[Sequence], adapters: list[str | None], size: int, dtype: DTypeLike) -> np.ndarray:
+def _make_table(
+    decoding: list[Sequence], input_rows: list[int], adapters: list[str | None], size: int, dtype: DTypeLike
+) -> np.ndarray:
     length = _round_up(1 + max(sequence.position for sequence in decoding), _MIN_LENGTH)
     table = np.zeros(size * (len(_FIELDS) + length), dtype)
     fields, paths = table[: len(_FIELDS) * size].reshape(-1, size).T, table[len(_FIELDS) * size :].reshape(size, -1)
     for row, sequence in enumerate(decoding):
         group, position, state = sequence.group, sequence.position, sequence.state_row
-        fields[row] = sequence.draw_row, position, sequence.slot, adapters.index(group.lora_id), state, state
+        fields[row] = input_rows[row], position, sequence.slot, adapters.index(group.lora_id), state, state
         paths[row, : len(group.slots)] = group.slots
         paths[row, len(group.slots) : position + 1] = sequence.slots[: sequence.num_drawn]
     # Padding rows repeat the first, and so write the same K, V and state.

@@ -1,7 +1,7 @@
 """The paged KV cache, under a memory budget.
 
-A slot holds one token's K and V in every layer. A sequence is an array of slots, so sequences share a prefix by sharing
-its slots, even where the prefix ends inside a page.
+A slot holds one token's K and V in every layer of this pipeline stage. A sequence is an array of slots, so sequences
+share a prefix by sharing its slots, even where the prefix ends inside a page.
 
 The state of recurrent layers is kept with its sequence and not here, but it counts against the same budget.
 """
@@ -14,7 +14,8 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 
 from graftwork.kernels.runtime import Runtime
-from graftwork.models.protocol import ModelSpec
+from graftwork.models.partition import stage_specs
+from graftwork.models.protocol import CausalLM, ModelSpec
 
 PAGE_SIZE = 16  # slots
 
@@ -35,10 +36,12 @@ class CacheCapacity(NamedTuple):
     page_bytes: int
 
     @classmethod
-    def of(cls, spec: ModelSpec, runtime: Runtime, gib: float, tp: int) -> Self:
-        values = sum(heads * width for shapes in spec.kv_cache_shapes(tp) for heads, width in shapes)
+    def of(cls, spec: ModelSpec, runtime: Runtime, gib: float, tp: int, pp: int = 1) -> Self:
+        """All pipeline stages count alike, so a page and a state count as much as on the stage where they take most."""
+        stages = stage_specs(spec, pp)
+        values = max(sum(heads * width for layer in s.kv_cache_shapes(tp) for heads, width in layer) for s in stages)
         page_bytes = PAGE_SIZE * max(1, values) * runtime.dtype.itemsize
-        state_bytes = spec.recurrent_state_bytes(tp, runtime.dtype)
+        state_bytes = max(stage.recurrent_state_bytes(tp, runtime.dtype) for stage in stages)
         return cls(int(gib * 2**30) // page_bytes, -(-state_bytes // page_bytes), page_bytes)
 
     @property
@@ -53,17 +56,20 @@ class KVCache:
     A page is pinned while a sequence refers to it. One that only the prefix cache refers to can be had by eviction.
     """
 
-    def __init__(self, spec: ModelSpec, runtime: Runtime, gib: float, tp: int) -> None:
-        self.capacity = CacheCapacity.of(spec, runtime, gib, tp)
+    def __init__(self, model: CausalLM, gib: float) -> None:
+        spec, runtime, mesh = model.spec, model.runtime, model.mesh
+        self.capacity = CacheCapacity.of(spec, runtime, gib, mesh.tp.size, mesh.pp.size)
         self.num_pinned_pages = 0
         self.num_recurrent_states = 0
         self.num_cached_states = 0  # those of the recurrent states that the prefix cache holds
         self.layers = {
             layer: [torch.zeros(heads, 0, width, dtype=runtime.dtype, device=runtime.device) for heads, width in shapes]
-            for layer, shapes in enumerate(() if spec.pads_rows else spec.kv_cache_shapes(tp))
+            for layer, shapes in enumerate(() if spec.pads_rows else spec.kv_cache_shapes(mesh.tp.size))
+            if mesh.pp.size == 1 or layer in model.stage
         }
-        # [slots, layers, top-k] the experts that each token went to
-        self.routes = np.zeros((0, spec.num_layers, spec.top_k), np.int16) if spec.moe_layers else None
+        # [slots, layers, top-k] the experts that each token went to. The last stage keeps those of all stages.
+        has_routes = spec.moe_layers and mesh.is_last_stage
+        self.routes = np.zeros((0, spec.num_layers, spec.top_k), np.int16) if has_routes else None
         self._ref_counts = np.zeros(0, np.int64)
         self._pin_counts = np.zeros(0, np.int64)
         self._free: list[int] = []

@@ -1,6 +1,7 @@
 """Runs the model for one scheduler step: chunks of prompts and one token of each running sequence, in one pass.
 
-`launch` only queues work on the device. `read` brings back all that the host needs of it, in one copy and one wait.
+`forward` and `sample` only queue work on the device. `read` brings back all that the host needs of it, in one copy and
+one wait. Under pipeline parallelism every stage runs `forward` on its own layers, and only the last runs the others.
 """
 
 import math
@@ -15,12 +16,15 @@ from numpy.typing import ArrayLike, DTypeLike
 from torch import Tensor
 
 from graftwork.batch.forward_batch import DecodeBlock, ForwardBatch, KVCacheMetadata, LoraContext, Prefill, Segment
+from graftwork.distributed.collectives import RankGroup
 from graftwork.layers.recurrent import PooledCacheMetadata
 from graftwork.models.protocol import CausalLM
-from graftwork.sampling.chunked_prefill import Chunks
+from graftwork.models.wrapped.own_cache import count_runs
+from graftwork.models.wrapped.spec import WrappedSpec
 from graftwork.sampling.graphs import DecodeGraphs, supports_graphs
 from graftwork.sampling.kv_cache import KVCache, Slots
 from graftwork.sampling.logits_processor import LogitsProcessor, process_logits
+from graftwork.sampling.scheduled_batch import PrefillChunk, ScheduledBatch
 from graftwork.sampling.sequence import Sequence, SequenceGroup
 from graftwork.sampling.state_pool import RecurrentStatePool
 from graftwork.sampling.token_sampler import Draw, SampledToken, sample_tokens, score_tokens, with_extra_draws
@@ -32,6 +36,14 @@ _MIN_KEPT_ROOM = 2**15  # a step's copy has room for so many of the tokens that 
 
 _LoraRuns = list[tuple[str | None, int]]  # an adapter's id, and the number of consecutive rows that use it
 _Scores = list[tuple[SequenceGroup, Draw]]  # of tokens of the group's prompt
+
+
+class PassOutput(NamedTuple):
+    """Of this pipeline stage, with the routes of the earlier ones too."""
+
+    hidden: Tensor  # [outputs, hidden size] after the last stage, and otherwise the next stage's input for every token
+    topk_ids: Tensor | None  # as in `ChosenExperts`
+    lengths: list[int]
 
 
 class ChosenExperts(NamedTuple):
@@ -50,8 +62,9 @@ class LaunchedStep(NamedTuple):
 
 
 class ModelRunner:
-    def __init__(self, model: CausalLM, cache: KVCache, max_batch: int, allows_graphs: bool) -> None:
-        self._model, self._cache, self._device = model, cache, model.runtime.device
+    def __init__(self, model: CausalLM, cache: KVCache, max_batch: int, allows_graphs: bool, peers: RankGroup) -> None:
+        """`peers` are the replicas that must join in this one's passes, since they hold some of its weights."""
+        self._model, self._cache, self._device, self._peers = model, cache, model.runtime.device, peers
         self._on_gpu = self._device.type != "cpu"
         # On a CPU, scattering states back into a pool would cost more than the launches that it saves.
         is_pooled = model.spec.is_recurrent and self._on_gpu and not model.spec.pads_rows
@@ -65,20 +78,45 @@ class ModelRunner:
     def uses_graphs(self) -> bool:
         return self.graphs is not None and self.graphs.is_usable
 
-    def launch(self, chunks: Chunks, decoding: list[Sequence], running: list[Sequence]) -> LaunchedStep:
-        """Draws a token for each `running` sequence whose prompt is then prefilled.
+    def forward(self, batch: ScheduledBatch, received: PassOutput | None = None) -> PassOutput | None:
+        """Runs this stage's layers, on what it has `received` from the one before. None if the batch has no tokens."""
+        runs = [(chunk.group.lora_id, chunk.length) for chunk in batch.chunks]
+        runs += [(sequence.group.lora_id, 1) for sequence in batch.decoding]
+        adapters, missing_passes = self._agree_with_peers(batch, runs)
+        for _ in range(missing_passes):
+            self._dummy_forward(adapters)
+        if not runs:
+            return None
+        if batch.chunks or not self.graphs or not self.uses_graphs:
+            output = self._forward_eagerly(batch, received, self._lora_context(runs, adapters))
+        else:
+            hidden, *topk_ids = self.graphs.decode(batch.decoding, *self._inputs_of(batch.decoding, received), adapters)
+            lengths = [len(hidden)] * (len(topk_ids[0]) // len(hidden)) if topk_ids else []
+            output = PassOutput(hidden[: len(batch.decoding)], topk_ids[0] if topk_ids else None, lengths)
+        if received is None or received.topk_ids is None:
+            return output
+        joined = received.topk_ids if output.topk_ids is None else torch.cat([received.topk_ids, output.topk_ids])
+        return PassOutput(output.hidden, joined, received.lengths + output.lengths)
 
-        `decoding` are those of them that got one in the last step. A group's sequences must be neighbours.
-        """
-        decoded, scores, experts = self._forward(chunks, decoding) if chunks or decoding else (None, [], None)
-        ready = [sequence for sequence in running if sequence.group.last_hidden is not None]
-        draws = []
+    def sample(self, batch: ScheduledBatch, output: PassOutput | None) -> LaunchedStep:
+        """Scores the batch's prompts and draws its tokens, from what `forward` gave on the last stage."""
+        decoded, scores, experts = None, _Scores(), None
+        if output:
+            if output.topk_ids is not None:
+                experts = ChosenExperts(output.topk_ids, output.lengths, batch.slots(), batch.outputs())
+            sizes = [*(len(chunk.scored) + 1 for chunk in batch.chunks), len(batch.decoding)]
+            *prefilled, decoded = output.hidden.split(sizes)
+            for chunk, rows in zip(batch.chunks, prefilled, strict=True):
+                scores += [(chunk.group, draw) for draw in self._score_prompt(chunk.group, chunk.scored, rows)]
+                chunk.group.last_hidden = rows[-1].clone() if chunk.end == len(chunk.group.prompt) else None
+        draws, ready = [], batch.ready
         if ready:
-            if decoded is None or len(ready) > len(decoding):
-                rows = iter(() if decoded is None else decoded)
-                states = [next(rows) if sequence.num_drawn else sequence.group.last_hidden for sequence in ready]
+            if decoded is None or len(ready) > len(batch.decoding):
+                decoded_rows = iter(() if decoded is None else decoded)
+                states = [next(decoded_rows) if seq.num_drawn else seq.group.last_hidden for seq in ready]
                 decoded = torch.stack([state for state in states if state is not None])
             draws = self._sample(ready, decoded)
+            batch.count_draws()
         results = [tensor for draw in (*draws, *(draw for _, draw in scores)) for tensor in draw.results]
         return LaunchedStep(ready, draws, scores, experts, Download(results + ([experts.topk_ids] if experts else [])))
 
@@ -94,74 +132,65 @@ class ModelRunner:
         self._kept_room = max(_MIN_KEPT_ROOM, 4 * num_kept, self._kept_room * 7 // 8)
         return tokens
 
-    def dummy_forward(self) -> None:
-        """A one-token pass for an idle replica, whose experts the other replicas still need."""
-        adapters = self._all_gather_adapters([]) or [None]
-        lora = self._lora_context([(adapters[0], 1)], adapters)
-        self._model(self._tensor([0]), ForwardBatch(self._tensor([0]), (Segment(1, None),), lora))
+    def _agree_with_peers(self, batch: ScheduledBatch, runs: _LoraRuns) -> tuple[list[str | None], int]:
+        """The adapters whose rows may reach this rank, and how many passes the busiest peer makes beyond its own."""
+        peers, dispatch, spec = self._peers, self._model.mesh.dispatch, self._model.spec
+        passes = int(bool(runs))
+        if peers.size > 1 and isinstance(spec, WrappedSpec) and spec.pads_rows:
+            states = (sequence.recurrent_state for sequence in batch.decoding)
+            passes = count_runs(spec.own_cache_use, runs[: len(batch.chunks)], states)
+        adapters, counts = zip(*peers.all_gather_object(({adapter for adapter, _ in runs}, passes)), strict=True)
+        first = peers.rank - dispatch.rank  # the ranks that exchange tokens are neighbours
+        reaching = set().union(*adapters[first : first + dispatch.size]) or {None}
+        return sorted(reaching, key=lambda adapter: adapter or ""), max(counts) - passes
 
-    def _forward(self, chunks: Chunks, decoding: list[Sequence]) -> tuple[Tensor, _Scores, ChosenExperts | None]:
-        """Advances the prompts. Returns the hidden states of `decoding`, the prompts' scores and the routing."""
-        runs = [(group.lora_id, length) for group, length in chunks] + [(seq.group.lora_id, 1) for seq in decoding]
-        adapters = self._all_gather_adapters(runs)
-        if self.states:
-            self.states.add(decoding)
-        if chunks or not self.graphs or not self.uses_graphs:
-            return self._forward_eagerly(chunks, decoding, self._lora_context(runs, adapters))
-        hidden, *topk_ids = self.graphs.decode(decoding, self._drawn, adapters)
-        experts = None
-        if topk_ids:
-            slots, lengths = np.array([seq.slot for seq in decoding]), [len(hidden)] * len(self._model.spec.moe_layers)
-            experts = ChosenExperts(topk_ids[0], lengths, slots, list(range(len(slots))))
-        return hidden[: len(decoding)], [], experts
+    def _dummy_forward(self, adapters: list[str | None]) -> None:
+        """A one-token pass of an idle replica, whose experts or whose shards of the weights its peers still need."""
+        model, lora = self._model, self._lora_context([(adapters[0], 1)], adapters)
+        inputs = position = self._tensor([0])
+        if not model.mesh.is_first_stage:
+            inputs = position.new_zeros(1, model.spec.stage_input_width(model.stage.start), dtype=model.runtime.dtype)
+        model(inputs, ForwardBatch(position, (Segment(1, None),), lora))
 
-    def _forward_eagerly(
-        self, chunks: Chunks, decoding: list[Sequence], lora: LoraContext
-    ) -> tuple[Tensor, _Scores, ChosenExperts | None]:
-        tokens: list[int] = []
-        positions: list[int] = []
-        slots: list[int] = []
-        outputs: list[int] = []
-        prefills, scored = [], []
-        for group, length in chunks:
-            start, end = group.num_computed_tokens, group.num_computed_tokens + length
-            tokens += group.prompt[start:end]
-            positions += range(start, end)
-            slots += group.slots[start:end].tolist()
-            scored.append(range(max(start, group.first_output), min(end, len(group.prompt) - 1)))
-            outputs += [*(len(tokens) - end + position for position in scored[-1]), len(tokens) - 1]
-            prefills.append(Prefill(length, self._tensor(group.slots[:end])))
-        outputs += range(len(tokens), len(tokens) + len(decoding))
+    def _inputs_of(self, decoding: list[Sequence], received: PassOutput | None) -> tuple[Tensor, list[int]]:
+        """A tensor that holds this stage's input for each of the sequences, and their rows in it."""
+        if self._model.mesh.pp.size == 1:  # the host may not have read these tokens yet
+            return self._drawn, [sequence.draw_row for sequence in decoding]
+        inputs = received.hidden if received else self._tensor([sequence.tokens[-1] for sequence in decoding])
+        return inputs, list(range(len(decoding)))
+
+    def _forward_eagerly(self, scheduled: ScheduledBatch, received: PassOutput | None, lora: LoraContext) -> PassOutput:
+        chunks, decoding = scheduled.chunks, scheduled.decoding
+        positions = [position for chunk in chunks for position in range(chunk.start, chunk.end)]
         positions += [sequence.position for sequence in decoding]
-        slots += [sequence.slot for sequence in decoding]
+        batch = ForwardBatch(self._tensor(positions), self._cache_metadata(scheduled), lora)
+        if self._model.spec.short_context:  # a sample stays on the same side of it as its prompt
+            lengths = [len(chunk.group.prompt) for chunk in chunks for _ in range(chunk.length)]
+            batch = replace(batch, sequence_lengths=self._tensor(lengths + [seq.position + 1 for seq in decoding]))
+        inputs = received.hidden if received else self._input_tokens(chunks, decoding)
+        hidden, routings = self._model(inputs, batch, self._tensor(scheduled.outputs()))
+        for chunk in chunks:
+            if chunk.kept_state is not None:
+                chunk.kept_state.update(chunk.group.recurrent_state)
+        topk_ids = [routing.topk_ids for routing in routings.values()]
+        return PassOutput(hidden, torch.cat(topk_ids) if topk_ids else None, [len(ids) for ids in topk_ids])
+
+    def _input_tokens(self, chunks: list[PrefillChunk], decoding: list[Sequence]) -> Tensor:
+        tokens = [token for group, start, end, _ in chunks for token in group.prompt[start:end]]
         inputs = [self._tensor(tokens)] if chunks else []
         if decoding:
-            inputs.append(self._drawn.index_select(0, self._tensor([sequence.draw_row for sequence in decoding])))
+            drawn, rows = self._inputs_of(decoding, None)
+            inputs.append(drawn.index_select(0, self._tensor(rows)))
+        return torch.cat(inputs)
 
-        batch = ForwardBatch(self._tensor(positions), self._cache_metadata(chunks, prefills, decoding, slots), lora)
-        if self._model.spec.short_context:  # a sample stays on the same side of it as its prompt
-            lengths = [len(group.prompt) for group, length in chunks for _ in range(length)]
-            batch = replace(batch, sequence_lengths=self._tensor(lengths + [seq.position + 1 for seq in decoding]))
-        hidden, routings = self._model(torch.cat(inputs), batch, self._tensor(outputs))
-        experts = None
-        if topk_ids := [routing.topk_ids for routing in routings.values()]:
-            experts = ChosenExperts(torch.cat(topk_ids), [len(ids) for ids in topk_ids], np.array(slots), outputs)
-        *prefilled, decoded = hidden.split([*(len(span) + 1 for span in scored), len(decoding)])
-        scores = []
-        for (group, length), span, rows in zip(chunks, scored, prefilled, strict=True):
-            scores += [(group, draw) for draw in self._score_prompt(group, span, rows)]
-            group.num_computed_tokens += length
-            group.last_hidden = rows[-1].clone() if group.num_computed_tokens == len(group.prompt) else None
-        return decoded, scores, experts
-
-    def _cache_metadata(
-        self, chunks: Chunks, prefills: list[Prefill], decoding: list[Sequence], slots: list[int]
-    ) -> KVCacheMetadata:
+    def _cache_metadata(self, batch: ScheduledBatch) -> KVCacheMetadata:
+        chunks, decoding = batch.chunks, batch.decoding
+        prefills = tuple(Prefill(chunk.length, self._tensor(chunk.group.slots[: chunk.end])) for chunk in chunks)
         reads_in_place = self._on_gpu and self._model.kernels.has_paged_decode
         splits = _split_into_blocks(decoding, math.inf if reads_in_place else _MAX_BLOCK_SLOTS)
         blocks = () if self._model.spec.pads_rows else tuple(self._decode_block(groups) for groups in splits)
-        common = self._cache.layers, self._tensor(slots), tuple(prefills), blocks
-        states = [group.recurrent_state for group, _ in chunks]
+        common = self._cache.layers, self._tensor(batch.slots()), prefills, blocks
+        states = [chunk.group.recurrent_state for chunk in chunks]
         if self.states and decoding:
             rows = self._tensor([sequence.state_row for sequence in decoding])
             return PooledCacheMetadata(*common, states, self.states.tensors, rows, rows)
@@ -190,8 +219,6 @@ class ModelRunner:
         tokens = [draw.scored.tokens for draw in draws]
         self._drawn = (tokens[0] if len(tokens) == 1 else torch.cat(tokens))[:, 0]
         self._drawn_copy = Download([self._drawn] if processors else [])
-        for row, sequence in enumerate(sequences):
-            sequence.count_draw(row)
         return draws
 
     def _advance_processors(self, sequences: list[Sequence]) -> dict[int, LogitsProcessor]:
@@ -199,7 +226,9 @@ class ModelRunner:
         processors: dict[int, LogitsProcessor] = {}
         drawn = self._drawn_copy.wait().get(self._drawn)
         for row, sequence in enumerate(sequences):
-            if sequence.processor:
+            if sequence.processor and len(sequence.tokens) == sequence.num_drawn:
+                sequence.processor.append(sequence.tokens[-1])
+            elif sequence.processor:
                 assert drawn is not None
                 sequence.processor.append(int(drawn[sequence.draw_row]))
             elif sequence.group.processes_logits:
@@ -207,11 +236,6 @@ class ModelRunner:
             if sequence.processor:
                 processors[row] = sequence.processor
         return processors
-
-    def _all_gather_adapters(self, runs: _LoraRuns) -> list[str | None]:
-        """The adapters of this replica, and of those replicas whose rows reach this rank's experts."""
-        gathered = self._model.mesh.dispatch.all_gather_object({adapter for adapter, _ in runs})
-        return sorted(set().union(*gathered), key=lambda adapter: adapter or "")
 
     def _lora_context(self, runs: _LoraRuns, adapters: list[str | None]) -> LoraContext:
         indices, lengths = zip(*((adapters.index(adapter), length) for adapter, length in runs), strict=True)

@@ -5,6 +5,9 @@ A sequence is admitted only when the pages for its longest completion can be res
 On a GPU the host works one step ahead: it launches a step, fed by the last one's tokens on the device, and only then
 reads those tokens. A sequence that turns out to have stopped has been decoded once more, and that token is dropped.
 The device runs its work in order, so whatever the sequence frees can be given to the next step at once.
+
+Under pipeline parallelism every stage runs this same scheduler, and a step takes only one group of the sequences. Its
+decisions must then depend on nothing that differs between stages, such as how far a batch in flight has come.
 """
 
 import sys
@@ -16,24 +19,32 @@ import numpy as np
 import torch
 
 from graftwork.config.sections.sampling import SamplingSettings
+from graftwork.distributed.collectives import RankGroup
 from graftwork.models.protocol import CausalLM
 from graftwork.rng import derive_key
-from graftwork.sampling.chunked_prefill import Chunks, next_chunks
+from graftwork.sampling.chunked_prefill import next_chunks
 from graftwork.sampling.graphs import MAX_CPU_SPARE_BYTES
 from graftwork.sampling.kv_cache import PAGE_SIZE, KVCache, pages_for
 from graftwork.sampling.model_runner import LaunchedStep, ModelRunner
+from graftwork.sampling.pipeline import SamplingPipeline
 from graftwork.sampling.prefix_cache import BlockPrefixCache, RecurrentPrefixCache, no_prefix
 from graftwork.sampling.request import FinishReason, TokenOutput
+from graftwork.sampling.scheduled_batch import PrefillChunk, ScheduledBatch
 from graftwork.sampling.sequence import Sequence, SequenceGroup
+from graftwork.sampling.token_sampler import SampledToken
 
 
 class Scheduler:
-    def __init__(self, model: CausalLM, limits: SamplingSettings, prefill_tokens: int, allows_graphs: bool) -> None:
-        self.cache = KVCache(model.spec, model.runtime, limits.cache_gib, model.mesh.tp.size)
+    def __init__(
+        self, model: CausalLM, limits: SamplingSettings, prefill_tokens: int, allows_graphs: bool, peers: RankGroup
+    ) -> None:
+        """`peers` are the replicas that step together with this one, as in `ModelRunner`."""
+        self.cache = KVCache(model, limits.cache_gib)
         self.prefix_cache = (RecurrentPrefixCache if model.spec.is_recurrent else BlockPrefixCache)(self.cache)
-        self.runner = ModelRunner(model, self.cache, limits.max_batch, allows_graphs)
+        self.runner = ModelRunner(model, self.cache, limits.max_batch, allows_graphs, peers)
+        self._pipeline = SamplingPipeline(model, self.runner) if model.mesh.pp.size > 1 else None
         self.num_computed_tokens = 0
-        self._shares_experts = model.mesh.dispatch.size > 1
+        self._reports = model.mesh.is_last_stage  # the others know only the ids of the tokens
         self._has_own_cache = model.spec.pads_rows
         self._max_batch, self._prefill_tokens = limits.max_batch, prefill_tokens
         self._waiting: deque[Sequence] = deque()
@@ -47,6 +58,11 @@ class Scheduler:
     @property
     def busy(self) -> bool:
         return bool(self._waiting or self._running or self._unread)
+
+    @property
+    def serves_graphs(self) -> bool:
+        """Whether the cache should keep its addresses. A stage whose graphs have failed allocates as the others do."""
+        return self.runner.graphs is not None if self._pipeline else self.runner.uses_graphs
 
     @property
     def allocated_bytes(self) -> int:
@@ -91,43 +107,58 @@ class Scheduler:
     def step(self) -> list[TokenOutput]:
         """Runs one forward pass, and samples a token for every sequence whose prompt is fully prefilled.
 
-        On a GPU, the next call returns those tokens.
+        On a GPU, the next call returns those tokens. In a pipeline, it is the call in which they pass the last stage.
         """
-        launched = self._launch()
+        batch, runner = self._schedule(), self.runner
+        if self._pipeline:
+            finished, tokens = self._pipeline.step(batch)
+            self._cache_prompt_states(finished)
+            return self._collect(finished.ready, tokens)
+        output = runner.forward(batch)
+        launched = runner.sample(batch, output) if batch else None
+        self._cache_prompt_states(batch)
         if self._works_ahead:
             launched, self._unread = self._unread, launched
-        return self._collect(launched) if launched else []
+        return self._collect(launched.sequences, runner.read(launched)) if launched else []
 
-    def _launch(self) -> LaunchedStep | None:
+    def _schedule(self) -> ScheduledBatch:
         self._admit()
-        if self.runner.uses_graphs:  # growing the cache later would move it, and invalidate every graph
+        if self.serves_graphs:  # growing the cache later would move it, and invalidate every graph
             self.cache.reserve(min(self._reserved_pages, self.max_spare_bytes // self.cache.capacity.page_bytes))
-        groups = list(dict.fromkeys(sequence.group for sequence in self._running))
-        chunks = next_chunks(groups, self._prefill_tokens, whole_prompts=self._has_own_cache)
-        running = [sequence for sequence in self._running if sequence.may_continue]
-        running.sort(key=lambda sequence: sequence.group.lora_id or "")  # one read of each adapter
-        decoding = [sequence for sequence in running if sequence.num_drawn]
+        chunks = self._schedule_prefills()
+        running = self._pipeline.next_group(self._running) if self._pipeline else self._running
+        ready = [sequence for sequence in running if sequence.may_continue]
+        ready.sort(key=lambda sequence: sequence.group.lora_id or "")  # one read of each adapter
+        decoding = [sequence for sequence in ready if sequence.num_drawn]
         for sequence in decoding:
             if sequence.num_drawn > len(sequence.slots):
                 self._evict_for(1)
                 sequence.slots = np.concatenate([sequence.slots, self.cache.allocate(PAGE_SIZE)])
                 self._reserved_pages -= 1
-        self.num_computed_tokens += sum(length for _, length in chunks) + len(decoding)
-        if self._shares_experts and not chunks and not decoding:
-            self.runner.dummy_forward()
-        launched = self.runner.launch(chunks, decoding, running) if running else None
-        self._cache_prompt_states(chunks)
-        return launched
+        if self.runner.states:
+            self.runner.states.add(decoding)
+        batch = ScheduledBatch(chunks, decoding, ready)
+        self.num_computed_tokens += batch.num_tokens
+        return batch
 
-    def _collect(self, launched: LaunchedStep) -> list[TokenOutput]:
+    def _schedule_prefills(self) -> list[PrefillChunk]:
+        groups, chunks = list(dict.fromkeys(sequence.group for sequence in self._running)), []
+        budget = self._pipeline.prefill_budget(groups, self._prefill_tokens) if self._pipeline else self._prefill_tokens
+        for group, length in next_chunks(groups, budget, whole_prompts=self._has_own_cache):
+            start, end = group.num_computed_tokens, group.num_computed_tokens + length
+            chunks.append(PrefillChunk(group, start, end, {} if end in group.state_stops else None))
+            group.num_computed_tokens, group.state_stops = end, [stop for stop in group.state_stops if stop > end]
+        return chunks
+
+    def _collect(self, sequences: list[Sequence], tokens: list[SampledToken]) -> list[TokenOutput]:
         outputs = []
-        for sequence, token in zip(launched.sequences, self.runner.read(launched), strict=True):
+        for sequence, token in zip(sequences, tokens, strict=True):
             if sequence.sample is not None:  # it stopped at the step before
                 continue
             group, final_only = sequence.group, sequence.group.request.final_only
             if reason := sequence.append(token):
                 self._finish(sequence, reason)
-            if not group.is_aborted and (reason or not final_only):
+            if self._reports and not group.is_aborted and (reason or not final_only):
                 scores = group.prompt_logprobs if final_only or len(sequence.tokens) == 1 else ()
                 token = token._replace(kept=None)
                 cached = group.num_cached_tokens
@@ -185,12 +216,10 @@ class Scheduler:
         while pages > self.cache.num_available_pages and self.prefix_cache.evict():
             pass
 
-    def _cache_prompt_states(self, chunks: Chunks) -> None:
-        for group, _ in chunks:
-            if group.state_stops and (length := group.num_computed_tokens) == group.state_stops[0]:
-                del group.state_stops[0]
-                tokens, slots = group.prompt[:length], group.slots[:length]
-                self.prefix_cache.add(self._cache_key(group), tokens, slots, group.recurrent_state)
+    def _cache_prompt_states(self, batch: ScheduledBatch) -> None:
+        for group, _, end, state in batch.chunks:
+            if state is not None:
+                self.prefix_cache.add(self._cache_key(group), group.prompt[:end], group.slots[:end], state)
 
     def _finish(self, sequence: Sequence, reason: FinishReason) -> None:
         group, slots, routes = sequence.group, sequence.written_slots, self.cache.routes

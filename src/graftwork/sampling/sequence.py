@@ -38,9 +38,9 @@ class SequenceGroup:
     num_unfinished: int = 0
     copied_pages: int = 0  # what each sample needs beside its completion, if it cannot share the prompt
     slots: Slots = field(default_factory=no_slots)  # of the prompt; empty until the scheduler admits it
-    num_computed_tokens: int = 0  # of the prompt, whose K and V are in the cache
-    recurrent_state: RecurrentState = field(default_factory=dict)  # after those tokens
-    num_cached_tokens: int = 0  # of those, which came from the prefix cache
+    num_computed_tokens: int = 0  # of the prompt, whose K and V are in the cache, or on their way there
+    recurrent_state: RecurrentState = field(default_factory=dict)  # after those that this stage has run
+    num_cached_tokens: int = 0  # of the prompt, which came from the prefix cache
     state_stops: list[int] = field(default_factory=list)  # prompt lengths at which to cache the state, ascending
     last_hidden: Tensor | None = None  # of the prompt's last token, from which every sample's first token is drawn
     prompt_logprobs: list[SampledToken] = field(default_factory=list)
@@ -107,9 +107,12 @@ class Sequence:
 
     @property
     def may_continue(self) -> bool:
-        """False if a token that the host has not read yet is already known to be the last."""
-        is_ending = self.group.is_aborted and self.num_drawn > len(self.tokens)
-        return self.num_drawn < self.group.request.sampling.max_new_tokens and not is_ending
+        """False while its prompt is being prefilled, or if a token that is not read yet is known to be the last."""
+        group = self.group
+        is_ending = group.is_aborted and self.num_drawn > len(self.tokens)
+        return (
+            not (group.num_prompt_tokens_left or is_ending) and self.num_drawn < group.request.sampling.max_new_tokens
+        )
 
     def next_uniform(self) -> float:
         """The random number of the next draw. They are made in blocks, since one costs as much as hundreds."""

@@ -1,6 +1,6 @@
 """Copies between the host and the device that leave the device's queue of work running."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 import torch
@@ -20,6 +20,16 @@ def upload(values: ArrayLike, device: torch.device, dtype: DTypeLike = np.int64)
     return staged(values, device, dtype).to(device, non_blocking=True)
 
 
+def join_bytes(tensors: Iterable[Tensor]) -> Tensor:
+    return torch.cat([tensor.flatten().view(torch.uint8) for tensor in tensors])
+
+
+def split_bytes(joined: Tensor, like: Sequence[Tensor]) -> list[Tensor]:
+    """Undoes `join_bytes`. Each result is a copy, which is aligned for its dtype and lets `joined` be freed."""
+    parts = joined.split([tensor.nbytes for tensor in like]) if like else ()
+    return [part.clone().view(tensor.dtype).view(tensor.shape) for tensor, part in zip(like, parts, strict=True)]
+
+
 class Download:
     """Queues one copy of several tensors to the host. `wait` waits for that copy, and not for work queued after it."""
 
@@ -28,7 +38,7 @@ class Download:
         self._bytes: Tensor | None = None
         self._event: torch.Event | None = None
         if self._tensors and not self._tensors[0].is_cpu:
-            joined = torch.cat([tensor.flatten().view(torch.uint8) for tensor in self._tensors])
+            joined = join_bytes(self._tensors)
             self._bytes = joined.to("cpu", non_blocking=True)  # PyTorch pins the result
             if not joined.is_meta:
                 self._event = torch.get_device_module(joined.device).Event()
@@ -39,8 +49,5 @@ class Download:
             return {tensor: tensor.numpy() for tensor in self._tensors}
         if self._event is not None:
             self._event.synchronize()
-        parts = self._bytes.split([tensor.nbytes for tensor in self._tensors])
-        return {  # each clone is aligned for its dtype, and lets the pinned memory be used again
-            tensor: part.clone().view(tensor.dtype).view(tensor.shape).numpy()
-            for tensor, part in zip(self._tensors, parts, strict=True)
-        }
+        copies = split_bytes(self._bytes, self._tensors)
+        return {tensor: copy.numpy() for tensor, copy in zip(self._tensors, copies, strict=True)}

@@ -18,7 +18,8 @@ _INHERITED: dict[str, Any] = {
     "sampling": {"max_batch", "cache_gib"},
     "train": {"micro_batch_tokens"},
 }
-_LAYOUT_KEYS = ("parallel.dp", "parallel.tp", "parallel.ep")
+_LAYOUT_KEYS = ("parallel.dp", "parallel.tp", "parallel.pp", "parallel.ep")
+_UNSPLIT_ROWS = {"parallel.cp": 1, "parallel.sequence": False}  # these apply only to training
 
 
 def listed_bases(settings: Settings) -> list[str]:
@@ -57,12 +58,14 @@ def _entries(settings: Settings) -> list[dict[str, Any]]:
 def _frozen_base(served: Settings, entry: dict[str, Any]) -> ModelConfig:
     inherited = load_settings(model=served.model, **served.model_dump(include=_INHERITED, exclude_unset=True))
     has_own_layout = any(key in entry for key in _LAYOUT_KEYS)
-    layout = dict.fromkeys(_LAYOUT_KEYS, 1) if has_own_layout else {}
+    layout = dict.fromkeys(_LAYOUT_KEYS, 1) | _UNSPLIT_ROWS if has_own_layout else {}
     # Its experts are not those of the base that trains, so its choices of them must never be replayed.
     settings = with_overrides(inherited, layout | entry | {"rl.routing_replay": False})
-    ranks, started = (parallel.dp * parallel.tp for parallel in (settings.parallel, served.parallel))
+    ranks, started = (p.dp * p.cp * p.tp * p.pp for p in (settings.parallel, served.parallel))
     if ranks != started:
-        raise UserError(f"Its parallel.dp x parallel.tp is {ranks}, and should be {started}, as for model=.")
+        raise UserError(
+            f"Its parallel.dp x parallel.tp x parallel.pp is {ranks}, and should be {started}, as for model=."
+        )
     source = open_base(settings)
     if not has_own_layout and source.family.decoder_spec().moe is None:
         settings = with_overrides(settings, {"parallel.ep": 1})

@@ -97,9 +97,9 @@ class SamplingQueue:
     def __init__(self, executor: EngineExecutor, metrics: ServerMetrics, base: int = 0) -> None:
         self._executor, self._metrics, self._request_ids = executor, metrics, count()
         self._base, config = base, executor.configs[base]
-        replicas = config.parallel_dims.dp
+        replicas, stages = config.parallel_dims.dp_cp, config.parallel_dims.pp
         self._max_samples = config.settings.sampling.max_batch * replicas
-        self._waiting = FairQueue[QueuedRequest](config.micro_batch_tokens * replicas)
+        self._waiting = FairQueue[QueuedRequest](config.micro_batch_tokens * replicas * stages)
         self._cached_tokens = 0
         self._running: dict[int, QueuedRequest] = {}
         self._retries: deque[list[QueuedRequest]] = deque()  # one list for each adapter of a failed batch
@@ -201,7 +201,7 @@ class TrainingQueue:
 
     def __init__(self, executor: EngineExecutor, config: ModelConfig, metrics: ServerMetrics) -> None:
         self._executor, self._metrics = executor, metrics
-        self._token_budget = config.micro_batch_tokens * config.parallel_dims.dp
+        self._token_budget = config.micro_batch_tokens * config.parallel_dims.dp_cp * config.parallel_dims.pp
         self.calls: deque[_TrainingCall] = deque()
         self._recent_adapters: deque[set[str]] = deque(maxlen=2)  # of the last two batches
         self._deadline = 0.0

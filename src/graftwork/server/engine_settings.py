@@ -20,7 +20,6 @@ def serving_settings(settings: Settings) -> Settings:
         "tuning=full": settings.tuning == "full",
         "lora.dropout": settings.lora.dropout,
         "lora.export=gguf": settings.lora.export == "gguf",  # clients' adapters may cover what GGUF cannot hold
-        "parallel.pp": settings.parallel.pp > 1,
         "parallel.fsdp": settings.parallel.fsdp,
         "moe.dispatcher=hybridep": settings.moe.dispatcher == "hybridep",
     }

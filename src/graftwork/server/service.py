@@ -37,7 +37,7 @@ class ModelService:
 
         That is enough to fill the batch twice, and few enough for three such clients to meet no 429.
         """
-        batch = self.settings.sampling.max_batch * self.settings.parallel.dp
+        batch = self.settings.sampling.max_batch * self._config.parallel_dims.dp_cp
         return max(1, min(max(2 * batch, _LEAST_CALLS_PER_SAMPLER), self.limits.max_queue // 4))
 
     def model_names(self) -> list[str]:

@@ -55,8 +55,6 @@ def sample_answers(
 
     Every rank calls it. It changes nothing that training or a checkpoint depends on.
     """
-    if engine.settings.parallel.pp > 1:
-        return "Sampling does not run under parallel.pp above 1."
     if engine.config.offload:
         return "Each sampled token would read the offloaded weights again."
     if not has_room([len(question.prompt) + question.limit for question in questions]):

@@ -21,7 +21,7 @@ from graftwork.errors import suggest
 # The settings that an entry of `serve.bases` may give for its own model.
 _BASE_KEYS = (
     *("model", "backend", "trust_remote_code", "dtype", "quantize", "offload", "data.template", "data.template_args"),
-    *("sampling.cache_gib", "parallel.dp", "parallel.tp", "parallel.ep"),
+    *("sampling.cache_gib", "parallel.dp", "parallel.tp", "parallel.pp", "parallel.ep"),
 )
 
 

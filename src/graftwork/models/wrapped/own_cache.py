@@ -7,7 +7,7 @@ Shapes: B sequences, L tokens, H hidden size.
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, field, replace
 from itertools import accumulate
@@ -17,7 +17,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from graftwork.batch.forward_batch import KVCacheMetadata, LoraContext
+from graftwork.batch.forward_batch import KVCacheMetadata, LoraContext, RecurrentState
 from graftwork.models.wrapped.spec import OwnCacheUse
 
 RunBackbone = Callable[..., Any]  # (adapter, tokens [B, L], the model's keywords) -> the backbone's output
@@ -54,7 +54,7 @@ class OwnCacheRunner:
         *prompts, decoded = tokens.split([*lengths, len(states) - len(lengths)])
         arriving: dict[tuple[str | None, Hashable], list[int]] = defaultdict(list)
         for index, start in zip(range(len(prompts)), accumulate(lengths, initial=0), strict=False):
-            arriving[lora.for_row(start).adapter, None if self._use == "batched" else lengths[index]].append(index)
+            arriving[_cohort_key(self._use, lora.for_row(start).adapter, lengths[index])].append(index)
         running: dict[Cohort, list[int]] = defaultdict(list)
         for index in range(len(prompts), len(states)):
             running[states[index][Cohort][0]].append(index)
@@ -97,6 +97,15 @@ class OwnCacheRunner:
         output = self._run_backbone(cohort.adapter, cohort.tokens[:, -count:], **arguments)
         cohort.cache = {name: value for name, value in output.items() if hasattr(value, "reorder_cache")}
         return output[0]
+
+
+def count_runs(use: OwnCacheUse, prompts: Iterable[tuple[str | None, int]], states: Iterable[RecurrentState]) -> int:
+    """How often `advance` runs the model, for prompts of these adapters and lengths and for these decoded sequences."""
+    return len({_cohort_key(use, *prompt) for prompt in prompts}) + len({state[Cohort][0] for state in states})
+
+
+def _cohort_key(use: OwnCacheUse, adapter: str | None, length: int) -> tuple[str | None, Hashable]:
+    return adapter, None if use == "batched" else length
 
 
 def cache_tensors(cache: object) -> list[Tensor]:
