@@ -24,10 +24,14 @@ LAYOUTS = {
     "ep2-fsdp4": {"dp": 4, "ep": 2, "fsdp": True},
     "tp2-dp2-ep2": {"tp": 2, "dp": 2, "ep": 2},
     "pp2-tp2-fsdp2-ep4": {"pp": 2, "tp": 2, "dp": 2, "ep": 4, "fsdp": True},
+    "cp3-fsdp-kept": {"cp": 3, "fsdp": True, "reshard_after_forward": False},
+    "dp2-cp2-ep4": {"dp": 2, "cp": 2, "ep": 4},
+    "tp4-sequence-ep2": {"tp": 4, "sequence": True, "ep": 2},
+    "pp2-cp2-tp2-sequence-fsdp-ep4": {"pp": 2, "cp": 2, "tp": 2, "sequence": True, "ep": 4, "fsdp": True},
 }
 ALL = os.environ.get("LAYOUTS") == "all"
 # DoRA and trained copies leave the experts alone. These layouts have every other kind of sharding between them.
-WITH_VARIANTS = ("fsdp3", "tp4-over-2-kv-heads", "pp2-tp2-fsdp2-ep4")
+WITH_VARIANTS = ("fsdp3", "tp4-over-2-kv-heads", "pp2-tp2-fsdp2-ep4", "pp2-cp2-tp2-sequence-fsdp-ep4")
 if ALL:  # each of these is a part of one above; `make test-layouts` runs them too
     LAYOUTS |= {"tp2": {"tp": 2}, "ep2-across-dp": {"dp": 2, "ep": 2}, "ep2-across-tp": {"tp": 2, "ep": 2}}
     LAYOUTS |= {"tp4-ep2": {"tp": 4, "ep": 2}}
@@ -101,7 +105,7 @@ def single_process(cases, tmp_path_factory):
     return runs, on_ranks.steps(None, runs)
 
 
-@pytest.mark.parametrize("layout", slow_except(LAYOUTS, "fsdp2-kept", "tp2-dp2-ep2", WITH_VARIANTS[-1]))
+@pytest.mark.parametrize("layout", slow_except(LAYOUTS, "cp3-fsdp-kept", "tp2-dp2-ep2", WITH_VARIANTS[-1]))
 def test_a_layout_changes_no_score_gradient_norm_or_export(cases, single_process, tmp_path, layout):
     extras = ALL or layout in WITH_VARIANTS, ALL or layout == WITH_VARIANTS[-1]  # that one has every axis
     runs = cases(tmp_path, *extras, parallel=LAYOUTS[layout], **{"train.micro_batch_tokens": 50})

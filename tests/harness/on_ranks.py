@@ -23,8 +23,10 @@ def steps(_, cases):
     for settings, batch, folder in cases:
         engine = Engine(settings)
         found = {f"scores {index}": row for index, row in enumerate(engine.score(batch))}
-        for part in (batch[:1], batch[1:]):
-            result = engine.forward_backward(part, normalizer=50)
+        # One example shares no prefix, so its tokens are counted alike however a layout packs them.
+        load = engine.forward_backward(batch[:1], normalizer=50).expert_load
+        found |= {f"expert load {layer}": counts.float() for layer, counts in load.items()}
+        result = engine.forward_backward(batch[1:], normalizer=50)
         if engine.config.teacher:  # the last example has explicit targets
             result = engine.distill(batch[:-1])
             found["KL"] = torch.cat(engine.teacher_kl(batch[:-1]))

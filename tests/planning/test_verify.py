@@ -9,8 +9,12 @@ from graftwork import load_settings
 from graftwork.planning.verify import TOLERANCE, verify
 
 LAYOUTS = {"tp2": {"tp": 2}, "ep2": {"dp": 2, "ep": 2}, "pp2": {"pp": 2}, "fsdp": {"dp": 2, "fsdp": True}}
+LAYOUTS |= {"cp2": {"cp": 2}, "cp2-tp2-sequence": {"cp": 2, "tp": 2, "sequence": True}}
 CASES = [
-    ("tp2", "lora"),
+    ("cp2-tp2-sequence", "lora"),
+    pytest.param("cp2-tp2-sequence", "full", marks=pytest.mark.slow),
+    pytest.param("cp2", "lora", marks=pytest.mark.slow),
+    pytest.param("tp2", "lora", marks=pytest.mark.slow),
     pytest.param("ep2", "lora", marks=pytest.mark.slow),
     pytest.param("fsdp", "full", marks=pytest.mark.slow),
 ]
