@@ -57,9 +57,9 @@ class StagePlan(NamedTuple):
 
 
 class Workload(NamedTuple):
-    """What one data replica computes in an optimizer step."""
+    """What one data replica computes in an optimizer step. Under `parallel.cp`, one rank's share of that."""
 
-    sequence_tokens: int
+    sequence_tokens: int  # of a whole sequence, however many ranks split it
     tokens: int  # a shared prompt is counted once
     micro_batch_tokens: int
     micro_batches: int
@@ -218,7 +218,7 @@ class Estimator:
         """A micro-batch's hidden states as they enter the stage and as they leave it."""
         edges = (edge for edge in (layers.start, layers.stop) if 0 < edge < self.spec.num_layers)
         width = sum(self.spec.stage_input_width(edge) for edge in edges)
-        return work.micro_batch_tokens * width * self.model.runtime.dtype.itemsize
+        return self.model.stream_tokens(work.micro_batch_tokens) * width * self.model.runtime.dtype.itemsize
 
     @cached_property
     def _outside_infos(self) -> list[ParameterInfo]:
@@ -290,6 +290,7 @@ def workload(settings: Settings, dims: ParallelDims, token_budget: int, row_toke
         length = row_tokens
         indivisible = 2 * length if settings.preference and settings.preference.takes_pairs else length
         tokens = ceil(rows / dims.dp) * (2 * length if settings.preference else length)  # KTO's rows may be pairs too
+    indivisible, tokens = ceil(indivisible / dims.cp), ceil(tokens / dims.cp)
     micro_batch_tokens = max(indivisible, min(token_budget, ceil(tokens / dims.pp)))
     micro_batches = max(dims.pp, ceil(tokens / micro_batch_tokens))
     updates = rl.epochs * rl.minibatches if settings.is_rl else 1

@@ -66,15 +66,21 @@ class MetaModel:
         dims: ParallelDims | None = None,
         fsdp: bool | None = None,
         adapter: AdapterConfig | None = None,
+        sequence: bool | None = None,
     ) -> None:
         self.config, self.runtime, self.dims = config, runtime or config.runtime, dims or config.parallel_dims
         self.fsdp = config.settings.parallel.fsdp if fsdp is None else fsdp
+        self.sequence = config.settings.parallel.sequence if sequence is None else sequence
         self._adapter, self._is_guessed = adapter, False
         self.measure = cache(self._measure_or_guess if config.source.is_wrapped else self._measure)
 
     @property
     def adapter(self) -> AdapterConfig:
         return self._adapter or self.config.adapter
+
+    def stream_tokens(self, tokens: int) -> int:
+        """Of a context-parallel rank's tokens, those whose hidden states a rank holds between blocks."""
+        return -(-tokens // self.dims.tp) if self.sequence else tokens
 
     @property
     def is_served(self) -> bool:
@@ -85,7 +91,7 @@ class MetaModel:
     def with_largest_client(self) -> "MetaModel":
         """A server's model with the largest adapter that a client can ask for."""
         adapter = AdapterConfig.for_client(self.config.settings, self.config.schema)
-        return MetaModel(self.config, self.runtime, self.dims, self.fsdp, adapter)
+        return MetaModel(self.config, self.runtime, self.dims, self.fsdp, adapter, self.sequence)
 
     @cached_property
     def representatives(self) -> list[int]:
@@ -127,7 +133,7 @@ class MetaModel:
         spec = config.decoder.spec
         if isinstance(spec, DecoderSpec):
             spec = replace(spec, layers=tuple(spec.layers[index] for index in built))
-        decoder = build_model(spec, runtime, Mesh.fake(self.dims))
+        decoder = build_model(spec, runtime, Mesh.fake(self.dims, self.sequence))
 
         def expected_format(module: str) -> WeightFormat | None:
             index, name = split_layer_index(module)

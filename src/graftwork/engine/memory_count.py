@@ -30,7 +30,10 @@ class RowLengths(NamedTuple):
 
 
 class MemoryCounter:
-    """`rows` are those that the run will train on. Without them, training is checked only when a batch arrives."""
+    """`rows` are those that the run will train on. Without them, training is checked only when a batch arrives.
+
+    A micro-batch's `tokens` are those of one context-parallel rank, as in `train.micro_batch_tokens`.
+    """
 
     _serves = False  # a server's adapters come and go, and its KV cache stays while it trains them
 
@@ -125,7 +128,8 @@ class MemoryCounter:
 
     def _fits_a_short_row(self) -> bool:
         """Where the data is not known, whether training fits one, or else the micro-batch that was given."""
-        tokens = self._settings.train.micro_batch_tokens or min(_SHORT_ROW_TOKENS, self._config.max_length)
+        row = math.ceil(min(_SHORT_ROW_TOKENS, self._config.max_length) / self.model.dims.cp)
+        tokens = self._settings.train.micro_batch_tokens or row
         return bool(self._rows) or not self._config.trainable or self.fits(tokens, self.leanest_mode)
 
     def _fits_easily(self) -> bool:
@@ -162,10 +166,10 @@ class MemoryCounter:
         dims = self.model.dims
         if not self._rows:
             row = tokens if tokens > self._config.micro_batch_tokens else min(tokens, _ASSUMED_ROW_TOKENS)
-            return Workload(row, tokens * dims.pp, tokens, dims.pp, 1)
+            return Workload(row * dims.cp, tokens * dims.pp, tokens, dims.pp, 1)
         work = workload(self._settings, dims, tokens, self._rows.longest)
         return work._replace(
-            sequence_tokens=min(tokens, work.sequence_tokens),
+            sequence_tokens=min(tokens * dims.cp, work.sequence_tokens),
             micro_batch_tokens=tokens,
             micro_batches=max(dims.pp, math.ceil(work.tokens / tokens)),
         )

@@ -111,7 +111,7 @@ class OffloadSizer:
             plan, spare = self._with_more_slots(plan, spare, self._working_slots)
         if not self._knows_batch:
             batch_tokens = _ASSUMED_MICRO_BATCHES * work.micro_batch_tokens
-        spec, state = self._spec, batch_tokens * self._model.runtime.dtype.itemsize
+        spec, state = self._spec, self._model.stream_tokens(batch_tokens) * self._model.runtime.dtype.itemsize
         if self._on_cpu:  # a hidden state that is kept saves a write and a read, and wears no disk
             layers = spec.num_layers * (2 if plan.expert_slots < self._experts else 1) if self._trains else 0
             wanted: float = state * self._stream_width * (layers + 2)

@@ -72,7 +72,7 @@ class ServerSizer(Sizer):
             return
         if self._peak(tokens, mode) + self._beyond_least(cache_gib) > self.budget.limit:
             raise UserError(
-                f"Training on {tokens:,} tokens at once does not fit in memory_gib={memory_gib:g} beside a KV cache of "
+                f"{self._describe_pass(tokens)} does not fit in memory_gib={memory_gib:g} beside a KV cache of "
                 f"{cache_gib:.3g} GiB. Shorten the rows, or start the server with train.micro_batch_tokens={tokens}, "
                 "so that the cache leaves room for them."
             )

@@ -70,13 +70,13 @@ class Sizer(MemoryCounter):
         if self._fits_easily() or (needed := self._least_needed(trains=bool(self._rows))) <= limit:
             return self.choose()
         if self._rows:
-            what = f"Training on {work.micro_batch_tokens:,} tokens at once"
+            what = self._describe_pass(work.micro_batch_tokens)
             stages = self.stages(work, self.leanest_mode)
             exact = max(stage.memory.weights + stage.memory.gradients + stage.memory.optimizer for stage in stages)
         else:  # the caller may never train
             what, exact = "This model", self._weight_bytes
         if not self._has_soft_limit or exact > limit:
-            raise self._refusal(what, needed)
+            raise self._refusal(what, needed, work.micro_batch_tokens if self._rows else 0)
         log.warning(
             "%s may need %.1f GiB on a rank, and %.1f GiB are free, so the system may end the run. "
             "`graftwork plan` shows where the memory goes.",
@@ -129,7 +129,7 @@ class Sizer(MemoryCounter):
     def check_micro_batch(self, tokens: int) -> None:
         """Refuses one that would pass `memory_gib`. Without that setting it is tried, as the count may be high."""
         mode = self.recompute(tokens)
-        settings, limit, what = self._settings, self.budget.limit, f"Training on {tokens:,} tokens at once"
+        settings, limit, what = self._settings, self.budget.limit, self._describe_pass(tokens)
         if not settings.memory_gib or self.fits(tokens, mode) or self._peak(tokens, mode) <= limit:
             return
         if (self.offload or not self.why_not_offload()) and tokens > (settings.train.micro_batch_tokens or 0):
@@ -142,9 +142,10 @@ class Sizer(MemoryCounter):
                 more = f" and memory_gib={least:g}" * (least > settings.memory_gib)
                 raise UserError(
                     f"{what} does not fit in memory_gib={settings.memory_gib:g} beside the resident weights. Shorten "
-                    f"the rows, or set train.micro_batch_tokens={tokens}{more}, so that offloading leaves room for it."
+                    f"the rows, split them with parallel.cp, or set train.micro_batch_tokens={tokens}{more}, so that "
+                    "offloading leaves room for it."
                 )
-        raise self._refusal(what, self._peak(tokens, mode))
+        raise self._refusal(what, self._peak(tokens, mode), tokens)
 
     def back_off(self, tokens: int, can_split: bool) -> str | None:
         """Makes room after a micro-batch of `tokens` has run out of memory. Returns what changed, if anything can."""
@@ -166,7 +167,7 @@ class Sizer(MemoryCounter):
 
     def describe(self) -> str:
         config, limit = self._config, self.budget.limit / GIB
-        parts = [f"micro-batches of {config.micro_batch_tokens:,} tokens"]
+        parts = [f"micro-batches of {config.micro_batch_tokens:,} tokens" + " a rank" * (self.model.dims.cp > 1)]
         if self._rows:
             mode = self.recompute(self.work(config.micro_batch_tokens).micro_batch_tokens)
             parts.append("no recomputation" if mode == "none" else f"{mode} recomputation")
@@ -225,7 +226,8 @@ class Sizer(MemoryCounter):
             sizes = (size for size in MICRO_BATCH_SIZES if size <= chosen and self._peak(size, "full") <= most)
             chosen = next(sizes, least)
         tokens = max(self.work(chosen).micro_batch_tokens, least)
-        longest = min(self._config.max_length, 2 * tokens)  # a row that is longer than a micro-batch may come
+        # A row that is longer than a micro-batch may come.
+        longest = min(math.ceil(self._config.max_length / self.model.dims.cp), 2 * tokens)
         if not rows and self._config.trainable and self.fits(longest, "full"):  # scoring one takes the cache's share
             tokens = max(tokens, longest)
         work = self._work_of(tokens)
@@ -242,13 +244,31 @@ class Sizer(MemoryCounter):
         batch_tokens = workload(settings, self.model.dims, chosen, rows.typical).tokens if rows else 0
         return self._offload_sizer.grown(plan, work, batch_tokens, max(0, spare))
 
-    def _refusal(self, what: str, needed: float) -> UserError:
+    def _describe_pass(self, tokens: int) -> str:
+        cp = self.model.dims.cp
+        return f"Training on {tokens * cp:,} tokens at once" + f", split over parallel.cp={cp}," * (cp > 1)
+
+    def _ways_to_split_rows(self, tokens: int, needed: float) -> list[str]:
+        """For a micro-batch that its longest row makes too large. What a pass takes is about linear in its tokens."""
+        model, limit = self.model, self.budget.limit
+        least = min(self._settings.train.micro_batch_tokens or math.inf, MICRO_BATCH_SIZES[-1])
+        if self._config.source.is_wrapped or tokens <= max(least, self._settings.train.micro_batch_tokens or 0):
+            return []
+        if (fixed := self._peak(int(least), self.leanest_mode)) >= limit:  # no share of a row would fit
+            return []
+        cp = model.dims.cp * 2 ** math.ceil(math.log2((needed - fixed) / (limit - fixed)))
+        sequence = ["set parallel.sequence=true"] * (model.dims.tp > 1 and not model.sequence)
+        return [f"split each row over more ranks with parallel.cp={cp}", *sequence]
+
+    def _refusal(self, what: str, needed: float, tokens: int) -> UserError:
+        """`tokens` are those of the micro-batch that does not fit, if it is one."""
         settings, least = self._settings, rounded_gib(needed)
         if settings.memory_gib:
             cause, ways = f"memory_gib is {settings.memory_gib:g}", [f"set memory_gib={least:g}"]
         else:
             cause, ways = f"{self.budget.limit / GIB:,.1f} GiB are free", [f"set memory_gib={least:g} to try anyway"]
         if self._config.trainable:
+            ways += self._ways_to_split_rows(tokens, needed)
             ways += ["lower train.micro_batch_tokens"] * bool(settings.train.micro_batch_tokens)
             ways += ["set train.recompute=auto"] * (self.leanest_mode != "full" and self._config.tunes_base)
             ways += ["lower sampling.max_new_tokens" if settings.is_rl else "lower data.max_length"]

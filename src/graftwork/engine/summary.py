@@ -50,6 +50,8 @@ def _describe_compute(config: ModelConfig) -> str:
 def _describe_layout(config: ModelConfig) -> str:
     dims = config.parallel_dims
     parts = [f"{dims.world_size} ranks: {dims}"]
+    if config.settings.parallel.sequence:
+        parts.append("sequence parallelism")
     if config.settings.parallel.fsdp:
         parts.append("FSDP")
     if dims.dispatch_size > 1:

@@ -22,7 +22,7 @@ class TeacherSizer:
         self._student, self._process = student, budget.process
         self.config, self._shares_base = student.config.teacher
         dims = teacher_dims(self.config.decoder.spec, student.dims)
-        self._model = MetaModel(self.config, dims=dims, fsdp=student.fsdp)
+        self._model = MetaModel(self.config, dims=dims, fsdp=student.fsdp, sequence=student.sequence)
         self._estimator = Estimator(self._model, 0, samples=False)
         # The host's memory is divided by size, in case both models are offloaded.
         share = (

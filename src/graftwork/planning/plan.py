@@ -160,7 +160,7 @@ def _with_cache(stage: StagePlan, cache_bytes: int, is_kept: bool) -> StagePlan:
 def _rollout_size(model: MetaModel, row_tokens: int, cache_gib: float) -> RolloutSize:
     settings, n = model.config.settings, sequences_per_row(model.config.settings)
     capacity = CacheCapacity.of(model.config.decoder.spec, model.runtime, cache_gib, model.dims.tp)
-    samples = math.ceil(settings.train.batch_size * n / model.dims.dp)
+    samples = math.ceil(settings.train.batch_size * n / model.dims.dp_cp)
 
     def pages(running: int) -> int:
         prompt_pages = pages_for(row_tokens) + capacity.state_pages
