@@ -98,7 +98,7 @@ def random_config(config: dict[str, Any], folder: Path, **settings: Any) -> Mode
     return ModelConfig(load_settings(model=folder, **settings))
 
 
-def write_random_checkpoint(config: dict[str, Any], folder: Path, mxfp4: bool = False) -> None:
+def write_random_checkpoint(config: dict[str, Any], folder: Path, mxfp4: bool = False, std: float = 0.02) -> None:
     """Writes bf16 safetensors shards and their index, with the names and shapes of a released checkpoint.
 
     With `mxfp4`, the experts are in that format, as compressed-tensors stores it.
@@ -127,7 +127,7 @@ def write_random_checkpoint(config: dict[str, Any], folder: Path, mxfp4: bool = 
         start = int(torch.randint(len(values) // 2, (), generator=generator))
         window = values[start : start + math.prod(shapes[name])].view(shapes[name])
         # A large embedding keeps tokens apart through the layers, so that routing stays spread.
-        return window * (1 if "embed_tokens" in name else 0.02)
+        return window * (1 if "embed_tokens" in name else std)
 
     def draw_packed(name: str) -> dict[str, torch.Tensor]:
         """Quantizing every expert would take minutes too, so each has random groups of one quantized draw."""
@@ -135,7 +135,7 @@ def write_random_checkpoint(config: dict[str, Any], folder: Path, mxfp4: bool = 
         chosen = torch.randint(len(codes), (height * groups,), generator=generator)
         return {f"{name}_packed": codes[chosen].view(height, -1), f"{name}_scale": scales[chosen].view(height, -1)}
 
-    codes, scales = MXFP4.quantize(0.02 * torch.randn(2**12, MXFP4.group_size, generator=generator))
+    codes, scales = MXFP4.quantize(std * torch.randn(2**12, MXFP4.group_size, generator=generator))
     weight_map: dict[str, str] = {}
     for shard, names in groupby(shard_of, shard_of.get):
         tensors: dict[str, torch.Tensor] = {}
