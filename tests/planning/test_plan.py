@@ -11,7 +11,8 @@ from harness.sizes import CORE_FAMILIES
 from safetensors.torch import load_file
 
 from graftwork import Example, launch, load_settings
-from graftwork.planning.plan import WORLD_SIZES, make_plan
+from graftwork.planning.layout_search import WORLD_SIZES
+from graftwork.planning.plan import make_plan
 
 
 @pytest.fixture(scope="module")

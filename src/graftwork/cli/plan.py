@@ -6,10 +6,15 @@ from collections.abc import Sequence
 from typing import Any
 
 from graftwork.config.settings import Settings
+from graftwork.distributed.mesh import ParallelDims
 from graftwork.engine import summarize
 from graftwork.engine.estimator import StageMemory, StageTraffic
-from graftwork.engine.speed import DISK_BYTES_PER_SECOND, HOST_BYTES_PER_SECOND
-from graftwork.planning.plan import WORLD_SIZES, ParallelLayout, PlannedOffload, RunPlan, make_plan
+from graftwork.engine.speed import DISK_BYTES_PER_SECOND, HOST_BYTES_PER_SECOND, link_bytes_per_second
+from graftwork.models.backends import AnySpec
+from graftwork.models.spec import DecoderSpec
+from graftwork.planning.layout import ParallelLayout, RolloutSize
+from graftwork.planning.layout_search import WORLD_SIZES
+from graftwork.planning.plan import PlannedOffload, RunPlan, make_plan
 
 _GIB = 2**30
 _LABEL_WIDTH = 11
@@ -21,7 +26,7 @@ def plan(settings: Settings, as_json: bool, card: str | None, row_tokens: int | 
 
 
 def _fields(plan: RunPlan) -> dict[str, Any]:
-    config, moe = plan.model.config, plan.model.config.decoder.spec.moe
+    config, moe, rollout = plan.model.config, plan.model.config.decoder.spec.moe, plan.layout.rollout
     return {
         "parameters": config.parameters,
         "trainable_parameters": config.trainable_parameters,
@@ -32,8 +37,9 @@ def _fields(plan: RunPlan) -> dict[str, Any]:
         "micro_batch_tokens": plan.layout.work.micro_batch_tokens,
         "micro_batches": plan.layout.work.micro_batches,
         "recompute": plan.layout.recompute,
-        "cache_gib": plan.layout.rollout and plan.layout.sizes.cache_gib,
-        "samples_at_once": plan.layout.rollout and plan.layout.rollout.concurrent_samples,
+        "cache_gib": rollout and plan.layout.sizes.cache_gib,
+        "samples_at_once": rollout and rollout.concurrent_samples,
+        "rollout_gathered_bytes": rollout and rollout.decode_steps * rollout.gathered_per_step,
         **_layout_fields(plan.layout),
         "offload": plan.offload and _offload_fields(plan.offload),
         "teacher_parameters": config.teacher and (0 if config.teacher.shares_base else config.teacher.model.parameters),
@@ -52,14 +58,14 @@ def _offload_fields(offload: PlannedOffload) -> dict[str, Any]:
 def _layout_fields(layout: ParallelLayout) -> dict[str, Any]:
     stages = [
         {
-            "first_layer": layers.start,
-            "layers": len(layers),
-            "memory_bytes": memory._asdict(),
-            "sent_bytes": sent._asdict(),
+            "first_layer": stage.layers.start,
+            "layers": len(stage.layers),
+            "memory_bytes": stage.memory._asdict(),
+            "sent_bytes": stage.sent._asdict(),
         }
-        for layers, memory, sent, _ in layout.stages
+        for stage in layout.stages
     ]
-    mesh = layout.dims._asdict() | {"fsdp": layout.fsdp}
+    mesh = layout.settings
     return {"world_size": layout.dims.world_size, "mesh": mesh, "peak_bytes": layout.peak, "stages": stages}
 
 
@@ -71,14 +77,16 @@ def _text(plan: RunPlan, has_card: bool) -> str:
         facts["Experts"] = f"{moe.experts // dims.ep} of {moe.experts} per rank{share}"
     facts["A step"] = (
         f"{settings.train.batch_size:,} {'prompts' if settings.is_rl else 'rows'}, taken as {plan.row_tokens:,} tokens "
-        f"each (--row-tokens)\n{work.micro_batches:,} x {work.micro_batch_tokens:,} tokens per replica, "
+        f"each (--row-tokens)\n{work.micro_batches:,} x {work.micro_batch_tokens * dims.cp:,} tokens per replica, "
         f"train.recompute={plan.layout.recompute}"
     )
-    if rollout := plan.layout.rollout:
-        limits = " (sampling.cache_gib, sampling.max_batch)" if rollout.concurrent_samples < rollout.samples else ""
-        facts["A rollout"] = (
-            f"{rollout.samples:,} samples per replica, {rollout.concurrent_samples:,} at a time{limits}"
-        )
+    if dims.cp > 1 or plan.layout.sequence:
+        facts["A rank"] = _describe_share(plan)
+    if plan.layout.rollout:
+        facts["A rollout"] = _describe_rollout(plan.layout, plan.layout.rollout)
+    if config.runtime.device.type != "cpu" and settings.train.save_every:
+        copy = max(stage.memory.gradients + stage.memory.optimizer for stage in stages)
+        facts["Saving"] = f"in the background if the host has room for a copy, of up to {copy / _GIB:,.1f} GiB a rank"
     if plan.offloads_teacher:
         facts["Teacher"] += ", offloaded"
     if plan.offload:
@@ -93,6 +101,50 @@ def _text(plan: RunPlan, has_card: bool) -> str:
         if not plan.fits and plan.to_allow_offloading:
             lines += ["", f"To offload frozen weights, {plan.to_allow_offloading}."]
         lines += ["", _verdict(plan, plan.card_bytes, has_card)]
+    return "\n".join(lines)
+
+
+def _describe_share(plan: RunPlan) -> str:
+    """Of a micro-batch whose tokens are split."""
+    model, layout, tokens = plan.model, plan.layout, plan.layout.work.micro_batch_tokens
+    lines = [f"computes {tokens:,} tokens at once"]
+    if layout.sequence:
+        lines[0] += f", and holds the residual stream of {model.stream_tokens(tokens):,}"
+    if layout.dims.cp == 1:
+        return lines[0]
+    lines.append(_describe_heads(model.config.decoder.spec, layout.dims))
+    if model.runtime.device.type != "cpu":
+        rate, sent = link_bytes_per_second(layout.dims.cp * layout.dims.tp), max(s.sent.context for s in layout.stages)
+        lines.append(
+            f"spends about {sent / rate:,.1f} s of a step in the all-to-alls for that (at {rate / 1e9:g} GB/s)"
+        )
+    return "\n".join(lines)
+
+
+def _describe_heads(spec: AnySpec, dims: ParallelDims) -> str:
+    assert isinstance(spec, DecoderSpec), "only a native family splits rows"
+    # Gated DeltaNet's value heads stay with their key head.
+    counts = sorted({getattr(layer.mixer, "key_heads", layer.mixer.heads) for layer in spec.layers})
+    shares = {heads: math.ceil(heads / (dims.tp * dims.cp)) for heads in counts}
+    text = "attends over whole rows with " + " or ".join(f"{share} of {heads}" for heads, share in shares.items())
+    excess = max(share * dims.tp * dims.cp / heads - 1 for heads, share in shares.items())
+    return f"{text} heads" + f", which is {excess:.0%} more than an even share" * (excess > 0)
+
+
+def _describe_rollout(layout: ParallelLayout, rollout: RolloutSize) -> str:
+    limits = " (sampling.cache_gib, sampling.max_batch)" if rollout.concurrent_samples < rollout.samples else ""
+    lines = [f"{rollout.samples:,} samples per replica, {rollout.concurrent_samples:,} at a time{limits}"]
+    if layout.dims.pp > 1:
+        lines[0] += f", in {min(layout.dims.pp, rollout.concurrent_samples)} groups that take turns on the stages"
+    if layout.dims.cp > 1:
+        lines.append(f"on {layout.dims.dp_cp:,} replicas, since context-parallel ranks sample apart")
+    if sent := rollout.gathered_per_step:
+        lines.append(
+            f"FSDP gathers the weights for every token: a rank sends {sent / _GIB:,.2f} GiB each time, and up to "
+            f"{rollout.decode_steps * sent / _GIB:,.0f} GiB in all"
+        )
+    elif layout.fsdp:
+        lines.append("FSDP gathers the weights once, and they stay")
     return "\n".join(lines)
 
 
@@ -118,10 +170,9 @@ def _offload_facts(plan: RunPlan, offload: PlannedOffload) -> dict[str, str]:
             f"{offload.tokens_that_hide_reading:,} tokens per replica, and this step has {plan.layout.work.tokens:,}"
         )
     if sizes.read_to_decode and (rollout := plan.layout.rollout):
-        decode_steps = math.ceil(rollout.samples / rollout.concurrent_samples) * plan.model.config.settings.token_limit
         facts["Decoding"] = (
             f"reads {sizes.read_to_decode / _GIB:,.2f} GiB for each token of the samples that run together, and up to "
-            f"{decode_steps * sizes.read_to_decode / _GIB:,.1f} GiB in a rollout"
+            f"{rollout.decode_steps * sizes.read_to_decode / _GIB:,.1f} GiB in a rollout"
         )
     return facts
 

@@ -46,7 +46,15 @@ class StageTraffic(NamedTuple):
     weights: int  # FSDP's all-gathers
     experts: int
     tensor: int
+    context: int
     pipeline: int
+
+
+class FsdpGathering(NamedTuple):
+    """The two ways to sample under FSDP. Both figures are 0 without it."""
+
+    kept_bytes: int  # beyond `forward_peak`, if all of the stage's weights stay gathered
+    sent_per_pass: int  # if they do not
 
 
 class StagePlan(NamedTuple):
@@ -54,6 +62,7 @@ class StagePlan(NamedTuple):
     memory: StageMemory
     sent: StageTraffic
     forward_peak: int  # in bytes, while it samples or scores, without the KV cache
+    fsdp: FsdpGathering
 
 
 class Workload(NamedTuple):
@@ -87,10 +96,9 @@ class _ParameterBytes:
 
 
 class Estimator:
-    """`process_bytes` is what the process takes without any tensor. FSDP gathers all of a model that `samples`."""
+    """`process_bytes` is what the process takes without any tensor."""
 
-    def __init__(self, model: MetaModel, process_bytes: int, samples: bool = True) -> None:
-        self._samples = samples
+    def __init__(self, model: MetaModel, process_bytes: int) -> None:
         self.model, self.dims, self._process_bytes = model, model.dims, process_bytes
         self.settings, self.spec = model.config.settings, model.config.decoder.spec
 
@@ -138,8 +146,13 @@ class Estimator:
                 costs = without_recompute = [replace(c, saved=0, transient=c.saved + c.transient) for c in costs]
             elif model.runtime.device.type == "cpu" and model.config.trainable:
                 without_recompute = model.measure(*sizes, "none")
+        return self.stages_with(work, costs, without_recompute)
 
-        stages = []
+    def stages_with(
+        self, work: Workload, costs: Sequence[PassCost], without_recompute: Sequence[PassCost] = ()
+    ) -> list[StagePlan]:
+        """`costs` are those of the embedding, of each layer and of the head."""
+        stages, without_recompute = [], without_recompute or costs
         for number, layers in enumerate(stage_layers(self.spec, self.dims.pp)):
             is_first, is_last = number == 0, number == self.dims.pp - 1
             modules = slice(0 if is_first else layers.start + 1, None if is_last else layers.stop + 1)
@@ -147,8 +160,18 @@ class Estimator:
             parameters = self._stage_parameters[number]
             memory, forward_peak = self._memory(work, number, layers, parameters, costs[modules], freed)
             sent = self._traffic(work, layers, parameters, costs[modules])
-            stages.append(StagePlan(layers, memory, sent, forward_peak))
+            kept = sum(module.unsharded for module in parameters) - self._gathered_bytes(parameters)
+            fsdp = FsdpGathering(kept, sum(layer.all_gather_sent for layer in parameters[1:]))
+            stages.append(StagePlan(layers, memory, sent, forward_peak, fsdp))
         return stages
+
+    def _gathered_bytes(self, parameters: Sequence[_ParameterBytes]) -> int:
+        """The most that FSDP holds during a pass."""
+        whole = sum(module.unsharded for module in parameters)
+        if not self.settings.parallel.reshard_after_forward:
+            return whole
+        # The running layer, and the next with its all-gather buffer.
+        return min(whole, parameters[0].unsharded + 3 * max(layer.unsharded for layer in parameters[1:]))
 
     def _memory(
         self,
@@ -173,10 +196,7 @@ class Estimator:
         in_flight, boundary = min(self.dims.pp - stage, work.micro_batches), self._boundary_bytes(work, layers)
         activations = in_flight * (saved[-1] + boundary) + work.micro_batches * boundary
 
-        gathered = all_gathered = sum(module.unsharded for module in parameters)
-        if settings.parallel.reshard_after_forward:  # the running layer, and the next with its all-gather buffer
-            gathered = min(gathered, parameters[0].unsharded + 3 * max(layer.unsharded for layer in parameters[1:]))
-        process = self._process_bytes
+        gathered, process = self._gathered_bytes(parameters), self._process_bytes
         if on_cpu and undoes_failed_steps(settings):
             process += gradients + optimizer  # the copy of the trained weights and moments
         if self.model.runtime.dispatcher == "hybridep":  # its buffer has room for every rank's tokens, in bf16
@@ -184,7 +204,8 @@ class Estimator:
             process += 2 * tokens * self.dims.dispatch_size * self.spec.hidden_size
         # Without a backward pass, what a module would save lives only while it runs.
         forward = max(cost.saved + cost.transient for cost in costs)
-        forward_working = process + (all_gathered if self._samples else gathered) + int(forward * (1 + ALLOCATOR_SLACK))
+        forward += work.micro_batch_tokens * self._boundary_width(layers)  # sampling splits no tokens over tp
+        forward_working = process + gathered + int(forward * (1 + ALLOCATOR_SLACK))
         if not self.model.config.trainable:
             return StageMemory(
                 weights, 0, 0, 0, 0, forward_working, weights + forward_working
@@ -210,15 +231,18 @@ class Estimator:
             gathered * work.micro_batches,
             sum(cost.all_to_all for cost in costs) * full_micro_batches * _ring_share(dims.dispatch_size),
             sum(cost.all_reduced for cost in costs) * full_micro_batches * 2 * _ring_share(dims.tp),
+            sum(cost.context for cost in costs) * full_micro_batches,
             self._boundary_bytes(work, layers) * work.micro_batches,
         )
         return StageTraffic(*(int(size * work.updates) for size in sent))
 
     def _boundary_bytes(self, work: Workload, layers: range) -> int:
-        """A micro-batch's hidden states as they enter the stage and as they leave it."""
+        return self.model.stream_tokens(work.micro_batch_tokens) * self._boundary_width(layers)
+
+    def _boundary_width(self, layers: range) -> int:
+        """The bytes of a token's hidden states as they enter the stage and as they leave it."""
         edges = (edge for edge in (layers.start, layers.stop) if 0 < edge < self.spec.num_layers)
-        width = sum(self.spec.stage_input_width(edge) for edge in edges)
-        return self.model.stream_tokens(work.micro_batch_tokens) * width * self.model.runtime.dtype.itemsize
+        return sum(self.spec.stage_input_width(edge) for edge in edges) * self.model.runtime.dtype.itemsize
 
     @cached_property
     def _outside_infos(self) -> list[ParameterInfo]:

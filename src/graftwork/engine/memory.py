@@ -26,7 +26,7 @@ from graftwork.distributed.token_dispatch import DispatchOutput, TokenDispatcher
 from graftwork.engine.adapter_config import AdapterConfig
 from graftwork.engine.adapters import DEFAULT_ADAPTER
 from graftwork.engine.fsdp import is_fsdp_sharded
-from graftwork.engine.meta_device import DeviceEmulation, run_cached
+from graftwork.engine.meta_device import CONTEXT_GROUP, DeviceEmulation, run_cached
 from graftwork.engine.model_config import ModelConfig
 from graftwork.errors import error_summary
 from graftwork.kernels.logprobs import CHUNK_ELEMENTS
@@ -39,6 +39,7 @@ from graftwork.lora.weights import LoraWeights
 from graftwork.models.backends import AnyModel, build_model
 from graftwork.models.spec import DecoderSpec
 from graftwork.models.wrapped.model import WrappedModel
+from graftwork.sampling.kv_cache import CacheCapacity
 
 log = logging.getLogger(__name__)
 
@@ -53,7 +54,8 @@ class PassCost:
     saved: int = 0  # by autograd for the backward pass, without the weights
     transient: int = 0  # the most that is alive beyond what this module and the earlier ones have saved
     all_reduced: int = 0
-    all_to_all: int = 0
+    all_to_all: int = 0  # to the experts
+    context: int = 0  # sent to the other context-parallel ranks
 
 
 class MetaModel:
@@ -81,6 +83,9 @@ class MetaModel:
     def stream_tokens(self, tokens: int) -> int:
         """Of a context-parallel rank's tokens, those whose hidden states a rank holds between blocks."""
         return -(-tokens // self.dims.tp) if self.sequence else tokens
+
+    def cache_capacity(self, gib: float) -> CacheCapacity:
+        return CacheCapacity.of(self.config.decoder.spec, self.runtime, gib, self.dims.tp, self.dims.pp)
 
     @property
     def is_served(self) -> bool:
@@ -133,7 +138,8 @@ class MetaModel:
         spec = config.decoder.spec
         if isinstance(spec, DecoderSpec):
             spec = replace(spec, layers=tuple(spec.layers[index] for index in built))
-        decoder = build_model(spec, runtime, Mesh.fake(self.dims, self.sequence))
+        mesh = replace(Mesh.fake(self.dims, self.sequence), cp=RankGroup(CONTEXT_GROUP, size=self.dims.cp))
+        decoder = build_model(spec, runtime, mesh)
 
         def expected_format(module: str) -> WeightFormat | None:
             index, name = split_layer_index(module)
@@ -197,12 +203,16 @@ class MetaModel:
 
     @torch.enable_grad()
     def _measure(self, tokens: int, row_tokens: int, recompute: Recompute) -> list[PassCost]:
-        """The costs of the embedding, of each layer and of the head, for a micro-batch of rows of `row_tokens`."""
+        """The costs of the embedding, of each layer and of the head, for a micro-batch of rows of `row_tokens`.
+
+        `tokens` are those of the first context-parallel rank, which has a largest share of the heads.
+        """
         if self.is_served:
             return self.with_largest_client._measure(tokens, row_tokens, recompute)
         decoder, dropout_key = self.decoder, 0 if self.adapter.settings.lora.dropout else None
-        lengths = (min(row_tokens, tokens - start) for start in range(0, tokens, row_tokens))
-        packer = Packer(tokens, _META, (DEFAULT_ADAPTER,), dropout_key, share_prefixes=False)
+        whole, split = tokens * self.dims.cp, decoder.mesh.token_split
+        lengths = (min(row_tokens, whole - start) for start in range(0, whole, row_tokens))
+        packer = Packer(whole, _META, (DEFAULT_ADAPTER,), dropout_key, share_prefixes=False, split=split)
         (batch,) = packer.pack([Example(np.zeros(length + 1, int)) for length in lengths])
         if batch.targets and self.config.teacher and self.config.settings.distills_on_data:
             teacher = partial(_fake_teacher_logprobs, len(batch.outputs), self.config.teacher.model.vocab_size)

@@ -12,7 +12,7 @@ from graftwork.engine.memory import MetaModel
 from graftwork.engine.offload_sizing import OffloadSizer, OffloadSummary
 from graftwork.engine.teacher_sizing import TeacherSizer
 from graftwork.offload.plan import OffloadPlan
-from graftwork.sampling.kv_cache import CacheCapacity, pages_for
+from graftwork.sampling.kv_cache import pages_for
 
 MODES: tuple[Recompute, ...] = get_args(Recompute)  # from the one that costs least time
 MICRO_BATCH_SIZES = (16384, 12288, 8192, 6144, 4096, 3072, 2048, 1536, 1024, 768, 512, 384, 256, 128)  # in tokens
@@ -55,6 +55,8 @@ class MemoryCounter:
         self._set_aside = 0.0  # for a server's adapters and KV cache
         self._has_measured = False
         self.offload: OffloadPlan | None = None  # until `Sizer.choose_offload` finds that it is needed
+        # Whether FSDP's weights stay gathered while it samples. `Sizer.choose_gathering` prefers that where it fits.
+        self.samples_unsharded = not self._settings.parallel.reshard_after_forward
 
     @property
     def leanest_mode(self) -> Recompute:
@@ -84,7 +86,11 @@ class MemoryCounter:
         room, tokens = self.budget.limit - needed, min(sum(lengths), config.micro_batch_tokens)
         if self._bound(tokens) <= room:
             return True
-        return all(stage.forward_peak <= room for stage in self.stages(self._work_of(tokens), self.leanest_mode))
+        return max(map(self.sampling_peak, self.stages(self._work_of(tokens), self.leanest_mode))) <= room
+
+    def sampling_peak(self, stage: StagePlan) -> int:
+        """Without the KV cache."""
+        return stage.forward_peak + self.samples_unsharded * stage.fsdp.kept_bytes
 
     def work(self, micro_batch_tokens: int) -> Workload:
         """A step under that setting. A micro-batch holds at least a typical row, and at most the longest step."""
@@ -119,7 +125,7 @@ class MemoryCounter:
         settings, context = self._settings, self._config.context_length
         if self._rows and not settings.is_rl:
             return 0
-        capacity = CacheCapacity.of(self._config.decoder.spec, self.model.runtime, 0, self.model.dims.tp)
+        capacity = self.model.cache_capacity(0)
         prompt = self._rows.longest if self._rows else min(_SHORT_ROW_TOKENS, context)
         pages = pages_for(prompt) + pages_for(min(settings.token_limit, context)) + 2 * capacity.state_pages
         if not self._rows and (given := settings.sampling.cache_limit):

@@ -10,6 +10,9 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from graftwork.distributed.collectives import all_gather_single, reduce_scatter_single
+
+CONTEXT_GROUP = "cp"  # stands for the process group of the context-parallel ranks, to tell their traffic apart
 _MAX_REAL_ARANGE = 4096  # more than any model has experts
 _META = torch.device("meta")
 _RESULT_LAYOUTS: dict[Hashable, tuple[torch.Size, tuple[int, ...], torch.dtype]] = {}
@@ -74,6 +77,11 @@ class DeviceEmulation(TorchFunctionMode):
         if func is dist.all_reduce:
             self._on_collective("all_reduced", args[0].nbytes)
             return None
+        if func in (all_gather_single, reduce_scatter_single):
+            return self._gather_or_scatter(*args, kwargs["group"])
+        if func is dist.all_to_all_single and kwargs["group"] == CONTEXT_GROUP:  # the first rank keeps the first part
+            self._on_collective("context", args[1][kwargs["input_split_sizes"][0] :].nbytes)
+            return None
         if func is dist.all_to_all_single:  # under even routing, a rank receives as much as it sends
             self._on_collective("all_to_all", args[1].nbytes)
             return args[0].copy_(args[1])
@@ -87,3 +95,11 @@ class DeviceEmulation(TorchFunctionMode):
         if func == Tensor.is_cpu.__get__:  # type: ignore[attr-defined]
             return not self._is_cuda
         return func(*args, **kwargs or {})
+
+    def _gather_or_scatter(self, output: Tensor, given: Tensor, group: object) -> None:
+        if group == CONTEXT_GROUP:
+            self._on_collective("context", abs(output.nbytes - given.nbytes))
+        else:  # either is half of an all-reduce
+            self._on_collective("all_reduced", max(output.nbytes, given.nbytes) // 2)
+        if not output.is_meta:  # the experts' real indices, which every rank is taken to have chosen alike
+            output.view(-1, *given.shape).copy_(given)

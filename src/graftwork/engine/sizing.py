@@ -25,6 +25,7 @@ log = logging.getLogger(__name__)
 
 CPU_CACHE_GIB = 4.0  # a CPU shares its memory with other programs, and gains little from a larger batch
 _NEGLIGIBLE_GAIN = 1.03  # a micro-batch does not grow for less than this
+_MOST_GATHERED = 0.75  # of the KV cache's room, by FSDP's weights if they stay gathered in a rollout
 _MOST_FILLED = 0.95  # of the limit, by offloaded weights that merely could stay. The rest covers the count's error
 
 
@@ -56,7 +57,7 @@ class Sizer(MemoryCounter):
 
     def _applied(self) -> Self:
         self._config.micro_batch_tokens, self._config.cache_gib = self.choose_or_refuse()
-        self._config.offload = self.offload
+        self._config.offload, self._config.samples_unsharded = self.offload, self.samples_unsharded
         if self.teacher:
             self.teacher.config.offload = self.teacher.offload
         return self
@@ -122,9 +123,23 @@ class Sizer(MemoryCounter):
         if self.keeps_cache:
             cache_gib = self._choose_lasting_cache()
             self._set_aside = self._beyond_least(cache_gib)
-            return Sizes(self._choose_micro_batch(), cache_gib)
-        tokens = self._choose_micro_batch()
+            self.choose_gathering(tokens := self._choose_micro_batch(), cache_gib)
+            return Sizes(tokens, cache_gib)
+        self.choose_gathering(tokens := self._choose_micro_batch(), self._settings.sampling.cache_limit or 0)
         return Sizes(tokens, self._cache_gib(self._room_for_cache(tokens)))
+
+    def choose_gathering(self, tokens: int, cache_gib: float) -> None:
+        """FSDP's weights stay gathered to sample if that leaves such a cache, or else every token gathers them anew."""
+        if not self.model.fsdp or "reshard_after_forward" in self._settings.parallel.model_fields_set:
+            return
+        limit, cache = self.budget.limit, self._least_cache_room + self._beyond_least(cache_gib)
+        if self._bound(tokens) + cache <= limit:
+            self.samples_unsharded = True
+            return
+        work = self.work(tokens)
+        stages = self.stages(work, self.recompute(work.micro_batch_tokens))
+        rooms = ((stage.fsdp.kept_bytes, limit - stage.forward_peak) for stage in stages)
+        self.samples_unsharded = all(kept <= min(room - cache, _MOST_GATHERED * room) for kept, room in rooms)
 
     def check_micro_batch(self, tokens: int) -> None:
         """Refuses one that would pass `memory_gib`. Without that setting it is tried, as the count may be high."""
@@ -173,6 +188,9 @@ class Sizer(MemoryCounter):
             parts.append("no recomputation" if mode == "none" else f"{mode} recomputation")
         if self._settings.is_rl or not self._rows:
             parts.append(f"a KV cache of up to {config.cache_gib:.3g} GiB")
+            if self.model.fsdp:
+                when = "once to sample" if self.samples_unsharded else "for every sampled token"
+                parts.append(f"weights gathered {when}")
         if self.offload:
             summary = self.offload_summary(self.work(config.micro_batch_tokens))
             parts.append(f"{summary.resident / GIB:,.2f} of {summary.total / GIB:,.2f} GiB of frozen weights in memory")
@@ -338,7 +356,7 @@ class Sizer(MemoryCounter):
         work = self.work(tokens)
         stages = self.stages(work, self.recompute(work.micro_batch_tokens))
         can_train = self._rows or all(stage.memory.peak <= limit for stage in stages)
-        return limit - max(stage.forward_peak - (0 if can_train else stage.memory.optimizer) for stage in stages)
+        return limit - max(self.sampling_peak(stage) - (0 if can_train else stage.memory.optimizer) for stage in stages)
 
     def _choose_lasting_cache(self) -> float:
         """A KV cache that stays during training gets half of what the least pass leaves."""

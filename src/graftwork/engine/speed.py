@@ -9,6 +9,8 @@ from graftwork.engine.estimator import Estimator, Workload
 from graftwork.engine.offload_sizing import OffloadSummary
 
 HOST_BYTES_PER_SECOND, DISK_BYTES_PER_SECOND = 2e10, 2e9  # PCIe 4, and an NVMe disk
+_NODE_GPUS = 8
+_NVLINK_BYTES_PER_SECOND, _NETWORK_BYTES_PER_SECOND = 3e11, 4e10  # what one H100 sends, and its 400 Gb/s adapter
 # The work of a training pass, in forward passes. A frozen weight has no gradient, so a backward pass counts as one.
 _PASSES = {"none": 2.0, "attention": 2.25, "selective": 2.6, "full": 3.0}
 
@@ -20,6 +22,11 @@ class _Device(NamedTuple):
 
 
 _CPU, _GPU = _Device(2e11, 1e10, 0), _Device(4e14, 3e12, 1e-3)
+
+
+def link_bytes_per_second(adjacent_ranks: int) -> float:
+    """How fast a GPU sends within each group of so many ranks. Groups that do not tile a node use the network."""
+    return _NETWORK_BYTES_PER_SECOND if _NODE_GPUS % adjacent_ranks else _NVLINK_BYTES_PER_SECOND
 
 
 class Speed:

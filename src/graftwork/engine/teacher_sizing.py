@@ -23,7 +23,7 @@ class TeacherSizer:
         self.config, self._shares_base = student.config.teacher
         dims = teacher_dims(self.config.decoder.spec, student.dims)
         self._model = MetaModel(self.config, dims=dims, fsdp=student.fsdp, sequence=student.sequence)
-        self._estimator = Estimator(self._model, 0, samples=False)
+        self._estimator = Estimator(self._model, 0)
         # The host's memory is divided by size, in case both models are offloaded.
         share = (
             0 if self._shares_base else self.config.parameters / (self.config.parameters + student.config.parameters)
@@ -80,7 +80,7 @@ class TeacherSizer:
         if not self._student.config.settings.distills_on_data:
             return 0
         # A GPU holds one micro-batch's at a time. The others wait on the host.
-        tokens = work.micro_batch_tokens + work.tokens * self._on_cpu
+        tokens = (work.micro_batch_tokens + work.tokens * self._on_cpu) * self._model.dims.cp  # of whole rows
         state = tokens * self.config.decoder.spec.hidden_size * self._model.runtime.dtype.itemsize
         return int(state * (1 + ALLOCATOR_SLACK))
 
