@@ -116,7 +116,7 @@ def _describe_share(plan: RunPlan) -> str:
     if model.runtime.device.type != "cpu":
         rate, sent = link_bytes_per_second(layout.dims.cp * layout.dims.tp), max(s.sent.context for s in layout.stages)
         lines.append(
-            f"spends about {sent / rate:,.1f} s of a step in the all-to-alls for that (at {rate / 1e9:g} GB/s)"
+            f"spends about {sent / rate:,.2f} s of a step in the all-to-alls for that (at {rate / 1e9:g} GB/s)"
         )
     return "\n".join(lines)
 

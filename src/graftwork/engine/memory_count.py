@@ -55,7 +55,7 @@ class MemoryCounter:
         self._set_aside = 0.0  # for a server's adapters and KV cache
         self._has_measured = False
         self.offload: OffloadPlan | None = None  # until `Sizer.choose_offload` finds that it is needed
-        # Whether FSDP's weights stay gathered while it samples. `Sizer.choose_gathering` prefers that where it fits.
+        # Whether FSDP's weights stay gathered while it samples. `Sizer.choose` prefers that where it fits.
         self.samples_unsharded = not self._settings.parallel.reshard_after_forward
 
     @property

@@ -123,23 +123,10 @@ class Sizer(MemoryCounter):
         if self.keeps_cache:
             cache_gib = self._choose_lasting_cache()
             self._set_aside = self._beyond_least(cache_gib)
-            self.choose_gathering(tokens := self._choose_micro_batch(), cache_gib)
+            self._choose_gathering(tokens := self._choose_micro_batch(), cache_gib)
             return Sizes(tokens, cache_gib)
-        self.choose_gathering(tokens := self._choose_micro_batch(), self._settings.sampling.cache_limit or 0)
+        self._choose_gathering(tokens := self._choose_micro_batch(), self._settings.sampling.cache_limit or 0)
         return Sizes(tokens, self._cache_gib(self._room_for_cache(tokens)))
-
-    def choose_gathering(self, tokens: int, cache_gib: float) -> None:
-        """FSDP's weights stay gathered to sample if that leaves such a cache, or else every token gathers them anew."""
-        if not self.model.fsdp or "reshard_after_forward" in self._settings.parallel.model_fields_set:
-            return
-        limit, cache = self.budget.limit, self._least_cache_room + self._beyond_least(cache_gib)
-        if self._bound(tokens) + cache <= limit:
-            self.samples_unsharded = True
-            return
-        work = self.work(tokens)
-        stages = self.stages(work, self.recompute(work.micro_batch_tokens))
-        rooms = ((stage.fsdp.kept_bytes, limit - stage.forward_peak) for stage in stages)
-        self.samples_unsharded = all(kept <= min(room - cache, _MOST_GATHERED * room) for kept, room in rooms)
 
     def check_micro_batch(self, tokens: int) -> None:
         """Refuses one that would pass `memory_gib`. Without that setting it is tried, as the count may be high."""
@@ -345,6 +332,21 @@ class Sizer(MemoryCounter):
 
     def _seconds_per_token(self, size: int, mode: Recompute) -> float:
         return self.speed.training_seconds_per_token(self.work(size).micro_batch_tokens, mode)
+
+    def _choose_gathering(self, tokens: int, cache_gib: float) -> None:
+        """FSDP's weights stay gathered to sample if that leaves such a cache, or else every token gathers them anew."""
+        parallel = self._settings.parallel
+        if not self.model.fsdp or "reshard_after_forward" in parallel.model_fields_set:
+            self.samples_unsharded = not parallel.reshard_after_forward
+            return
+        limit, cache = self.budget.limit, self._least_cache_room + self._beyond_least(cache_gib)
+        if self._bound(tokens) + cache <= limit:
+            self.samples_unsharded = True
+            return
+        work = self.work(tokens)
+        stages = self.stages(work, self.recompute(work.micro_batch_tokens))
+        rooms = ((stage.fsdp.kept_bytes, limit - stage.forward_peak) for stage in stages)
+        self.samples_unsharded = all(kept <= min(room - cache, _MOST_GATHERED * room) for kept, room in rooms)
 
     def _room_for_cache(self, tokens: int) -> float:
         settings, limit = self._settings, self.budget.limit

@@ -81,8 +81,6 @@ class ParallelLayout(NamedTuple):
         """With the sizes that take least. If these do not fit, no others do."""
         work, mode = sizer.least_work(), sizer.leanest_mode
         cache_gib = sizer.model.config.settings.sampling.cache_limit or sizer.least_cache_bytes() / GIB
-        if measure:
-            sizer.choose_gathering(work.micro_batch_tokens, cache_gib)
         sizes = Sizes(work.micro_batch_tokens, cache_gib)
         return cls._of(sizer, sizer.stages(work, mode, measure), row_tokens, sizes, work, mode)
 
@@ -101,14 +99,8 @@ class ParallelLayout(NamedTuple):
         return max(stage.memory.peak for stage in self.stages)
 
     @property
-    def training_traffic(self) -> int:
-        return max(sum(stage.sent) for stage in self.stages)
-
-    @property
     def traffic(self) -> int:
-        """With what FSDP gathers in a rollout, which can be far more than all the rest."""
-        rollout = self.rollout
-        return self.training_traffic + (rollout.decode_steps * rollout.gathered_per_step if rollout else 0)
+        return max(sum(stage.sent) for stage in self.stages)
 
     @property
     def settings(self) -> dict[str, int | bool]:

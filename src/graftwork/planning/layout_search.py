@@ -53,10 +53,10 @@ class LayoutSearch:
     def _best(self, sizers: Iterable[Sizer]) -> Sizer | None:
         bounds = {sizer: ParallelLayout.leanest(sizer, self._row_tokens, measure=False) for sizer in sizers}
         best, least_traffic = None, math.inf
-        for sizer, bound in sorted(bounds.items(), key=lambda item: item[1].training_traffic):
-            if bound.training_traffic < least_traffic and self._may_fit(sizer, bound):
+        for sizer, bound in sorted(bounds.items(), key=lambda item: item[1].traffic):
+            if bound.traffic < least_traffic and self._may_fit(sizer, bound):
                 layout = ParallelLayout.leanest(sizer, self._row_tokens)
-                if layout.peak <= self._card_bytes and layout.traffic < least_traffic:
+                if layout.peak <= self._card_bytes and layout.traffic < least_traffic and _decodes_well(sizer):
                     best, least_traffic = sizer, layout.traffic
         return best
 
@@ -105,4 +105,15 @@ class LayoutSearch:
                 yield MetaModel(config, runtime, dims, fsdp, sequence=switches["sequence"])
 
     def _sizer(self, model: MetaModel) -> Sizer:
-        return planning_sizer(model, self._card_bytes, self._row_tokens)
+        sizer = planning_sizer(model, self._card_bytes, self._row_tokens)
+        sizer.samples_unsharded = True  # for the bounds, since no other way to sample is suggested
+        return sizer
+
+
+def _decodes_well(sizer: Sizer) -> bool:
+    """FSDP can sample on fewer ranks by gathering the weights for every token, which is too slow to suggest."""
+    settings = sizer.model.config.settings
+    if not (settings.is_rl and sizer.model.fsdp):
+        return True
+    sizer.choose()
+    return sizer.samples_unsharded
