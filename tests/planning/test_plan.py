@@ -45,6 +45,9 @@ def test_weights_gradients_and_optimizer_state_are_an_engines(model, tmp_path, f
         ({"dp": 2, "ep": 2}, {"lora.targets": "*", "lora.rank": 2}),
         ({"dp": 2, "fsdp": True}, {"tuning": "full"}),
         ({"pp": 2}, {}),
+        ({"cp": 2, "ep": 2}, {"train.recompute": "full", "train.micro_batch_tokens": 50}),
+        pytest.param({"tp": 2, "pp": 2, "sequence": True}, {}, marks=pytest.mark.slow),
+        pytest.param({"cp": 2, "tp": 2, "sequence": True, "fsdp": True}, {"tuning": "full"}, marks=pytest.mark.slow),
     ],
     ids=str,
 )

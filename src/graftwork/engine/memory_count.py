@@ -39,7 +39,7 @@ class MemoryCounter:
 
     def __init__(self, model: MetaModel, budget: MemoryBudget, rows: RowLengths | None = None) -> None:
         judges = sum(judge.memory_bytes for judge in model.config.reward_models.values())
-        budget = budget._replace(process=budget.process + judges)  # their processes share rank 0's device
+        budget = budget._replace(process=budget.process + judges)  # their processes may share this rank's device
         self.model, self.budget, self._rows = model, budget, rows
         self._config, self._settings = model.config, model.config.settings
         self._on_cpu = model.runtime.device.type == "cpu"
