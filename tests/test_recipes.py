@@ -2,6 +2,7 @@
 
 import json
 import re
+import runpy
 import subprocess
 import sys
 from functools import cache
@@ -10,12 +11,13 @@ from pathlib import Path
 import pytest
 import torch
 from harness import kimi_k3
+from harness.engines import make_engine
 from harness.kimi_tokenizer import save_kimi_tokenizer
 from harness.marks import slow_except
 from harness.models import CHATML, auto_class, with_tokenizer
-from harness.rows import write_rows
+from harness.rows import random_examples, write_rows
 from harness.runs import column
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from transformers import AutoConfig
 
 from graftwork import load_settings
@@ -26,8 +28,9 @@ ROOT = Path(__file__).parent.parent
 RECIPES = sorted(str(path.relative_to(ROOT / "recipes")) for path in ROOT.glob("recipes/**/*.yaml"))
 K3_RECIPES, QWEN_RECIPES, FRONTIER_RECIPES, OFFLOAD_RECIPES = (
     [recipe for recipe in RECIPES if recipe.startswith(folder)]
-    for folder in ("kimi_k3", "qwen3", "frontier", "offload")
+    for folder in ("kimi_k3/hellaswag", "qwen3", "frontier", "offload")
 )
+K3_SMOKE = "kimi_k3/grpo_smoke.yaml"
 
 _SIZES = "model_type vocab_size hidden_size intermediate_size num_hidden_layers num_attention_heads num_key_value_heads"
 
@@ -48,12 +51,17 @@ MODELS = {
     ),
     "Qwen/Qwen3-8B": (_config("qwen3", 151936, 4096, 12288, 36, 32, 8), 8_190_735_360),
     "Qwen/Qwen3-30B-A3B": (_config("qwen3_moe", 151936, 2048, 6144, 48, 32, 4, head_dim=128), 30_532_122_624),
+    "Qwen/Qwen3-30B-A3B-Instruct-2507": (
+        _config("qwen3_moe", 151936, 2048, 6144, 48, 32, 4, head_dim=128, max_position_embeddings=262144),
+        30_532_122_624,
+    ),
     "Qwen/Qwen3-235B-A22B-FP8": (
         _config("qwen3_moe", 151936, 4096, 12288, 94, 64, 4, head_dim=128, moe_intermediate_size=1536)
         | {"quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]}},
         235_093_634_560,
     ),
     "moonshotai/Kimi-K3": (kimi_k3.config(**kimi_k3.RELEASED), 2_779_484_476_000),
+    "runs/kimi-k3-four-layers": (kimi_k3.config(**kimi_k3.RELEASED | {"num_hidden_layers": 4}), 93_993_894_688),
 }
 # Where a model differs from the defaults of its config in transformers, which is then the judge of its size.
 _INT4 = {"quant_method": "compressed-tensors", "format": "pack-quantized"}
@@ -166,8 +174,64 @@ def test_a_k3_recipe_runs_on_four_ranks(command, tmp_path, recipe):
     assert column(out, "eval_loss")[1] < column(out, "initial_eval_loss")[0]
 
 
+@pytest.fixture
+def four_layers(monkeypatch):
+    """The script that writes the smoke run's model."""
+    monkeypatch.syspath_prepend(ROOT / "benchmarks")
+    return lambda *arguments: runpy.run_path(ROOT / "benchmarks/k3_four_layers.py")["main"](list(map(str, arguments)))
+
+
+def test_k3_cut_to_four_layers_computes_what_the_first_four_do(four_layers, tmp_path):
+    kinds = {"num_heads": 4, "head_dim": 6, "kda_layers": [1, 2, 3, 5], "full_attn_layers": [4, 6]}
+    whole = kimi_k3.save_model(tmp_path / "whole", num_hidden_layers=6, linear_attn_config=kinds)
+    # As released, a layer has a shard of its own. Here two more share one with the embedding and the head.
+    tensors = load_file(whole / "model.safetensors")
+    (whole / "model.safetensors").unlink()
+    shard_of = {name: f"{''.join(re.findall(r'layers[.]([0-24])[.]', name)) or 'rest'}.safetensors" for name in tensors}
+    for shard in set(shard_of.values()):
+        save_file({name: tensor for name, tensor in tensors.items() if shard_of[name] == shard}, whole / shard)
+    (whole / "model.safetensors.index.json").write_text(json.dumps({"weight_map": shard_of}))
+
+    four_layers(cut := tmp_path / "cut", "--model", whole)
+    linked = {path.stem: path.is_symlink() for path in cut.glob("*.safetensors")}
+    assert linked == {"0": True, "1": True, "2": True, "rest": False}
+    expected = kimi_k3.save_model(tmp_path / "expected")  # it draws its tensors in order, so it has the same four
+    scores = (make_engine(folder).score(random_examples([20])) for folder in (cut, expected))
+    torch.testing.assert_close(*scores, atol=0, rtol=0)
+    with pytest.raises(SystemExit, match="is not empty"):
+        four_layers(cut, "--random")
+
+
+@pytest.mark.slow
+def test_the_k3_smoke_run_samples_what_it_trains_on_eight_ranks(command, four_layers, tmp_path, monkeypatch):
+    monkeypatch.chdir(ROOT)
+    four_layers(folder := tmp_path / "model", "--random")
+    common = {"model": folder, "device": "cpu", "dtype": "float32"}
+    one_rank = {f"parallel.{kind}": 1 for kind in ("pp", "dp", "cp", "ep")}
+    command(f"train recipes/{K3_SMOKE}", common, {"output": (many := tmp_path / "many")})
+    command(f"train recipes/{K3_SMOKE}", common, one_rank, {"output": (one := tmp_path / "one")})
+    assert column(many, "step") == [1, 2, 3] and max(column(many, "logprob_gap")) < 1e-4
+    assert column(many, "reward") == column(one, "reward")
+    assert column(many, "grad_norm") == pytest.approx(column(one, "grad_norm"), rel=1e-2)
+    found, expected = (load_file(run / "adapter/adapter_model.safetensors") for run in (many, one))
+    assert all(tensor.any() for name, tensor in found.items() if "lora_B" in name and ".experts." not in name)
+    assert any(tensor.any() for name, tensor in found.items() if "lora_B" in name and ".experts." in name)
+    for name, tensor in expected.items():
+        assert (found[name] - tensor).norm() <= 0.02 * tensor.norm() + 1e-6, name
+
+
+@pytest.mark.slow
+def test_the_full_k3_grpo_recipe_trains_a_tiny_model(command, four_layers, tmp_path):
+    four_layers(folder := tmp_path / "model", "--random")
+    rows = [{"prompt": f"What is {row} less {row - 1}?", "solution": "1"} for row in range(6)]
+    sizes = {"parallel.pp": 2, "parallel.dp": 1, "parallel.ep": 2, "train.steps": 1, "train.batch_size": 4}
+    sizes |= {"sampling.max_new_tokens": 8, "data.holdout": 2, "data.train": write_rows(tmp_path / "rows.jsonl", rows)}
+    command(f"train {ROOT}/recipes/kimi_k3/math_grpo.yaml", sizes, {"model": folder, "output": tmp_path / "out"})
+    assert column(tmp_path / "out", "step") == [1] and column(tmp_path / "out", "length")[0] > 1
+
+
 @pytest.mark.parametrize("recipe", slow_except(QWEN_RECIPES, "qwen3/30b_a3b_gspo.yaml"))
-def test_a_qwen_recipe_runs_on_its_four_ranks(command, model, tmp_path, recipe):
+def test_a_qwen_recipe_runs_on_four_ranks(command, model, tmp_path, recipe):
     template = "{{ '' if enable_thinking }}" + CHATML
     folder = with_tokenizer(model("qwen3_moe" if "a3b" in recipe else "qwen3"), tmp_path / "model", template)
     rows = [{"question": f"What is {row} less {row - 1}?", "answer": "It is one.\n#### 1"} for row in range(10)]
@@ -176,6 +240,8 @@ def test_a_qwen_recipe_runs_on_its_four_ranks(command, model, tmp_path, recipe):
         for key, split in (("train", rows[:8]), ("eval", rows[8:]))
     }
     sizes = {"train.batch_size": 4} | ({"train.steps": 2, "sampling.max_new_tokens": 20} if "gspo" in recipe else {})
+    if "128k" in recipe:
+        sizes |= {"parallel.cp": 4, "parallel.ep": 4, "data.max_length": 128}
     command(f"train {ROOT}/recipes/{recipe}", data, sizes, {"model": folder, "output": tmp_path / "out"})
     assert any(
         tensor.any()
