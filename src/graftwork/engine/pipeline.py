@@ -1,38 +1,37 @@
 """Pipeline parallelism: runs micro-batches through the stages.
 
-Every stage packs the same micro-batches, so only activations are sent: the hidden states, joined with any attention
-residuals, and the auxiliary loss so far. PyTorch's schedule needs one fixed shape, so the hidden states are padded to
-the longest micro-batch, but only while they cross between stages.
+Every stage packs the same micro-batches, so only activations and their gradients are sent: the hidden states, joined
+with any attention residuals. PyTorch's own 1F1B is not used, since it takes one fixed shape and allocates a buffer for
+every micro-batch of the batch at once. For long rows those buffers outgrow the activations.
 """
 
+from collections import deque
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
-import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 from graftwork.models.protocol import CausalLM
 
 
 class StageOutput(NamedTuple):
     hidden: Tensor  # [tokens, width]
-    loss: Tensor  # a scalar: the auxiliary loss so far, or the total loss after the last stage
+    loss: Tensor  # a scalar: this stage's auxiliary loss, and on the last stage the examples' loss too
 
 
-# (index of the micro-batch, output of the previous stage) -> output of this stage
-StageStep = Callable[[int, StageOutput | None], StageOutput]
+# (index of the micro-batch, hidden states from the previous stage) -> output of this stage
+StageStep = Callable[[int, tuple[Tensor, None] | None], StageOutput]
 
 
 def run_forward(model: CausalLM, lengths: Sequence[int], step: Callable[[int, Tensor | None], Tensor]) -> None:
     """Inference needs no schedule: a stage sends on each micro-batch's hidden states as soon as it has them."""
-    mesh, stages, runtime = model.mesh, model.mesh.pp, model.runtime
+    mesh, stages = model.mesh, model.mesh.pp
     for index, length in enumerate(lengths):
         hidden = None
         if not mesh.is_first_stage:
-            width = model.spec.stage_input_width(model.stage.start)
-            hidden = torch.empty(length, width, dtype=runtime.dtype, device=runtime.device)
+            hidden = _boundary(model, length, model.stage.start)
             dist.recv(hidden, group=stages.process_group, group_src=stages.rank - 1)
         hidden = step(index, hidden)
         if not mesh.is_last_stage:
@@ -40,48 +39,58 @@ def run_forward(model: CausalLM, lengths: Sequence[int], step: Callable[[int, Te
 
 
 def run_forward_and_backward(model: CausalLM, lengths: Sequence[int], step: StageStep) -> None:
-    """Runs the 1F1B schedule, which needs at least as many micro-batches as stages. `lengths` are in tokens."""
-    mesh, device = model.mesh, model.runtime.device
-    if mesh.pp.size == 1:
+    """Runs the 1F1B schedule: a stage is as many forward passes ahead of its backward passes as stages follow it.
+
+    `lengths` are the rows of each micro-batch's hidden states.
+    """
+    mesh, stages = model.mesh, model.mesh.pp
+    if stages.size == 1:
         for index in range(len(lengths)):
             step(index, None).loss.backward()
         return
 
-    from torch.distributed.pipelining import PipelineStage, Schedule1F1B  # slow to import
+    def exchange(neighbour: int, index: int, sent: Tensor | None = None) -> Tensor | None:
+        """Sends any tensor to a neighbouring stage, and gets from it that of micro-batch `index`, if there is one.
 
-    indices = torch.arange(len(lengths))
-    loss = torch.empty(1, device="meta", requires_grad=True)
-    received, sent = (
-        loss.new_empty(max(lengths), model.spec.stage_input_width(layer), dtype=model.runtime.dtype, requires_grad=True)
-        for layer in (model.stage.start, model.stage.stop)
-    )
-    stage = PipelineStage(
-        _StageModule(model, lengths, step),
-        mesh.pp.rank,
-        mesh.pp.size,
-        device,
-        input_args=(indices[:1],) if mesh.is_first_stage else (received, loss),
-        output_args=(loss,) if mesh.is_last_stage else (sent, loss),
-        group=mesh.pp.process_group,
-    )
-    schedule = Schedule1F1B(stage, len(lengths), loss_fn=lambda loss, _: loss.sum(), scale_grads=False)
-    inputs = [indices] if mesh.is_first_stage else []
-    try:
-        schedule.step(*inputs, target=indices, return_outputs=False, index=indices)
-    except RuntimeError as error:
-        raise (error.__cause__ or error) from None  # the schedule wraps what a stage raises
+        In the steady state both stages send and receive at once, which would deadlock as two blocking calls.
+        """
+        if not 0 <= neighbour < stages.size:
+            return None
+        layer = model.stage.start if neighbour < stages.rank else model.stage.stop
+        received = _boundary(model, lengths[index], layer) if 0 <= index < len(lengths) else None
+        messages = [(dist.isend, None if sent is None else sent.detach().contiguous()), (dist.irecv, received)]
+        operations = [
+            dist.P2POp(operation, tensor, group=stages.process_group, group_peer=neighbour)
+            for operation, tensor in messages
+            if tensor is not None
+        ]
+        for request in dist.batch_isend_irecv(operations) if operations else ():
+            request.wait()
+        return received
+
+    stages.all_reduce(torch.zeros(1, device=model.runtime.device))  # NCCL's batched messages need all ranks connected
+    ahead = stages.size - 1 - stages.rank
+    in_flight: deque[tuple[Tensor | None, StageOutput]] = deque()
+    input_gradient = None
+    for index in range(len(lengths) + ahead):
+        hidden = exchange(stages.rank - 1, index, input_gradient)
+        if is_forward := index < len(lengths):
+            in_flight.append((hidden, step(index, None if hidden is None else (hidden.requires_grad_(), None))))
+        gradient = exchange(stages.rank + 1, index - ahead, in_flight[-1][1].hidden if is_forward else None)
+        input_gradient = _backward(*in_flight.popleft(), gradient) if index >= ahead else None
+    if not mesh.is_first_stage:
+        exchange(stages.rank - 1, len(lengths), input_gradient)
 
 
-class _StageModule(nn.Module):
-    def __init__(self, model: CausalLM, lengths: Sequence[int], step: StageStep) -> None:
-        super().__init__()
-        self._mesh, self._lengths, self._step = model.mesh, lengths, step
+def _backward(received: Tensor | None, output: StageOutput, gradient: Tensor | None) -> Tensor | None:
+    """Returns the gradient of what the stage received. The first stage may have nothing to train."""
+    roots = [(output.loss, torch.ones_like(output.loss))] + ([] if gradient is None else [(output.hidden, gradient)])
+    if roots := [(tensor, root_gradient) for tensor, root_gradient in roots if tensor.requires_grad]:
+        torch.autograd.backward(*zip(*roots, strict=True))
+    return None if received is None else received.grad
 
-    def forward(self, *received: Tensor, index: Tensor) -> Tensor | tuple[Tensor, Tensor]:
-        length = self._lengths[int(index)]
-        previous = None if self._mesh.is_first_stage else StageOutput(received[0][:length], received[1][0])
-        hidden, loss = self._step(int(index), previous)
-        if self._mesh.is_last_stage:
-            return loss[None]
-        # A stage may have nothing to train, and must still receive the gradients from the next one.
-        return F.pad(hidden, (0, 0, 0, max(self._lengths) - length)).requires_grad_(), loss[None].requires_grad_()
+
+def _boundary(model: CausalLM, length: int, layer: int) -> Tensor:
+    """Room for the hidden states that enter a layer."""
+    width, runtime = model.spec.stage_input_width(layer), model.runtime
+    return torch.empty(length, width, dtype=runtime.dtype, device=runtime.device)
