@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import torch
 
@@ -12,6 +12,7 @@ from graftwork import hub
 from graftwork.config.reward_specs import is_reward_model, split_label
 from graftwork.config.settings import Settings
 from graftwork.distributed import parallel_state
+from graftwork.distributed.downloads import node_leaders
 from graftwork.errors import UserError, error_summary, suggest
 from graftwork.files import read_json
 from graftwork.kernels.runtime import Runtime
@@ -39,29 +40,48 @@ class RewardModelSource:
     trust_remote_code: bool
     batch_tokens: int = _BATCH_TOKENS
 
-    def download_weights(self) -> None:
+    def downloaded(self, on_each_node: bool) -> Self:
+        """Fetches the weights, and returns the model with this node's folder. Every rank must call it."""
+        world, (source, _) = parallel_state.get_untimed_group(), split_label(self.spec)
+        weights, is_on_hub = world.run_on_rank0(lambda: (self._download_weights(), hub.is_hub_id(source)))
+        if not (on_each_node and is_on_hub):
+            return self
+        leaders, files = node_leaders(world), [*_small_files(self.trust_remote_code), weights]
+
+        def fetch() -> Path:
+            is_asked = world.rank and world.rank in leaders
+            return hub.download(source, files, self.folder.name, "rl.reward") if is_asked else self.folder
+
+        return replace(self, folder=world.run_on_all(fetch)[leaders[world.rank]])
+
+    def _download_weights(self) -> str:
+        """Returns the pattern of their files."""
         source, _ = split_label(self.spec)
         for pattern in _WEIGHT_FILES:
             if hub.is_hub_id(source):
                 hub.download(source, [pattern], self.folder.name, "rl.reward")
             if any(self.folder.glob(pattern)):
-                return
+                return pattern
         raise UserError(f"rl.reward={self.spec} has no weights: neither {' nor '.join(_WEIGHT_FILES)} is there.")
 
 
 def find_reward_models(settings: Settings, runtime: Runtime) -> dict[str, RewardModelSource]:
-    """By their entries in `rl.reward`. Every rank must call it, though only rank 0 needs their files."""
+    """By their entries in `rl.reward`. Every rank must call it, though only rank 0 reads their files."""
     if not (specs := list(filter(is_reward_model, settings.rl.reward))):
         return {}
     world = parallel_state.get_untimed_group()
     return world.run_on_rank0(lambda: {spec: _find(spec, settings, runtime) for spec in specs})
 
 
+def _small_files(trusts: bool) -> list[str]:
+    return [*hub.SMALL_FILES, *["*.py"] * trusts]
+
+
 def _find(spec: str, settings: Settings, runtime: Runtime) -> RewardModelSource:
     import transformers
 
     (source, label), trusts, what = split_label(spec), settings.trust_remote_code, f"rl.reward={spec}"
-    folder = hub.resolve_folder(source, (*hub.SMALL_FILES, *["*.py"] * trusts), "rl.reward")
+    folder = hub.resolve_folder(source, _small_files(trusts), "rl.reward")
     if not (folder / "config.json").exists():
         is_adapter = (folder / "adapter_config.json").exists()
         fix = "It is an adapter: merge it into its base first" if is_adapter else "A function is given as file.py:name"

@@ -57,12 +57,21 @@ class RlSettings(Section, read_by="rl plan verify", on_resume="logged"):
         read_by=REWARD_COMMANDS,
     )
     concurrency: Annotated[PositiveCount, Field(le=4096)] = setting(
-        64, "Episodes in flight at once, and calls of reward functions", read_by=REWARD_COMMANDS, on_resume="free"
+        64,
+        "Episodes in flight at once, and calls of reward functions, over all ranks",
+        read_by=REWARD_COMMANDS,
+        on_resume="free",
     )
     isolate: bool | None = setting(
         None,
         "Run your code in forked processes, side by side. Unset: unless its import holds what a fork would break",
         read_by=REWARD_COMMANDS,
+    )
+    spread: bool | None = setting(
+        None,
+        "Run your code and reward models on all data ranks. Unset: unless the code is seen to need rank 0 or its node",
+        read_by=REWARD_COMMANDS,
+        on_resume="free",
     )
     max_staleness: Annotated[Count, Field(le=64)] = setting(
         0, "Steps that a sample may lag behind the policy that trains on it"

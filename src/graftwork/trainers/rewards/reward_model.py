@@ -1,4 +1,4 @@
-"""The trainer's side of a reward model: its one worker process, and what it is given to read."""
+"""The trainer's side of a reward model: its worker process on each data rank, and what it is given to read."""
 
 import logging
 from collections.abc import Sequence
@@ -10,7 +10,9 @@ from graftwork.distributed import parallel_state
 from graftwork.engine import RewardModelSource
 from graftwork.trainers.rewards.classifier import ClassifierHost, Messages
 from graftwork.trainers.rollouts.records import Rollout
-from graftwork.trainers.user_code.pool import Worker, WorkerPool
+from graftwork.trainers.user_code.pool import ByRank, WorkerPool
+from graftwork.trainers.user_code.rank_workers import Worker
+from graftwork.trainers.user_code.ranks import WorkerRanks
 
 log = logging.getLogger(__name__)
 
@@ -18,15 +20,18 @@ log = logging.getLogger(__name__)
 class RewardModel:
     """Downloads the weights. Every rank must make it, on the main thread, whose current device the worker shares."""
 
-    def __init__(self, source: RewardModelSource, rl: RlSettings) -> None:
-        parallel_state.get_untimed_group().run_on_rank0(source.download_weights)
+    def __init__(self, source: RewardModelSource, rl: RlSettings, ranks: WorkerRanks | None) -> None:
+        world = parallel_state.get_untimed_group()
         self._source, self._has_warned = source, False
+        source = source.downloaded(on_each_node=rl.spread is not False)
         device = torch.device(source.device_type)
         if device.type != "cpu":
             device = torch.device(device.type, torch.get_device_module(device).current_device())
-        setup = source, device, torch.get_num_threads()
-        shared = rl.model_copy(update={"isolate": False})  # so that there is one copy of the weights
-        self.pool = WorkerPool(f"rl.reward={source.spec}", shared, ClassifierHost, *setup)
+        setups = world.all_gather_object((source, device, torch.get_num_threads()))
+        setup = (ByRank(enumerate(values)) for values in zip(*setups, strict=True))
+        # A rank has one copy of the weights, and they keep no state.
+        shared = rl.model_copy(update={"isolate": False, "spread": rl.spread is not False})
+        self.pool = WorkerPool(f"rl.reward={source.spec}", shared, ClassifierHost, *setup, ranks=ranks)
 
     async def rewards(self, worker: Worker, rollouts: Sequence[Rollout]) -> list[float | None]:
         origins = [rollout.prompt.origin for rollout in rollouts]

@@ -17,8 +17,10 @@ from graftwork.trainers.rewards.builtin import BUILTINS
 from graftwork.trainers.rewards.host import CALL_KEYS, RewardHost
 from graftwork.trainers.rewards.reward_model import RewardModel
 from graftwork.trainers.rollouts.records import Rollout
-from graftwork.trainers.user_code.pool import Worker, WorkerPool
+from graftwork.trainers.user_code.pool import WorkerPool
 from graftwork.trainers.user_code.process import CallError, CallTimeoutError
+from graftwork.trainers.user_code.rank_workers import Worker
+from graftwork.trainers.user_code.ranks import WorkerRanks
 from graftwork.trainers.user_code.tasks import gather_or_cancel
 
 log = logging.getLogger(__name__)
@@ -46,10 +48,11 @@ class RewardScorer:
         datasets: Sequence[PromptDataset],
         with_environments: bool = False,
         reward_models: Iterable[RewardModelSource] = (),
+        ranks: WorkerRanks | None = None,
     ) -> None:
         rl = settings.rl
         # Each reward model has a process of its own, so that the functions' processes need not import torch.
-        self._models = {source.spec: RewardModel(source, rl) for source in reward_models}
+        self._models = {source.spec: RewardModel(source, rl, ranks) for source in reward_models}
         functions = [spec for spec in rl.reward if spec not in self._models]
         self._specs, self._columns, self._with_environments = rl.reward, all_columns(datasets), with_environments
         if (hidden := [name for name in self._columns if name in CALL_KEYS]) and set(functions) - set(BUILTINS):
@@ -60,7 +63,8 @@ class RewardScorer:
         self._answers = {spec: AnswerFinder(spec, settings, datasets) for spec in rl.reward if spec in BUILTINS}
         offered = self._columns + ["environments"] * with_environments
         what = f"rl.reward={','.join(functions)}"
-        shared = WorkerPool(what, rl, RewardHost, functions, offered, rl.regex, forks_on_demand=True)
+        setup = RewardHost, functions, offered, rl.regex
+        shared = WorkerPool(what, rl, *setup, ranks=ranks, forks_on_demand=True, trial_calls=len(functions))
         self._pools = dict.fromkeys(functions, shared) | {spec: model.pool for spec, model in self._models.items()}
         self._has_returned: set[str] = set()
         self._hung_samples = Counter[str]()

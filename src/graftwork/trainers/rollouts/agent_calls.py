@@ -14,7 +14,7 @@ from typing import Any
 from graftwork.config.sections.serve import ServeSettings
 from graftwork.data.messages import Conversation, Message
 from graftwork.data.processor import Renderer
-from graftwork.engine import Request, Sample, TokenOutput
+from graftwork.engine import Request, Sample, SampledToken, TokenOutput
 from graftwork.rng import derive_key
 from graftwork.server.http import ApiError
 from graftwork.server.openai.bodies import ChatBody, ChoicesBody, CompletionBody, SamplingOptions
@@ -142,7 +142,11 @@ class AgentEpisode:
 
     async def _sample_all(self, requests: Sequence[Request], emit: Emit) -> None:
         async def sample(index: int) -> None:
-            await self.policy.loop.sample(requests[index], lambda output: emit(output._replace(request_id=index)))
+            def emit_tokens(output: TokenOutput) -> None:
+                for token in _token_by_token(output) if requests[index].final_only else [output]:
+                    emit(token._replace(request_id=index))
+
+            await self.policy.loop.sample(requests[index], emit_tokens)
 
         self._sampling.add(task := asyncio.current_task())
         try:
@@ -195,7 +199,9 @@ class PolicyCall(PolicyModel):
             changes["top_k"] = min(_CONSTRAINED_TOP_K, self.config.vocab_size - 1)
         kept = ("prompt", "stop_ids", "grammar", "top_logprobs", "prompt_logprobs", "keep_prompt_state")
         fields = {name: getattr(asked, name) for name in kept}
-        request = replace(blank, sampling=blank.sampling.model_copy(update=changes), final_only=False, **fields)
+        # Every rank gets every output, so tokens travel one by one only if the sample would not do.
+        fields["final_only"] = not (self._body.stream or asked.top_logprobs or asked.prompt_logprobs)
+        request = replace(blank, sampling=blank.sampling.model_copy(update=changes), **fields)
         seed, repeat = self._episode.next_seed(request)
         self._repeats[seed] = repeat
         return replace(request, seed=seed)
@@ -233,3 +239,12 @@ class PolicyCall(PolicyModel):
             yield Spelling(text, request.prompt + shown)
         if shown != drawn:
             yield Spelling(text + tokenizer.decode(drawn[-1:]), request.prompt + drawn)
+
+
+def _token_by_token(final: TokenOutput) -> Iterator[TokenOutput]:
+    """The outputs that the routes expect, from the only one that a `final_only` request gives for a sample."""
+    sample = final.sample
+    assert sample
+    for token, logprob in zip(sample.completion_ids[:-1], sample.logprobs, strict=False):
+        yield final._replace(token=SampledToken(token, logprob, sample.entropy, None), sample=None)
+    yield final

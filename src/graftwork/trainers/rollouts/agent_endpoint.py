@@ -2,7 +2,6 @@
 
 import asyncio
 import secrets
-import socket
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import datetime
@@ -12,11 +11,11 @@ import uvicorn
 from fastapi import Request as HttpRequest
 from starlette.datastructures import Headers
 
-from graftwork.errors import RunError
 from graftwork.server.http import ApiError, guarded_app, has_key
 from graftwork.server.openai.prompts import PromptTokenizer
 from graftwork.server.openai.routes import openai_routes
 from graftwork.trainers.rollouts.agent_calls import AgentEpisode
+from graftwork.trainers.rollouts.agent_relay import loopback_listener
 from graftwork.trainers.user_code.agent import Credentials
 
 _PREFIX = "/episodes/{episode}/v1"
@@ -31,14 +30,10 @@ class AgentEndpoint:
     """It is served on the event loop that makes it. Chat templates that print the time are given `now`."""
 
     def __init__(self, now: datetime) -> None:
-        try:
-            listener = socket.create_server(("127.0.0.1", 0))
-        except OSError as error:
-            raise RunError(f"rl.agent needs a port on 127.0.0.1, and there is none ({error}).") from None
-        self._origin = f"http://127.0.0.1:{listener.getsockname()[1]}"
+        listener = loopback_listener()
+        self.port: int = listener.getsockname()[1]
         self._running: dict[str, tuple[str, AgentEpisode]] = {}  # each episode with its key, by its name in the address
         self._numbers, self._tokenizer = count(1), PromptTokenizer(now)
-        self.outside_episodes = self._credentials("none")
         app = guarded_app(self._check_caller, _MAX_BODY_MIB)
         app.include_router(openai_routes(self._episode_of, self._tokenizer), prefix=_PREFIX)
         config = uvicorn.Config(
@@ -59,9 +54,13 @@ class AgentEndpoint:
         await self._serving
         self._tokenizer.close()
 
+    def outside_episodes(self, port: int) -> Credentials:
+        return self._credentials("none", port)
+
     @contextmanager
-    def open(self, episode: AgentEpisode) -> Iterator[Credentials]:
-        credentials = self._credentials(name := str(next(self._numbers)))
+    def open(self, episode: AgentEpisode, port: int) -> Iterator[Credentials]:
+        """`port` is the endpoint's own, or that of a relay to it."""
+        credentials = self._credentials(name := str(next(self._numbers)), port)
         self._running[name] = credentials.api_key, episode
         try:
             yield credentials
@@ -69,8 +68,8 @@ class AgentEndpoint:
             del self._running[name]
             episode.end()
 
-    def _credentials(self, name: str) -> Credentials:
-        return Credentials(self._origin + _PREFIX.format(episode=name), f"sk-{secrets.token_hex(24)}")
+    def _credentials(self, name: str, port: int) -> Credentials:
+        return Credentials(f"http://127.0.0.1:{port}{_PREFIX.format(episode=name)}", f"sk-{secrets.token_hex(24)}")
 
     def _check_caller(self, path: str, headers: Headers) -> None:
         self._find(path, headers)

@@ -11,13 +11,15 @@ from graftwork.config.settings import Settings
 from graftwork.data.encoder import EncodedPrompt
 from graftwork.errors import UserError
 from graftwork.rng import derive_key
+from graftwork.trainers.rollouts.agent_relay import AgentRelay
 from graftwork.trainers.rollouts.call_tree import join_line
 from graftwork.trainers.rollouts.player import Player
 from graftwork.trainers.rollouts.records import Rollout
 from graftwork.trainers.rollouts.sampling_loop import Policy
 from graftwork.trainers.user_code.agent import AgentHost
-from graftwork.trainers.user_code.pool import WorkerPool
+from graftwork.trainers.user_code.pool import ByRank, WorkerPool
 from graftwork.trainers.user_code.process import CallError
+from graftwork.trainers.user_code.ranks import WorkerRanks
 from graftwork.trainers.user_code.tasks import gather_or_cancel
 
 if TYPE_CHECKING:
@@ -37,8 +39,10 @@ class AgentPlayer(Player):
 
     name = "agent"
 
-    def __init__(self, settings: Settings, now: datetime, columns: Sequence[str]) -> None:
-        self._rl, self._now, self._columns = settings.rl, now, columns
+    def __init__(self, settings: Settings, now: datetime, columns: Sequence[str], ranks: WorkerRanks) -> None:
+        self._rl, self._now, self._columns, self._ranks = settings.rl, now, columns, ranks
+        self._relay = AgentRelay(ranks.links)
+        self._ports: dict[int, int] = {}  # at which each rank's agents reach the endpoint
         self._endpoint: AgentEndpoint | None = None
         self._pool: WorkerPool | None = None
         self._warned: set[str] = set()
@@ -49,13 +53,16 @@ class AgentPlayer(Player):
         from graftwork.trainers.rollouts.agent_endpoint import AgentEndpoint
 
         self._endpoint = AgentEndpoint(self._now)
-        arguments = self._rl.agent, self._columns, self._endpoint.outside_episodes
-        self._pool = WorkerPool(f"rl.agent={self._rl.agent}", self._rl, AgentHost, *arguments)
+        self._ports = await self._relay.start(self._endpoint.port, self._ranks.ranks)
+        outside = ByRank({rank: self._endpoint.outside_episodes(port) for rank, port in self._ports.items()})
+        setup = AgentHost, self._rl.agent, self._columns, outside
+        self._pool = WorkerPool(f"rl.agent={self._rl.agent}", self._rl, *setup, ranks=self._ranks)
         await self._pool.start()
 
     async def close(self) -> None:
         if self._pool:
             await self._pool.close()
+        await self._relay.close()
         if self._endpoint:
             await self._endpoint.close()
 
@@ -78,7 +85,7 @@ class AgentPlayer(Player):
         row = {column: prompt.columns.get(column) for column in self._columns} | {"prompt": prompt.content}
         reward, error, is_stopped = None, None, False
         async with self._pool.lease() as worker:
-            with self._endpoint.open(episode) as credentials:
+            with self._endpoint.open(episode, self._ports[worker.rank]) as credentials:
                 arguments = credentials, row, prompt.origin, derive_key(seed, "agent")
                 try:
                     reward = await worker.call("play", *arguments, progress=episode.progress)

@@ -23,6 +23,7 @@ from graftwork.trainers.rollouts.player import Player
 from graftwork.trainers.rollouts.records import RolloutGroup
 from graftwork.trainers.rollouts.sampling_loop import Policy, SamplingLoop
 from graftwork.trainers.user_code.failures import PATIENCE, FailureMonitor
+from graftwork.trainers.user_code.ranks import WorkerRanks
 from graftwork.trainers.user_code.tasks import cancel_and_wait
 
 log = logging.getLogger(__name__)
@@ -50,12 +51,13 @@ class RolloutCollector:
         self._keeps_sampler = bool(config.trainable and rl.max_staleness)
         self._loop = stack.enter_context(SamplingLoop())
         self._tasks: dict[int, asyncio.Task[_ScoredGroup]] = {}  # by the group's seed
-        self._player, self._scorer = Player(), None
+        self._player, self._scorer, self._ranks = Player(), None, WorkerRanks.of(settings)
         stack.callback(self._loop.call_here, self._close)
         if rl.environment:
-            self._player = EnvironmentPlayer(settings, encoder, datasets)
+            self._player = EnvironmentPlayer(settings, encoder, datasets, self._ranks)
         if rl.agent:
-            self._player = AgentPlayer(settings, encoder.processor.now, all_columns(datasets))
+            self._player = AgentPlayer(settings, encoder.processor.now, all_columns(datasets), self._ranks)
+        self._loop.call_here(self._ranks.links.open)
 
         async def start_player() -> bool:
             await self._player.start()
@@ -63,7 +65,7 @@ class RolloutCollector:
 
         gives_state = self._loop.call(start_player)
         if rl.reward:
-            self._scorer = RewardScorer(settings, datasets, gives_state, config.reward_models.values())
+            self._scorer = RewardScorer(settings, datasets, gives_state, config.reward_models.values(), self._ranks)
             self._loop.call(self._scorer.start)
         self._weights = dict(zip(rl.reward, rl.reward_weights, strict=False))  # empty if the setting is
         self._monitors = {spec: FailureMonitor(f"rl.reward={spec}") for spec in rl.reward}
@@ -85,7 +87,11 @@ class RolloutCollector:
         """Starts a group for each seed in `new`, and runs all until `choose` takes some. The others carry on."""
         policy = Policy.of(engine, adapter, self._loop)
         run = partial(self._loop.run, engine.config, lambda: self._advance(policy, new, n, choose))
-        return run(engine.sampler) if self._keeps_sampler else engine.with_sampler(run, adapter)
+        groups, metrics = run(engine.sampler) if self._keeps_sampler else engine.with_sampler(run, adapter)
+        for seed, group in groups.items() if not self._player.name else ():
+            for rollout, sample in zip(group.rollouts, self._loop.take_samples(seed), strict=True):
+                rollout.samples = [sample]
+        return groups, metrics
 
     async def _advance(
         self, policy: Policy, new: Mapping[int, EncodedPrompt], n: int, choose: Choice
@@ -122,6 +128,7 @@ class RolloutCollector:
         extras = {column: values for scored in scores.values() for column, values in scored.extras.items()}
         for index, (rollout, rewards) in enumerate(zip(rollouts, rewards_by_sample(scores, n), strict=True)):
             rollout.rewards, rollout.state = rewards, None  # the state need not travel to the other ranks
+            rollout.samples = rollout.samples if self._player.name else []  # nor do samples that they have already
             rollout.weights = self._weights
             rollout.extras = {column: values[index] for column, values in extras.items() if index in values}
             if not math.isfinite(rollout.reward or 0):  # weighted terms of opposite signs may overflow to NaN
@@ -153,5 +160,7 @@ class RolloutCollector:
         return metrics
 
     async def _close(self) -> None:
+        self._ranks.links.hang_up()
         await cancel_and_wait(*self._tasks.values())
         await asyncio.gather(self._player.close(), *([self._scorer.close()] if self._scorer else []))
+        await self._ranks.close()

@@ -24,8 +24,10 @@ from graftwork.trainers.rollouts.player import Player
 from graftwork.trainers.rollouts.records import Rollout, Transcript
 from graftwork.trainers.rollouts.sampling_loop import Policy
 from graftwork.trainers.user_code.failures import last_line
-from graftwork.trainers.user_code.pool import Worker, WorkerPool
+from graftwork.trainers.user_code.pool import WorkerPool
 from graftwork.trainers.user_code.process import CallError
+from graftwork.trainers.user_code.rank_workers import Worker
+from graftwork.trainers.user_code.ranks import WorkerRanks
 from graftwork.trainers.user_code.tasks import gather_or_cancel
 
 log = logging.getLogger(__name__)
@@ -36,11 +38,19 @@ _MOST_CHARS_PER_TOKEN = 64  # an observation that is too long even at this rate 
 class EnvironmentPlayer(Player):
     name = "environment"
 
-    def __init__(self, settings: Settings, encoder: RowEncoder, datasets: Sequence[PromptDataset]) -> None:
+    def __init__(
+        self,
+        settings: Settings,
+        encoder: RowEncoder,
+        datasets: Sequence[PromptDataset],
+        ranks: WorkerRanks | None = None,
+    ) -> None:
         self._settings, self._encoder, self._datasets = settings, encoder, datasets
         self._columns, self._numbers = all_columns(datasets), count()
         self._what = f"rl.environment={settings.rl.environment}"
-        self._pool = WorkerPool(self._what, settings.rl, EnvironmentHost, settings, self._columns)
+        self._pool = WorkerPool(
+            self._what, settings.rl, EnvironmentHost, settings, self._columns, ranks=ranks, trial_calls=1
+        )
         self._queue = CapacityQueue(self._what, settings.rl.timeout)
 
     async def load(self) -> EnvironmentTraits:

@@ -11,11 +11,12 @@ import time
 from collections.abc import Callable, Coroutine
 from concurrent.futures import Future
 from contextlib import AbstractContextManager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import count
 from queue import Empty, SimpleQueue
 from typing import Any, NamedTuple, TypeVar
 
+from graftwork.config.sections.sampling import SamplingSettings
 from graftwork.data.processor import TextProcessor
 from graftwork.distributed import parallel_state
 from graftwork.engine import Engine, ModelConfig, Request, Sample, Sampler, TokenOutput, blank_request
@@ -39,6 +40,9 @@ class SamplingLoop(AbstractContextManager["SamplingLoop"]):
         self._world, self._request_ids = parallel_state.get_world_group(), count()
         self._inbox: SimpleQueue[tuple[int, Request | None] | None] = SimpleQueue()  # None only wakes the main thread
         self._listeners: dict[int, Callable[[TokenOutput], None]] = {}
+        # Every rank keeps the samples of plain completions, by their request's id and their index, for `take_samples`.
+        self._drawn: dict[int, dict[int, Sample]] = {}
+        self._request_of_seed: dict[int, int] = {}
         self._idle: tuple[float, float | None] = 0.0, None  # the seconds so far, and since when it is idle now
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._loop.run_forever, name="rollouts", daemon=True)
@@ -108,14 +112,24 @@ class SamplingLoop(AbstractContextManager["SamplingLoop"]):
             while not (orders := self._world.run_on_rank0(lambda: self._next_orders(result, sampler))).is_finished:
                 for request_id, request in orders.new.items():
                     sampler.add_request(request_id, request)
+                    if not config.settings.rl.has_episodes:
+                        self._drawn[request_id], self._request_of_seed[request.seed] = {}, request_id
                 for request_id in orders.aborted:
                     sampler.abort(request_id)
                 outputs = sampler.step(_steps_at_once(config)) if sampler.busy else []
+                for output in outputs:
+                    if output.sample and output.request_id in self._drawn:
+                        self._drawn[output.request_id][output.sample_index] = output.sample
                 if outputs and self._world.rank == 0:
                     self._loop.call_soon_threadsafe(self._deliver, outputs)
             return self._world.run_on_rank0(result.result)
         finally:
             result.cancel()
+
+    def take_samples(self, seed: int) -> list[Sample]:
+        """Those of a finished request, in a run without episodes. Each rank has them from its own sampler."""
+        drawn = self._drawn.pop(self._request_of_seed.pop(seed))
+        return [drawn[index] for index in range(len(drawn))]
 
     def _start(self, work: Callable[[], Coroutine[Any, Any, Result]]) -> Future[Result]:
         """Lets `work` and the tasks that it makes submit their first requests, so that those always share a batch."""
@@ -162,6 +176,8 @@ class Policy:
     config: ModelConfig
     processor: TextProcessor
     blank: Request  # with no prompt and no seed
+    # By n and the token limit. Requests that share one are cheaper to send to the other ranks.
+    _samplings: dict[tuple[int, int], SamplingSettings] = field(default_factory=dict)
 
     @classmethod
     def of(cls, engine: Engine, adapter: str, loop: SamplingLoop) -> "Policy":
@@ -175,8 +191,9 @@ class Policy:
 
     def request(self, prompt: list[int], seed: int, origin: str, n: int = 1) -> Request:
         limit = self.config.completion_limit(len(prompt), self.blank.sampling.max_new_tokens, origin)
-        sampling = self.blank.sampling.model_copy(update={"n": n, "max_new_tokens": limit})
-        return replace(self.blank, prompt=prompt, seed=seed, sampling=sampling)
+        if (n, limit) not in self._samplings:
+            self._samplings[n, limit] = self.blank.sampling.model_copy(update={"n": n, "max_new_tokens": limit})
+        return replace(self.blank, prompt=prompt, seed=seed, sampling=self._samplings[n, limit])
 
 
 def _steps_at_once(config: ModelConfig) -> float:

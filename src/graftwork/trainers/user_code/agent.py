@@ -6,6 +6,7 @@ import sys
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
+from urllib.parse import urlsplit
 
 from graftwork.trainers.rewards.values import as_reward_value
 from graftwork.trainers.user_code.calls import awaited, load_callable, passing_named_arguments, seed_generators
@@ -23,6 +24,7 @@ class AgentHost:
 
     def __init__(self, spec: str, columns: Sequence[str], outside_episodes: Credentials) -> None:
         self._what = f"rl.agent={spec}"
+        self.own_port = urlsplit(outside_episodes.base_url).port
         _keep_traffic_local()
         _export(outside_episodes)
         offered = {*columns, *Credentials._fields, "model", "prompt"}

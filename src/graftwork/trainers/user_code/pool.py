@@ -1,176 +1,185 @@
-"""A pool of worker processes that have all loaded the same code of the user's. Only rank 0 has pools.
+"""A pool of worker processes that have all loaded the same code of the user's.
 
-The code is imported once, and further workers are forked from that process. So each episode has a main thread and
-global generators of its own, and can be killed alone, while a large import is paid for and kept in memory only once.
+Only rank 0 uses pools, so one count keeps `rl.concurrency` for the whole job. Their processes run beside every data
+rank, and each call or episode goes to the rank that has the fewest.
 """
 
 import asyncio
 import logging
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
+from itertools import count
 from typing import Any
 
 from graftwork.config.sections.objectives import RlSettings
 from graftwork.errors import UserError
-from graftwork.files import raise_open_file_limit
 from graftwork.trainers.user_code.failures import last_line
-from graftwork.trainers.user_code.process import CallError, Progress, WorkerProcess
-from graftwork.trainers.user_code.tasks import cancel_and_wait
+from graftwork.trainers.user_code.process import CallError
+from graftwork.trainers.user_code.rank_workers import RankWorkers, Worker
+from graftwork.trainers.user_code.ranks import WorkerRanks
+from graftwork.trainers.user_code.tasks import gather_or_cancel
+from graftwork.trainers.user_code.ties import Findings, Tie
 
 log = logging.getLogger(__name__)
 
-_LOAD_SECONDS = 600  # a file may load a model
-_FILES_PER_EPISODE = 4  # its worker's connection, a reward's, and those of an agent's client
 _WAIT_SECONDS = 0.1  # a call that has taken so long, and is asleep, is taken to be waiting for something
+_TRIAL_SECONDS = 5  # that further calls wait for the trial's result, before they too start on rank 0
 
 
-class Worker:
-    """Takes one call at a time, and replaces its process once that has died or been killed."""
-
-    def __init__(self, start: Callable[[], Awaitable[WorkerProcess]], timeout: float) -> None:
-        self._start, self._timeout, self._lock = start, timeout, asyncio.Lock()
-        self._process: WorkerProcess | None = None
-        self._called_at: float | None = None
-
-    @property
-    def is_alive(self) -> bool:
-        return bool(self._process and not self._process.has_stopped)
-
-    @property
-    def changed_global(self) -> str | None:
-        return self._process.changed_global if self._process else None
-
-    @property
-    def is_waiting(self) -> bool:
-        is_slow = self._called_at is not None and time.monotonic() - self._called_at >= _WAIT_SECONDS
-        return bool(is_slow and self._process and self._process.is_asleep)
-
-    async def call(self, method: str, *arguments: Any, progress: Progress | None = None) -> Any:
-        """Calls a method of the host. Its `UserError` is raised as such, and any other failure as a `CallError`."""
-        async with self._lock:
-            process = await self.running_process()
-            self._called_at = time.monotonic()
-            try:
-                return await process.call(method, arguments, self._timeout, progress)
-            finally:
-                self._called_at = None
-
-    async def running_process(self) -> WorkerProcess:
-        if not (self._process and self._process.is_alive):
-            await self.stop()
-            self._process = await self._start()
-        return self._process
-
-    async def stop(self) -> None:
-        if self._process:
-            await self._process.stop()
+class ByRank(dict[int, Any]):
+    """An argument of a host that differs from rank to rank."""
 
 
 class WorkerPool:
     """`make_host(*arguments)` is called in a worker, and loads the user's code. `what` names that code in errors.
 
-    With `forks_on_demand`, calls take turns in one process until one of them is seen to wait. Code that only computes
-    then keeps its state, and any model that it loads, in one place.
+    With `forks_on_demand`, calls take turns in one process of each rank until one of them is seen to wait. Code that
+    only computes then keeps its state, and any model that it loads, in one place.
+
+    While `rl.spread` is unset, the first `trial_calls` run on rank 0, to see whether anything ties the code to it.
     """
 
     def __init__(
-        self, what: str, rl: RlSettings, make_host: Callable[..., Any], *arguments: Any, forks_on_demand: bool = False
+        self,
+        what: str,
+        rl: RlSettings,
+        make_host: Callable[..., Any],
+        *arguments: Any,
+        ranks: WorkerRanks | None = None,
+        forks_on_demand: bool = False,
+        trial_calls: int = 0,
     ) -> None:
-        self._what, self._setup, self._timeout = what, (make_host, *arguments), rl.timeout
+        self._what, self._rl, self._ranks = what, rl, ranks or WorkerRanks()
         self.isolate = rl.isolate  # its owner may set this before the first lease
-        self.description: Any = None  # the host's attribute of this name
-        self._fork_obstacle: str | None = None
         self._warns_of_globals = rl.isolate is None
-        self._concurrency = rl.concurrency
-        self._slots, self._turn, self._freed = asyncio.Semaphore(rl.concurrency), asyncio.Lock(), asyncio.Event()
-        self._first = Worker(self._load, rl.timeout)
-        self._may_fork = not forks_on_demand or bool(rl.isolate)
-        # A process that has run calls may have threads and connections, so it is never the one that forks.
-        self._parent = self._first if self._may_fork else Worker(self._load, rl.timeout)
-        self._forked: list[Worker] = []
-        self._parent_calls: set[asyncio.Task[Any]] = set()
-        self._idle = [] if self._may_fork else [self._first]
+        self._slots, self._turn, self._changed = asyncio.Semaphore(rl.concurrency), asyncio.Lock(), asyncio.Event()
+        self._may_fork, self._probed_at, self._probes = not forks_on_demand or bool(rl.isolate), 0.0, count()
+        used = [0] if rl.spread is None and rl.isolate is False else self._ranks.ranks
+        finds_ties = rl.spread is None and len(used) > 1
+        self._trial_calls, self._trial_began = trial_calls * finds_ties, 0.0
+        self._all: list[RankWorkers] = []
+        for rank in used:
+            setup = finds_ties, make_host, *(one[rank] if isinstance(one, ByRank) else one for one in arguments)
+            self._all.append(RankWorkers(self._ranks.links, rank, setup, rl.timeout, self._review, self._may_fork))
+        self._home, self._in_use = self._all[0], self._all
+
+    @property
+    def description(self) -> Any:
+        """The host's attribute of this name."""
+        return self._home.description
 
     async def start(self) -> None:
         """Loads the code now, so that mistakes are found early."""
-        raise_open_file_limit(_FILES_PER_EPISODE * self._concurrency, f"rl.concurrency={self._concurrency}")
-        try:
-            await self._first.running_process()
-        except CallError as error:
-            raise UserError(f"{self._what} cannot be loaded: {last_line(error)}") from None
-        if self.isolate is None and self._fork_obstacle:
+        findings = await self._load(self._home)
+        if self.isolate is None and self._home.fork_obstacle:
             self.isolate = False
+            self._in_use = self._in_use if self._rl.spread else [self._home]
             log.info(
-                "%s %s as it is imported, so its calls take turns in one process. rl.isolate=true forks all the same.",
+                "%s %s as it is imported, so its calls take turns in one process%s. rl.isolate=true forks all the "
+                "same.",
                 self._what,
-                self._fork_obstacle,
+                self._home.fork_obstacle,
+                " of each data rank" if len(self._in_use) > 1 else "",
             )
+        self._review(findings, False)
+        others = self._in_use[1:]
+        reasons = await gather_or_cancel(*map(self._load_elsewhere, others))
+        if failed := {workers: reason for workers, reason in zip(others, reasons, strict=True) if reason}:
+            first, reason = next(iter(failed.items()))
+            problem = f"Rank {first.rank} cannot take a share of the calls. {reason.rstrip('.')}."
+            if self._rl.spread:
+                raise UserError(f"{problem} Give every node the same files, or set rl.spread=false.")
+            self._in_use = [workers for workers in self._in_use if workers not in failed]
+            log.warning("%s So they run on %d of %d data ranks.", problem, len(self._in_use), len(self._all))
+            await asyncio.gather(*(workers.close() for workers in failed))
 
     @asynccontextmanager
     async def lease(self) -> AsyncIterator[Worker]:
-        """One of `rl.concurrency` places. Without isolation, all of them share one worker."""
+        """One of `rl.concurrency` places. Without isolation, all of a rank's share one worker."""
         async with self._slots:
-            if self.isolate is False:
-                yield self._first
-                return
-            worker = await self._free_worker()
+            workers = await self._free_rank()
+            worker = workers.first if self.isolate is False else workers.take_worker()
+            workers.num_leased, workers.num_served = workers.num_leased + 1, workers.num_served + 1
             try:
                 yield worker
             finally:
-                self._idle.append(worker)
-                self._freed.set()
-                self._warn_of_global(worker.changed_global)
+                workers.num_leased -= 1
+                if self.isolate is not False:
+                    workers.idle.append(worker)
+                self._changed.set()
 
     async def close(self) -> None:
-        await asyncio.gather(*(worker.stop() for worker in self._forked))
-        await cancel_and_wait(*self._parent_calls)  # one that waits for its turn would start the parent again
-        await asyncio.gather(self._first.stop(), self._parent.stop())
+        await asyncio.gather(*(workers.close() for workers in self._all))
 
-    def _warn_of_global(self, name: str | None) -> None:
-        if name and self._warns_of_globals:
+    async def _load(self, workers: RankWorkers) -> Findings:
+        await self._ranks.links.call(workers.rank, "allow_files", self._rl.concurrency)
+        try:
+            return (await workers.first.running_process()).findings
+        except CallError as error:
+            raise UserError(f"{self._what} cannot be loaded: {last_line(error)}") from None
+
+    async def _load_elsewhere(self, workers: RankWorkers) -> str | None:
+        """Returns why this rank cannot stand in for rank 0, if it cannot."""
+        try:
+            await self._load(workers)
+        except UserError as error:
+            return str(error)
+        is_same = workers.files_digest == self._home.files_digest
+        return None if is_same else f"Its copy of {self._what} differs from that of rank 0."
+
+    def _review(self, findings: Findings, has_returned: bool) -> None:
+        if findings.tie:
+            self._keep_to(findings.tie)
+        if has_returned and self._trial_calls:
+            self._trial_calls -= 1
+            self._changed.set()
+        if findings.changed_global and self._warns_of_globals:
             self._warns_of_globals = False
             log.warning(
                 "%s changes %s, of which each of its processes has a copy. Set rl.isolate=false if they must share "
                 "it, or else rl.isolate=true.",
                 self._what,
-                name,
+                findings.changed_global,
             )
 
-    async def _free_worker(self) -> Worker:
+    def _keep_to(self, tie: Tie) -> None:
+        nodes = self._ranks.nodes
+        kept = [one for one in self._in_use if (nodes[one.rank] if tie.is_to_node else one.rank) == 0]
+        if dropped := [workers for workers in self._in_use if workers not in kept]:
+            self._in_use, where = kept, "the first node" if tie.is_to_node else "rank 0"
+            if any(workers.num_served for workers in dropped):
+                outcome = f"from now on it runs on {where} alone. To have it there from the start, set rl.spread=false"
+                log.warning("%s %s, so %s.", self._what, tie.reason, outcome)
+            else:
+                log.info(
+                    "%s %s, so it runs on %s alone. rl.spread=true spreads it anyway.", self._what, tie.reason, where
+                )
+
+    async def _free_rank(self) -> RankWorkers:
         async with self._turn:  # which is fair, so that calls are made in the order in which they were asked for
-            while not (self._idle or self._may_fork):
-                self._freed.clear()
+            self._trial_began = self._trial_began or time.monotonic()
+            while not (free := self._free_ranks()):
+                self._changed.clear()
+                await self._look_for_waiting()
                 with suppress(TimeoutError):
                     async with asyncio.timeout(_WAIT_SECONDS):
-                        await self._freed.wait()
-                self._may_fork = self._first.is_waiting
-            if self._idle:
-                return self._idle.pop()
-            self._forked.append(Worker(self._fork, self._timeout))
-            return self._forked[-1]
+                        await self._changed.wait()
+            return min(free, key=lambda workers: (workers.num_leased, workers.num_served))
 
-    async def _load(self) -> WorkerProcess:
-        process = WorkerProcess.spawn()
-        try:
-            loaded = await process.call("load", self._setup, max(self._timeout, _LOAD_SECONDS), None)
-        except BaseException:
-            await process.stop()
-            raise
-        self.description, self._fork_obstacle = loaded
-        return process
+    def _free_ranks(self) -> list[RankWorkers]:
+        candidates = self._in_use
+        if self._trial_calls and len(candidates) > 1:
+            is_patient = time.monotonic() - self._trial_began < _TRIAL_SECONDS
+            candidates = [] if self._home.num_leased and is_patient else [self._home]
+        return [workers for workers in candidates if workers.idle or self._may_fork or self.isolate is False]
 
-    async def _fork(self) -> WorkerProcess:
-        pid, connection = await self._ask_parent("fork")
-
-        async def reap() -> int | None:
-            return await self._ask_parent("reap", pid) if self._parent.is_alive else None
-
-        return WorkerProcess(pid, connection, reap)
-
-    async def _ask_parent(self, method: str, *arguments: Any) -> Any:
-        """A call that is cancelled or times out ends its process, and every forked worker would die with this one."""
-        call = asyncio.create_task(self._parent.call(method, *arguments, progress=time.monotonic))
-        self._parent_calls.add(call)
-        call.add_done_callback(self._parent_calls.remove)
-        return await asyncio.shield(call)
+    async def _look_for_waiting(self) -> None:
+        """Asks one rank at a time, since there may be hundreds."""
+        if self._may_fork or time.monotonic() - self._probed_at < _WAIT_SECONDS:
+            return
+        if slow := [workers.first for workers in self._in_use if workers.first.call_seconds >= _WAIT_SECONDS]:
+            self._probed_at = time.monotonic()
+            if await slow[next(self._probes) % len(slow)].is_asleep():
+                self._may_fork = True
+                self._changed.set()

@@ -25,6 +25,7 @@ import psutil
 from graftwork.errors import UserError
 from graftwork.trainers.user_code.calls import close_event_loop
 from graftwork.trainers.user_code.forking import ImportWatch, global_state
+from graftwork.trainers.user_code.ties import Findings, TieWatch, files_digest
 
 CLOSE_SECONDS = 5  # that a process gets to close its episode before it is killed
 
@@ -34,8 +35,16 @@ class _Terminated(BaseException):
 
 
 class WorkerServer:
-    def __init__(self, connection: Connection, parent: int, host: Any = None, files: Sequence[io.IOBase] = ()) -> None:
+    def __init__(
+        self,
+        connection: Connection,
+        parent: int,
+        host: Any = None,
+        files: Sequence[io.IOBase] = (),
+        ties: TieWatch | None = None,
+    ) -> None:
         self._connection, self._host, self._files, self._pid = connection, host, files, os.getpid()
+        self._ties, self._is_forked = ties, host is not None
         self._forked: dict[int, psutil.Process] = {}
         self._is_ending, self._globals = False, global_state()  # which is empty unless this process was forked
         os.set_inheritable(connection.fileno(), False)  # the trainer learns of this process's death when it closes
@@ -66,24 +75,28 @@ class WorkerServer:
                 result = (own.get(method) or getattr(self._host, method))(*arguments)
             finally:
                 self._flush()
-            self._connection.send(("result", (result, self._changed_global())))
+            self._connection.send(("result", (result, self._findings())))
         except _Terminated:
             raise
         except UserError as error:
             self._connection.send(("user_error", str(error)))
         except BaseException:
-            self._connection.send(("failure", traceback.format_exc()))
+            self._connection.send(("failure", (traceback.format_exc(), self._findings())))
 
-    def _load(self, make_host: Callable[..., Any], *arguments: Any) -> tuple[Any, str | None]:
-        watch = ImportWatch()
+    def _load(self, finds_ties: bool, make_host: Callable[..., Any], *arguments: Any) -> tuple[Any, str | None, str]:
+        watch, ties = ImportWatch(), TieWatch() if finds_ties else None
         self._host = make_host(*arguments)
         close_event_loop()
         self._files = watch.open_files()
-        return getattr(self._host, "description", None), watch.fork_obstacle()
+        if ties:
+            ties.loaded(getattr(self._host, "own_port", None))
+            self._ties = ties
+        return getattr(self._host, "description", None), watch.fork_obstacle(), files_digest()
 
-    def _changed_global(self) -> str | None:
+    def _findings(self) -> Findings:
         now = global_state() if self._globals else {}
-        return next((name for name, digest in self._globals.items() if now.get(name) != digest), None)
+        changed = next((name for name, digest in self._globals.items() if now.get(name) != digest), None)
+        return Findings(changed, self._ties.find(keeps_state=not self._is_forked) if self._ties else None)
 
     def _flush(self) -> None:
         for file in self._files:
@@ -105,7 +118,7 @@ class WorkerServer:
             trainers_end.close()
             if torch := sys.modules.get("torch"):
                 torch.set_num_threads(1)  # OpenMP would wait for threads that only the parent has
-            WorkerServer(workers_end, self._pid, self._host, self._files).serve()
+            WorkerServer(workers_end, self._pid, self._host, self._files, self._ties).serve()
         self._forked[pid] = psutil.Process(pid)
         workers_end.close()
         with trainers_end:
