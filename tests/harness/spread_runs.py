@@ -7,8 +7,9 @@ from pathlib import Path
 
 import psutil
 
-from graftwork import RunError, UserError, load_settings
+from graftwork import RunError, UserError
 from graftwork.cli import commands
+from graftwork.config.parse import parse_arguments
 from graftwork.distributed.parallel_state import get_world_group
 
 
@@ -25,12 +26,12 @@ def train_each(_, recipes, folder):
     """Returns for each recipe what every rank logged and raised. Each rank works in `folder`/RANK, as its own node."""
     world, outcomes, logger = get_world_group(), {}, logging.getLogger("graftwork")
     os.chdir(Path(folder, str(world.rank)))
-    os.environ |= {"GROUP_RANK": str(world.rank), "BESIDE": str(world.rank), "TRAINER": str(os.getpid())}
+    os.environ |= {"GROUP_RANK": str(world.rank), "BESIDE": str(world.rank)}
     logger.setLevel(logging.INFO)
     for name, recipe in recipes.items():
         logger.addHandler(messages := Messages())
         try:
-            commands.train(load_settings(overrides=recipe))
+            commands.train(parse_arguments(recipe))
         except (UserError, RunError, SystemExit) as error:
             messages.text += f"{type(error).__name__}: {error}"
         logger.removeHandler(messages)

@@ -67,8 +67,8 @@ class TieWatch:
                 return Tie("starts CUDA")
         if rewritten := [path for path, flags in shared.items() if not flags & (os.O_APPEND | os.O_EXCL)]:
             return Tie(f"writes {rewritten[0]}")
-        if shared:  # other nodes have other disks, and appending over NFS loses lines
-            return Tie(f"writes {next(iter(shared))}", is_to_node=True)
+        if kept := list(filter(os.path.exists, shared)):  # a node may have its own disk, and NFS loses appended lines
+            return Tie(f"writes {kept[0]}", is_to_node=True)
         if local := [name for address in addresses if (name := self._local_name(address))]:
             return Tie(f"connects to {min(local)}", is_to_node=True)
         return None
