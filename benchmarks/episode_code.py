@@ -1,4 +1,4 @@
-"""The environments and the agent of episodes.py. They draw from the global generator, which each episode seeds."""
+"""The user's code in episodes.py. It draws from the global generator, which each episode seeds."""
 
 import asyncio
 import os
@@ -42,6 +42,14 @@ class Straggling(Slow):
     def __init__(self, answer: int) -> None:
         super().__init__(answer)
         self.seconds = CALL_SECONDS * (20 if random.random() < 0.1 else 1)
+
+
+def computing_reward(completion_ids: list[list[int]]) -> list[float]:
+    """Keeps a core busy, as a verifier does."""
+    end = time.process_time() + CALL_SECONDS
+    while time.process_time() < end:
+        sum(range(10_000))
+    return [sum(ids) % 7 for ids in completion_ids]
 
 
 def fail_now_and_then() -> None:

@@ -1,4 +1,7 @@
-"""Measures episodes that wait for slow tools, that straggle, and that fail. Run it from the repository's root."""
+"""Measures episodes that wait for slow tools, that straggle and that fail, and rewards on two ranks.
+
+Run it from the repository's root.
+"""
 
 import argparse
 import json
@@ -74,6 +77,19 @@ def stragglers(folder: Path, stalenesses: list[int], is_tiny: bool) -> None:
         print(f"| rl.max_staleness={staleness} | {rate:.2f} episodes/s; {split(steps)} |", flush=True)
 
 
+def spread(folder: Path) -> None:
+    """16 groups a step on two ranks, whose reward takes 0.3 s of a core for each."""
+    settings = {"model": tiny_model(folder), "parallel.dp": 2, "data.holdout": 0, "sampling.max_new_tokens": 4}
+    settings |= {"rl.environment": "null", "rl.max_turns": 8, "rl.reward": f"{CODE}:computing_reward"}
+    settings |= {"train.steps": 4, "train.batch_size": 16, "sampling.n": 2}
+    rewards = []
+    for value in ("false", "null"):
+        steps = finish(start(folder / value, settings | {"rl.spread": value}), folder / value)
+        rewards.append([line["reward"] for line in read_lines(folder / value / "rollouts.jsonl")])
+        print(f"| rl.spread={value} | {split(steps)} |", flush=True)
+    print(f"| The same rewards | {rewards[0] == rewards[1]} |")
+
+
 def marked_processes(mark: str) -> list[psutil.Process]:
     return [one for one in psutil.process_iter(["environ"]) if (one.info["environ"] or {}).get(MARK) == mark]
 
@@ -108,7 +124,7 @@ def failures(folder: Path, kind: str, staleness: int) -> None:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("measure", choices=["waiting", "stragglers", "failures"])
+    parser.add_argument("measure", choices=["waiting", "stragglers", "spread", "failures"])
     parser.add_argument("--staleness", type=int, nargs="+", default=[0, 1], help="failures takes the first")
     parser.add_argument("--kind", choices=["environment", "agent"], default="environment", help="for failures")
     parser.add_argument("--tiny", action="store_true", help="for stragglers: a random model in place of SmolLM2")
@@ -118,5 +134,7 @@ if __name__ == "__main__":
             waiting(Path(scratch))
         elif arguments.measure == "stragglers":
             stragglers(Path(scratch), arguments.staleness, arguments.tiny)
+        elif arguments.measure == "spread":
+            spread(Path(scratch))
         else:
             failures(Path(scratch), arguments.kind, arguments.staleness[0])

@@ -4,6 +4,7 @@ import ast
 import signal
 import subprocess
 import sys
+import time
 from collections import Counter
 from functools import partial
 
@@ -68,8 +69,9 @@ class Stuck:
         self.prompt = prompt
 
     def step(self, reply):
-        with noted("Stuck"):
-            time.sleep(600 if self.prompt == "Go 2" else 0)
+        if self.prompt == "Go 0":
+            with noted("Stuck"):
+                time.sleep(600)
         return len(reply)
 
 def post(base_url, api_key, messages, **more):
@@ -198,10 +200,12 @@ def test_one_rank_of_each_replica_takes_calls(command, recipe, tmp_path):
 @pytest.mark.parametrize("how", ["interrupted", "killed"])
 def test_no_worker_outlives_a_run_with_episodes_in_flight(recipe, tmp_path, how):
     stuck = {"rl.environment": f"{tmp_path}/mine.py:Stuck", "rl.max_staleness": 64, "rl.timeout": 600}
-    stuck |= {"train.steps": 500, "train.batch_size": 1, "rl.concurrency": 48, "output": (out := tmp_path / "out")}
+    stuck |= {"train.steps": 500, "train.batch_size": 1, "rl.concurrency": 6, "output": (out := tmp_path / "out")}
     write_rows(recipe["data.train"], [{"prompt": f"Go {index}"} for index in range(500)])
     with start(recipe, stuck, {"parallel.dp": 2}) as process:
         wait_for_steps(process, out, 1)
+        while len(list((tmp_path / "calls").iterdir())) < 3:  # the group that is stuck, on both ranks
+            time.sleep(0.01)
         started = descendants(process.pid)
         process.send_signal(signal.SIGINT if how == "interrupted" else signal.SIGKILL)
         printed = process.communicate(timeout=60)[1]

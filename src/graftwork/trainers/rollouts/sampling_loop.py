@@ -197,8 +197,8 @@ class Policy:
 
 
 def _steps_at_once(config: ModelConfig) -> float:
-    """FSDP gathers the weights for each call of the sampler, and offloading starts to read them anew."""
+    """FSDP may gather all weights for each call of the sampler, and offloading starts to read them anew."""
     rl = config.settings.rl
-    if config.settings.parallel.fsdp or config.offload:
+    if (config.settings.parallel.fsdp and config.samples_unsharded) or config.offload:
         return _SHARED_STEPS if rl.has_episodes or rl.max_staleness else math.inf
     return _SHARED_STEPS if config.parallel_dims.world_size > 1 else 1

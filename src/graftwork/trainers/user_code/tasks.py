@@ -20,4 +20,8 @@ async def cancel_and_wait(*tasks: asyncio.Future[Any]) -> None:
     for task in tasks:
         if not (isinstance(task, asyncio.Task) and task.cancelling()):  # a second time would cut its clean-up short
             task.cancel()
-    await asyncio.gather(*tasks, return_exceptions=True)
+    ended = asyncio.gather(*tasks, return_exceptions=True)
+    try:
+        await asyncio.shield(ended)  # and so would cancelling the caller, as when the run stops after an error
+    finally:
+        await ended
