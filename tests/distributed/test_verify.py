@@ -29,12 +29,13 @@ def large(tmp_path):
 
 def test_a_large_layout_is_shrunk_with_every_kind_of_layer_and_of_parallelism(command, large):
     layout = {"parallel.dp": 16, "parallel.tp": 8, "parallel.pp": 4, "parallel.ep": 16, "parallel.fsdp": True}
+    layout |= {"parallel.cp": 4, "parallel.sequence": True}
     heading, *lines = command(
         "verify", large, layout, {"lora.targets": "*", "lora.exclude": "model.layers.40.*"}
     ).out.splitlines()
-    assert "parallel.dp=2 parallel.tp=2 parallel.pp=2 parallel.ep=2, FSDP" in heading
+    assert "parallel.tp=2 parallel.pp=2 parallel.ep=2 parallel.cp=2, sequence parallelism, FSDP" in heading
     errors = dict(line.rsplit(maxsplit=1) for line in lines)
-    assert {"mlp.up_proj.lora_A", "mlp.experts.down_proj.lora_B", "lm_head.lora_A", "gradient norm"} < set(
+    assert {"mlp.up_proj.lora_A", "mlp.experts.down_proj.lora_B", "lm_head.lora_A", "sampled log-probabilities"} < set(
         map(str.strip, errors)
     )
     assert 0 < max(map(float, errors.values())) < 1e-4
@@ -45,9 +46,20 @@ def test_a_large_layout_is_shrunk_with_every_kind_of_layer_and_of_parallelism(co
     [
         ("replicated_parameters", {"parallel.tp": 2}, "q_proj.lora_A"),
         pytest.param("replicated_parameters", {"parallel.tp": 8}, "k_proj.lora_B", marks=pytest.mark.slow),
+        pytest.param(
+            "replicated_parameters",
+            {"parallel.tp": 2, "parallel.sequence": True, "lora.targets": "gate"},
+            "mlp.gate.lora_B",
+            marks=pytest.mark.slow,
+        ),
         pytest.param("router_gates", {"parallel.tp": 2, "tuning": "full"}, "mlp.gate.weight", marks=pytest.mark.slow),
     ],
-    ids=["replicated LoRA weights", "replicated KV heads", "router gates"],
+    ids=[
+        "replicated LoRA weights",
+        "replicated KV heads",
+        "a replicated projection on a shard of the tokens",
+        "router gates",
+    ],
 )
 def test_verify_fails_when_a_reduction_is_missing(large, fault, settings, wrong):
     script = Path(__file__).with_name("skip_reduction.py")

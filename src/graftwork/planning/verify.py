@@ -13,7 +13,9 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from graftwork.batch.example import Example
 from graftwork.checkpoint.tensor_files import write_tensors
@@ -43,6 +45,7 @@ TOLERANCE = 1e-4
 _MAX_RANKS = 8
 _HIDDEN, _VOCAB_SIZE, _PADDING, _RANK = 24, 101, 4, 3  # odd sizes, so that shards are uneven
 _LENGTHS = (5, 41, 2, 23, 70, 12, 9)
+_PROMPT_TOKENS, _SAMPLED_TOKENS = 24, 6
 
 
 @dataclass(frozen=True)
@@ -59,6 +62,7 @@ class _Toy(NamedTuple):
     real_dims: ParallelDims
     real_lora: Mapping[LoraTarget, LoraSpec]
     real_copies: TrainedCopies
+    samples: bool  # whether the sampler is checked too
 
     @property
     def dims(self) -> ParallelDims:
@@ -105,6 +109,7 @@ def _toy(settings: Settings, folder: Path) -> _Toy:
         real.parallel_dims,
         real.adapter.specs,
         real.adapter.without_weights().copies,
+        samples=settings.is_rl or dims.pp > 1,
     )
 
 
@@ -231,6 +236,20 @@ def _measure(toy: _Toy, settings: Settings) -> dict[str, Tensor]:
     common = rng.integers(tokens, size=20)
     rows = [np.append(common[: 20 * (length % 2)], rng.integers(tokens, size=length)) for length in _LENGTHS]
     rows = [row[: config.context_length] for row in rows]
+    sampled = _sample(engine, rows) if toy.samples else {}
     result = engine.forward_backward(Example(row, np.arange(len(row) - 1) >= len(row) // 3) for row in rows)
-    gradients = engine.gradients()
-    return gradients | {"loss": torch.tensor(result.loss), "gradient norm": torch.tensor(engine.optim_step())}
+    found = engine.gradients() | sampled
+    return found | {"loss": torch.tensor(result.loss), "gradient norm": torch.tensor(engine.optim_step())}
+
+
+def _sample(engine: Engine, rows: Sequence[NDArray[np.int64]]) -> dict[str, Tensor]:
+    """Draws are keyed, so every layout should sample the same tokens. Scoring them replays the sampler's routes."""
+    prompts = [row[:_PROMPT_TOKENS].tolist() for row in rows[:3]]
+    groups = engine.sample(prompts, seed=0, n=2, max_new_tokens=_SAMPLED_TOKENS)
+    samples = [sample for group in groups for sample in group]
+    scores = engine.score([sample.example() for sample in samples], weighted_only=True)
+    by_kind = {
+        "sampled log-probabilities": [torch.tensor(sample.logprobs) for sample in samples],
+        "their scores": scores,
+    }
+    return {kind: pad_sequence([*values, torch.zeros(_SAMPLED_TOKENS)]) for kind, values in by_kind.items()}
