@@ -5,6 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from graftwork import Example, UserError
+from graftwork.batch.balance import assign_replicas, outline
 from graftwork.batch.packing import Packer
 
 CPU = torch.device("cpu")
@@ -69,7 +70,8 @@ def test_a_long_shared_prefix_does_not_let_a_micro_batch_grow_without_bound():
 
 def micro_batches_per_replica(batch, replicas):
     packer = Packer(10**6, torch.device("cpu"))
-    return [list(packer.pack(batch, replica, replicas)) for replica in range(replicas)]
+    owners = assign_replicas(outline(packer, batch), replicas)
+    return [list(packer.pack(batch, np.flatnonzero(owners == replica))) for replica in range(replicas)]
 
 
 @given(st.lists(st.integers(2, 300), min_size=1, max_size=20), st.integers(2, 5))
@@ -80,12 +82,36 @@ def test_replicas_differ_by_at_most_one_row_of_tokens(lengths, replicas):
     assert max(tokens) - min(tokens) <= max(lengths)
 
 
+@pytest.mark.parametrize("is_shuffled", [False, True])
 @pytest.mark.parametrize(("groups", "expected"), [(4, [2 * 180, 2 * 180]), (1, [140, 140])])
-def test_a_group_stays_on_one_replica_unless_another_would_idle(groups, expected):
+def test_a_group_stays_on_one_replica_unless_another_would_idle(groups, expected, is_shuffled):
     batch = [
         Example([group] * 100 + [place + 9] * 11, [0] * 99 + [1] * 11) for group in range(groups) for place in range(8)
     ]
+    batch = np.random.default_rng(0).permutation(batch).tolist() if is_shuffled else batch
     assert [len(micro.tokens) for (micro,) in micro_batches_per_replica(batch, 2)] == expected
+
+
+@pytest.mark.parametrize(
+    ("system_prompts", "group_size", "question", "spread"),
+    [(1, 1, 0, 1.02), (1, 8, 0, 1.1), (1, 8, 20, 1.1), (2, 1, 0, 1.1)],
+)
+def test_many_replicas_compute_about_as_many_tokens(system_prompts, group_size, question, spread):
+    """With a `question`, the rows of a group share a document and not their whole prompt, and come in any order."""
+    random, batch = np.random.default_rng(0), []
+
+    def tokens(typical):
+        return random.integers(9, 999, int(random.lognormal(np.log(typical), 0.5)) + 1).tolist()
+
+    for group in range(256 // group_size):
+        shared = [group % system_prompts] * 60 + tokens(200)
+        for _ in range(group_size):
+            prompt, answer = shared + (tokens(question) if question else []), tokens(300)
+            batch.append(Example(prompt + answer, [0] * (len(prompt) - 1) + [1] * len(answer)))
+    batch = random.permutation(batch).tolist() if question else batch
+    loads = [len(micro.tokens) for (micro,) in micro_batches_per_replica(batch, 16)]
+    ((together,),) = micro_batches_per_replica(batch, 1)
+    assert max(loads) < spread * (len(together.tokens) / 16 + 60)
 
 
 @given(st.lists(st.tuples(examples(), st.integers(0, 2)), max_size=8), st.integers(1, 300))

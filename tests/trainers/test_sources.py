@@ -5,7 +5,6 @@ import math
 from collections import Counter
 from contextlib import ExitStack
 from functools import partial
-from itertools import islice
 
 import pytest
 from harness.chat import encoder, family
@@ -17,7 +16,7 @@ from hypothesis import strategies as st
 
 from graftwork import UserError, load_settings
 from graftwork.data.dataset import ExampleDataset, PromptDataset
-from graftwork.trainers.mixing import holdout_counts, interleave, shares_of
+from graftwork.trainers.mixing import Interleaving, holdout_counts, shares_of
 from graftwork.trainers.rewards.answers import AnswerFinder
 from graftwork.trainers.splits import DataSplit, Mixture
 
@@ -27,8 +26,9 @@ SHORT, LONG = random_examples((6, 3, 9)), random_examples((40, 21, 33, 17, 25), 
 @given(st.lists(st.floats(0.01, 100), min_size=2, max_size=5), st.integers(0, 150))
 def test_every_stretch_of_a_mix_has_its_shares_and_any_position_resumes_it(weights, position):
     shares = shares_of(weights)
-    order = list(islice(interleave(shares, 0), position + 20))
-    assert list(islice(interleave(shares, position), 20)) == order[position:]
+    order = [Interleaving(shares)[index] for index in range(position + 20)]
+    due = sorted(((2 * row + 1) / share, source, row) for source, share in enumerate(shares) for row in range(170))
+    assert order == [(source, row) for _, source, row in due[: len(order)]]
     for source, weight in enumerate(weights):
         taken = [number for own, number in order if own == source]
         assert taken == list(range(len(taken)))
@@ -58,7 +58,7 @@ def split_of(tmp_path, monkeypatch):
 
 
 def numbers(rows, count, seed=0, position=0):
-    return [int(example.tokens[0]) for (example,) in islice(rows.stream(seed, position), count)]
+    return [int(example.tokens[0]) for (example,) in map(rows.reader(seed), range(position, position + count))]
 
 
 def test_sources_without_weights_are_one_file(split_of):

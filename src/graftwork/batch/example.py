@@ -1,7 +1,8 @@
 """One training example: a sequence of tokens, the targets to score, and what the loss needs to know about them."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from typing import TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -93,6 +94,18 @@ class Example:
 # What one call of a loss reads: an example, or a tuple of them such as DPO's pair. A unit is never split between
 # micro-batches.
 LossUnit = Example | tuple[Example, ...]
+Unit = TypeVar("Unit", bound=LossUnit)
+
+
+class LocalBatch(list[Unit]):
+    """One data replica's part of a batch, which may be empty. The engine takes it in place of the whole batch.
+
+    Results by example are then for these alone, and sums such as the loss are still over all replicas.
+    """
+
+
+def as_batch(units: Iterable[Unit]) -> list[Unit]:
+    return units if isinstance(units, LocalBatch) else list(units)
 
 
 def examples_of(unit: LossUnit) -> tuple[Example, ...]:

@@ -112,20 +112,21 @@ class Packer:
     split: TokenSplit = TokenSplit()  # noqa: RUF009
 
     def pack(
-        self, units: Sequence[LossUnit], replica: int = 0, replicas: int = 1, at_least: int = 1
+        self, units: Sequence[LossUnit], own: Iterable[int] | None = None, at_least: int = 1
     ) -> Iterator[MicroBatch]:
-        """One data replica's micro-batches: `at_least` of them if possible. Units with nothing to score are skipped."""
-        scored = {index: sequences for index, unit in enumerate(units) if (sequences := self._sequences(unit, index))}
+        """Packs the units at the indices `own`, or all: in `at_least` micro-batches if possible.
+
+        Units with nothing to score are skipped.
+        """
+        own = range(len(units)) if own is None else own
+        scored = {index: sequences for index in own if (sequences := self._sequences(units[index], index))}
         order = sorted(scored, key=lambda index: scored[index][0].sort_key)
-        if replicas > 1:
-            owners = assign_replicas(self._costs([scored[index] for index in order]), replicas)
-            order = [index for index, owner in zip(order, owners, strict=True) if owner == replica]
         budget = self.budget
         if at_least > 1:  # pipeline stages would otherwise wait for one another
             total = sum(cost.following for cost in self._costs([scored[index] for index in order]))
             budget = min(budget, -(-total // at_least))
         # Explicit targets are also scored along the prompt, which the samples of a group have in common.
-        has_repeats = all(example.targets is not None for unit in units for example in examples_of(unit))
+        has_repeats = all(example.targets is not None for index in order for example in examples_of(units[index]))
         if self.pads_rows:
             groups = _by_length({index: scored[index] for index in order}, budget)
             yield from (self._assemble(group, has_repeats) for group in groups)
@@ -143,7 +144,7 @@ class Packer:
             yield self._assemble(taken, has_repeats)
 
     def costs(self, units: Sequence[LossUnit]) -> list[TokenCost]:
-        """The cost of each unit, if they were packed in this order. Each must have something to score."""
+        """The cost of each unit, if they were packed in this order."""
         return self._costs([self._sequences(unit, index) for index, unit in enumerate(units)])
 
     def dummy_batch(self) -> MicroBatch:
@@ -165,7 +166,7 @@ class Packer:
         return sequences
 
     def _costs(self, units: list[list[_ScoredSequence]]) -> list[TokenCost]:
-        predecessors = [None, *(unit[-1] for unit in units)]
+        predecessors = [None, *(unit[-1] if unit else None for unit in units)]
         return [
             TokenCost(self._cost(None, unit), self._cost(previous, unit))
             for previous, unit in zip(predecessors, units, strict=False)
@@ -371,30 +372,7 @@ def prefix_tree(lengths: Sequence[int], shared: Sequence[int]) -> tuple[tuple[Se
     return tuple(segments), flat_indices
 
 
-def assign_replicas(costs: Sequence[TokenCost], replicas: int) -> list[int]:
-    """A data replica for each unit, such that all compute about as many tokens.
-
-    Neighbours that share a prefix stay together, unless that would overfill their replica.
-    """
-    savings = [cost.alone - cost.following for cost in costs]
-    common = min(savings[1:], default=0)  # such as a system prompt, which every replica computes once
-    groups: list[list[int]] = []
-    for index, saving in enumerate(savings):
-        if not groups or saving < common + MIN_SAVED_TOKENS:
-            groups.append([])
-        groups[-1].append(index)
-
-    def tokens(index: int, is_first: bool) -> int:
-        return costs[index].alone - common if is_first else costs[index].following
-
-    sizes = [sum(tokens(index, index == group[0]) for index in group) for group in groups]
-    loads, owners, even_load = [0] * replicas, [0] * len(costs), sum(sizes) / replicas
-    for _, group in sorted(zip(sizes, groups, strict=True), key=lambda pair: -pair[0]):
-        replica: int | None = None
-        for index in group:
-            previous = replica
-            if replica is None or loads[replica] + costs[index].following / 2 > even_load:
-                replica = loads.index(min(loads))
-            owners[index] = replica
-            loads[replica] += tokens(index, replica != previous)
-    return owners
+def tokens_saved(shared: NDArray[np.int64]) -> NDArray[np.int64]:
+    """What a sequence saves by having so many tokens of its prompt in common with the one before."""
+    shared = (shared - MIN_SAVED_TOKENS + 1).clip(min=0)
+    return shared - shared // _COPIES_PER_TOKEN

@@ -28,6 +28,7 @@ from graftwork.config.training import check_preference_options, for_training
 from graftwork.data import preview
 from graftwork.data.dataset import ExampleDataset, PromptDataset, SeedDataset
 from graftwork.data.encoder import EncodedRow, RowEncoder
+from graftwork.data.node_sharing import build_on_each_node
 from graftwork.data.readers import Row, read_rows
 from graftwork.data.row_formats import is_multiple_choice
 from graftwork.distributed import parallel_state
@@ -74,7 +75,8 @@ class CommandInputs(ExitStack):
         if preference := self._settings.preference:
             default = RowEncoder.encode_preference if preference.takes_pairs else RowEncoder.encode_feedback
         with status_line(f"Reading {source.path}") as on_progress:
-            examples = self.enter_context(ExampleDataset.build(source, self.encoder, on_progress, encode or default))
+            build = partial(ExampleDataset.build, source, self.encoder, on_progress, encode or default)
+            examples = self.enter_context(build_on_each_node(build, self.encoder.processor))
         if len(examples.trainable):
             self.row_lengths.append(RowLengths(examples.length_percentile(50), examples.length_percentile(100)))
         return examples
@@ -91,7 +93,8 @@ class CommandInputs(ExitStack):
             prompts = SeedDataset.generate(source, self.encoder, self._settings.seed, expected)
         else:
             with status_line(f"Reading {source.path}") as on_progress:
-                prompts = PromptDataset.build(source, self.encoder, on_progress, max_length=max_length, check=check)
+                build = partial(PromptDataset.build, source, self.encoder, on_progress, max_length=max_length)
+                prompts = build_on_each_node(partial(build, check=check), self.encoder.processor)
         self._prompts.append(prompts)
         if len(lengths := prompts.lengths[prompts.trainable]):
             self.row_lengths.append(RowLengths(int(np.median(lengths)), int(lengths.max())))

@@ -3,12 +3,8 @@
 Rows live in an anonymous temporary file, and memory holds only their offsets.
 """
 
-import contextlib
-import hashlib
 import json
 import logging
-import os
-import tempfile
 from array import array
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterator, Sequence
@@ -25,61 +21,12 @@ from graftwork.config.sources import DataSource, gym_task
 from graftwork.data.encoder import EncodedPrompt, EncodedRow, RowEncoder
 from graftwork.data.lengths import LengthStats, format_share
 from graftwork.data.readers import Row, read_rows
-from graftwork.errors import RunError, UserError
+from graftwork.data.record_file import STORED_TOKEN, RecordFile
+from graftwork.errors import UserError
 
 log = logging.getLogger(__name__)
 
 _PROGRESS_INTERVAL = 100  # rows
-_STORED_TOKEN = np.dtype([("id", "<u4"), ("trained", "i1")])  # -1 in an answer that KTO trains against
-
-
-class _RecordFile:
-    """Byte strings in a temporary file. Append them all, call `finish`, and then read them by index."""
-
-    def __init__(self) -> None:
-        with _explain_write_errors():
-            self._file = tempfile.TemporaryFile(prefix="graftwork-")  # noqa: SIM115 (open until `close`)
-        self.offsets = array("q", [0])  # [records + 1], in bytes
-        self._hash = hashlib.sha256()
-
-    def append(self, record: bytes) -> None:
-        with _explain_write_errors():
-            self._file.write(record)
-        self._hash.update(record)
-        self.offsets.append(self.offsets[-1] + len(record))
-
-    def finish(self, row_index: memoryview) -> str:
-        """End writing, and return a hash of the records, their offsets and the caller's `row_index`."""
-        with _explain_write_errors():
-            self._file.flush()
-        self._hash.update(self.offsets)
-        self._hash.update(row_index)
-        return self._hash.hexdigest()
-
-    def digests(self) -> Iterator[int]:
-        return (hash(self[index]) for index in range(len(self)))
-
-    def __len__(self) -> int:
-        return len(self.offsets) - 1
-
-    def __getitem__(self, index: int) -> bytes:
-        start, end = self.offsets[index], self.offsets[index + 1]
-        return os.pread(self._file.fileno(), end - start, start)
-
-    def close(self) -> None:
-        with contextlib.suppress(OSError):  # on a full disk, closing retries the write that failed
-            self._file.close()
-
-
-@contextlib.contextmanager
-def _explain_write_errors() -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise RunError(
-            f"The tokenized rows cannot be written to {tempfile.tempdir or 'a temporary folder'} ({error.strerror}). "
-            f"Free some space, or set TMPDIR to a folder with room for {_STORED_TOKEN.itemsize} bytes per token."
-        ) from error
 
 
 @dataclass(frozen=True, eq=False)
@@ -88,7 +35,7 @@ class _StoredDataset:
     trainable: NDArray[np.int64]  # the numbers of the rows that training uses; the others can still be read
     fingerprint: str  # a hash of all that is stored, by which a resumed run notices changed data
     max_length: int | None
-    _records: _RecordFile
+    _records: RecordFile
 
     @property
     def source(self) -> str:
@@ -132,7 +79,7 @@ class ExampleDataset(_StoredDataset):
     ) -> Self:
         """Encode all rows, stopping at the first bad one. `on_progress` is called with the number read so far."""
         entry = DataSource(path=source) if isinstance(source, str) else source
-        encoder, records = encoder.for_source(entry), _RecordFile()
+        encoder, records = encoder.for_source(entry), RecordFile()
         row_starts, trainable, source_rows = array("q", [0]), array("q"), array("I")
         stats, trained_tokens = LengthStats(encoder.max_length, encoder.settings.overflow), 0
         min_length: int | None = None
@@ -187,7 +134,7 @@ class ExampleDataset(_StoredDataset):
     def __getitem__(self, row: int) -> list[Example]:
         row = range(len(self))[row]  # resolves a negative index, and raises IndexError past the end
         indices = range(self._row_starts[row], self._row_starts[row + 1])
-        records = (np.frombuffer(self._records[index], _STORED_TOKEN) for index in indices)
+        records = (np.frombuffer(self._records[index], STORED_TOKEN) for index in indices)
         return [Example(record["id"], record["trained"][1:]) for record in records]
 
     def digests(self) -> Iterator[int]:
@@ -195,11 +142,16 @@ class ExampleDataset(_StoredDataset):
         examples = self._records.digests()
         return (hash(tuple(islice(examples, end - start))) for start, end in pairwise(self._row_starts))
 
+    def row_tokens(self, rows: NDArray[np.int64]) -> NDArray[np.int64]:
+        """The tokens of each of these rows, which are not read."""
+        offsets, starts = np.asarray(self._records.offsets), np.asarray(self._row_starts)
+        return (offsets[starts[rows + 1]] - offsets[starts[rows]]) // STORED_TOKEN.itemsize
+
     def length_percentile(self, percent: int) -> int:
         return int(np.percentile(self._example_lengths(), percent, method="inverted_cdf"))
 
     def _example_lengths(self) -> NDArray[np.int64]:
-        return np.diff(self._records.offsets) // _STORED_TOKEN.itemsize
+        return np.diff(self._records.offsets) // STORED_TOKEN.itemsize
 
     def summary(self) -> str:
         lengths, stats = self._example_lengths(), self.stats
@@ -239,7 +191,7 @@ class PromptDataset(_StoredDataset):
 
     columns: frozenset[str]  # every column that occurs in some row
     lengths: NDArray[np.int64]
-    _details: _RecordFile  # the fields of a prompt that the fingerprint does not cover
+    _details: RecordFile  # the fields of a prompt that the fingerprint does not cover
 
     @classmethod
     def build(
@@ -253,7 +205,7 @@ class PromptDataset(_StoredDataset):
     ) -> Self:
         """Encode all rows. `check` is called with the length and the origin of each prompt that fits `max_length`."""
         entry = DataSource(path=source) if isinstance(source, str) else source
-        encoder, records, details = encoder.for_source(entry), _RecordFile(), _RecordFile()
+        encoder, records, details = encoder.for_source(entry), RecordFile(), RecordFile()
         kept, lengths = array("q"), array("q")
         columns: set[str] = set()
         try:
@@ -341,7 +293,7 @@ class SeedDataset(PromptDataset):
         first = derive_key(run_seed, "tasks", task or "") % (FIRST_HELD_OUT_SEED // 2)
         first += FIRST_HELD_OUT_SEED * source.is_held_out
         columns = {} if task is None else {"task": task}
-        records, details = _RecordFile(), _RecordFile()
+        records, details = RecordFile(), RecordFile()
         records.append(json.dumps([encoder.processor.encode_document(""), "", columns, is_chat]).encode())
         details.append(json.dumps(["", None, source.path]).encode())
         details.finish(memoryview(b""))
@@ -372,7 +324,7 @@ class SeedDataset(PromptDataset):
 
 
 def _to_record(example: Example) -> bytes:
-    record = np.zeros(example.tokens.size, _STORED_TOKEN)
+    record = np.zeros(example.tokens.size, STORED_TOKEN)
     record["id"] = example.tokens
     record["trained"][1:] = example.weights
     return record.tobytes()

@@ -1,6 +1,6 @@
 """`Engine`, which alone touches the model. The trainers and the server import these names, and nothing beneath them."""
 
-from graftwork.batch.example import Example, LossUnit, Replay, examples_of
+from graftwork.batch.example import Example, LocalBatch, LossUnit, Replay, examples_of
 from graftwork.checkpoint.adapter_folder import ADAPTER_FILES, resolve_adapter_folder
 from graftwork.checkpoint.model_card import Contents, ModelCard, code_block, code_span
 from graftwork.checkpoint.peft_import import open_base
@@ -14,6 +14,7 @@ from graftwork.engine.memory_count import RowLengths
 from graftwork.engine.mixed_batch import ExampleResult, MixedExample
 from graftwork.engine.model_config import DEFAULT_MICRO_BATCH_TOKENS, ModelConfig
 from graftwork.engine.passes import BatchResult, add_expert_loads
+from graftwork.engine.replicas import IndexedRows
 from graftwork.engine.requests import blank_request
 from graftwork.engine.sampler import Sampler
 from graftwork.engine.server_sizing import ServerSizer

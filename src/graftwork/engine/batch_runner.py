@@ -2,6 +2,7 @@
 
 import gc
 import logging
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
@@ -10,18 +11,20 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from graftwork.batch.example import LossUnit
+from graftwork.batch.example import LocalBatch, LossUnit, examples_of
 from graftwork.batch.packing import MicroBatch, Packer
 from graftwork.distributed.mesh import FirstPassTimeout, Mesh
 from graftwork.engine import passes
 from graftwork.engine.adapters import NamedAdapter
 from graftwork.engine.gradients import reduce_gradients
 from graftwork.engine.local_model import LocalModel
-from graftwork.engine.losses import CustomLoss
+from graftwork.engine.losses import CustomLoss, Loss, bind_loss, check_loss
 from graftwork.engine.passes import BatchResult
+from graftwork.engine.replicas import Replicas
 from graftwork.engine.sampler_pool import SamplerPool
 from graftwork.engine.sizing import Sizer
 from graftwork.engine.teacher_pass import with_teacher_targets
+from graftwork.errors import UserError
 from graftwork.kernels.cuda.block_mask import BLOCK
 
 log = logging.getLogger(__name__)
@@ -36,6 +39,28 @@ class BatchRunner:
         self._sizer, self._samplers, self._config = sizer, samplers, sizer.model.config
         self._mesh, self._on_cpu = mesh, self._config.runtime.device.type == "cpu"
         self._first_pass = FirstPassTimeout(mesh, self._config.settings.parallel.timeout, compiles=not self._on_cpu)
+        # The load-balancing loss counts each example's tokens.
+        self.shares_prefixes = not self._config.settings.moe.aux_loss_coef
+        self.replicas = Replicas(mesh, self._packer([], share_prefixes=self.shares_prefixes))
+
+    def prepare_loss(
+        self, units: Sequence[LossUnit], loss: Loss | CustomLoss, normalizer: float | None
+    ) -> tuple[CustomLoss, float]:
+        """Checks a batch, and returns the `loss` and the `normalizer` for `accumulate`."""
+
+        def measure(part: Sequence[LossUnit]) -> list[float]:
+            examples = [example for unit in part for example in examples_of(unit)]
+            self._config.check_examples(examples)
+            check_loss(loss, part)
+            chosen_tokens = loss.chosen_tokens(part) if isinstance(loss, Loss) else 0
+            return [len(part), sum(example.trained_tokens for example in examples), chosen_tokens]
+
+        count, trained_tokens, chosen_tokens = self.replicas.totals(units, measure, 3)
+        if not trained_tokens:
+            raise UserError("These examples have nothing to train: no token has a weight.")
+        if normalizer is not None and not 0 < normalizer < math.inf:
+            raise UserError(f"normalizer={normalizer} should be a positive number.")
+        return bind_loss(loss, units, chosen_tokens / count), normalizer or trained_tokens
 
     def score(
         self,
@@ -48,7 +73,7 @@ class BatchRunner:
 
         def run(batches: list[MicroBatch]) -> dict[int, Tensor]:
             with self._taught(teacher, model, units, batches) as taught, self._forward_only(model):
-                return passes.score(model.decoder, taught, model.streamer)
+                return passes.score(model.decoder, taught, model.streamer, isinstance(units, LocalBatch))
 
         return self._until_it_fits(partial(self._pack, units, adapters, **packing), run, trains=False)
 
@@ -62,11 +87,11 @@ class BatchRunner:
         **packing: Any,
     ) -> BatchResult:
         """Adds to the adapters' pending gradients. After an error in the pass, they have none."""
-        pack = partial(self._pack, units, adapters, **packing)
+        pack = partial(self._pack, units, adapters, self._mesh.pp.size, **packing)
 
         def run(batches: list[MicroBatch]) -> BatchResult:
             with self._taught(teacher, adapters[0].model, units, batches) as taught:
-                return self._forward_backward(adapters, loss, normalizer, taught)
+                return self._forward_backward(adapters, loss, normalizer, taught, isinstance(units, LocalBatch))
 
         tensors = [shard.tensor for adapter in adapters for shard in adapter.parameters.local.values()]
         pending = {tensor: tensor.grad for tensor in tensors if tensor.grad is not None}
@@ -86,12 +111,14 @@ class BatchRunner:
     def _pack(
         self, units: Sequence[LossUnit], adapters: Sequence[NamedAdapter], at_least: int = 1, **options: Any
     ) -> list[MicroBatch]:
-        return passes.micro_batches(adapters[0].model.decoder, self._packer(adapters, **options), units, at_least)
+        packer = self._packer(adapters, **options)
+        batches = list(packer.pack(units, self.replicas.own_indices(units, packer), at_least))
+        return passes.with_dummies(adapters[0].model.decoder, packer, batches, at_least)
 
     def _packer(self, adapters: Sequence[NamedAdapter], **options: Any) -> Packer:
         for adapter in adapters:
             adapter.refresh_copies()
-        spec = adapters[0].model.decoder.spec
+        spec = (adapters[0].model if adapters else self._config).decoder.spec
         options |= {"short_context": spec.short_context, "pads_rows": spec.pads_rows, "split": self._mesh.token_split}
         lora_ids = tuple(adapter.lora_id for adapter in adapters)
         runtime = self._config.runtime
@@ -117,14 +144,19 @@ class BatchRunner:
             return
         model, packer = teacher.model, self._packer([teacher])
         own = [index for batch in batches for index in batch.units]
-        packed = passes.with_dummies(model.decoder, packer, list(packer.pack([units[index] for index in own])))
+        packed = passes.with_dummies(model.decoder, packer, list(packer.pack(units, own)))
         with self._forward_only(model):
-            hidden = {own[i]: state for i, state in passes.hidden_states(model.decoder, packed, model.streamer).items()}
+            hidden = passes.hidden_states(model.decoder, packed, model.streamer)
         with nullcontext() if model is student else model.with_head():
             yield with_teacher_targets(batches, teacher, hidden, self._config.vocab_size)
 
     def _forward_backward(
-        self, adapters: Sequence[NamedAdapter], loss: CustomLoss, normalizer: float, batches: list[MicroBatch]
+        self,
+        adapters: Sequence[NamedAdapter],
+        loss: CustomLoss,
+        normalizer: float,
+        batches: list[MicroBatch],
+        is_local: bool,
     ) -> BatchResult:
         model, sizer, aux_coef = adapters[0].model, self._sizer, self._config.settings.moe.aux_loss_coef
         mesh = self._mesh
@@ -141,7 +173,7 @@ class BatchRunner:
                     stack.enter_context(reduce_gradients(adapter.parameters))
                 stack.callback(model.finalize_grads)
                 stack.enter_context(model.streaming())
-                options = normalizer, recompute, aux_coef, model.streamer
+                options = normalizer, recompute, aux_coef, model.streamer, is_local
                 return passes.forward_backward(model.decoder, batches, loss, *options)
         except BaseException:
             for adapter in adapters:

@@ -14,7 +14,7 @@ from typing import Any, Literal, TypeVar
 import torch
 from torch import Tensor
 
-from graftwork.batch.example import Example, LossUnit, examples_of
+from graftwork.batch.example import Example, LossUnit, as_batch
 from graftwork.checkpoint.state import SavedState
 from graftwork.config.parse import with_overrides
 from graftwork.config.settings import Settings
@@ -25,7 +25,7 @@ from graftwork.engine.adapters import BASE_ADAPTER, DEFAULT_ADAPTER, START_ADAPT
 from graftwork.engine.background_save import BackgroundSaver, PendingSave
 from graftwork.engine.batch_runner import BatchRunner
 from graftwork.engine.launch import init_mesh, join_started_ranks, prepare_dispatcher
-from graftwork.engine.losses import CROSS_ENTROPY, CustomLoss, Loss, bind_loss
+from graftwork.engine.losses import CROSS_ENTROPY, CustomLoss, Loss
 from graftwork.engine.mixed_batch import ExampleResult, MixedExample, run_mixed
 from graftwork.engine.model_config import ModelConfig
 from graftwork.engine.passes import BatchResult
@@ -76,6 +76,7 @@ class Engine:
         self._teacher = self._adapters.load_teacher(teacher, init_mesh(teacher.model.settings)) if teacher else None
         self._samplers = SamplerPool(self._config, self._adapters)
         self._runner = BatchRunner(sizer, self._samplers, mesh)
+        self.replicas = self._runner.replicas  # with which the trainers read only their own part of a batch
         self._saver = BackgroundSaver(self._adapters, sizer, mesh.world)
         self._encoder_for = lru_cache(maxsize=8)(self._config.row_encoder)  # by an adapter's processor
         self._unseeded_calls = 0
@@ -180,19 +181,19 @@ class Engine:
         After an error in the pass, the adapter has no gradient left. If the device runs out of memory, the batch is
         repeated in smaller micro-batches, so `loss` may be called again for an example.
         """
-        return self._accumulate(list(examples), loss, normalizer, adapter)
+        return self._accumulate(as_batch(examples), loss, normalizer, adapter)
 
     def distill(
         self, examples: Iterable[Example], normalizer: float | None = None, *, adapter: str = DEFAULT_ADAPTER
     ) -> BatchResult:
         """As `forward_backward`, but each token's loss is KL(teacher, adapter) over the whole vocabulary."""
-        teacher, plain = self._teacher_for(examples := list(examples)), map(without_replay, examples)
-        return self._accumulate(list(plain), CROSS_ENTROPY, normalizer, adapter, teacher)
+        teacher = self._teacher_for(batch := as_batch(examples))
+        return self._accumulate(type(batch)(map(without_replay, batch)), CROSS_ENTROPY, normalizer, adapter, teacher)
 
     def teacher_kl(self, examples: Iterable[Example], *, adapter: str = DEFAULT_ADAPTER) -> list[Tensor]:
         """KL(teacher, adapter) over the whole vocabulary, at each target of each example that has a weight."""
-        teacher, plain = self._teacher_for(examples := list(examples)), map(without_replay, examples)
-        return [-scores for scores in self._score(list(plain), self._adapters[adapter], True, teacher=teacher)]
+        teacher, plain = self._teacher_for(batch := as_batch(examples)), type(batch)(map(without_replay, batch))
+        return [-scores for scores in self._score(plain, self._adapters[adapter], True, teacher=teacher)]
 
     def _accumulate(
         self,
@@ -203,26 +204,12 @@ class Engine:
         teacher: NamedAdapter | None = None,
     ) -> BatchResult:
         trained = self._adapters.trainable(adapter)
-        flat = [example for unit in units for example in examples_of(unit)]
-        self._config.check_examples(flat)
-        trained_tokens = sum(example.trained_tokens for example in flat)
-        if not trained_tokens:
-            raise UserError("These examples have nothing to train: no token has a weight.")
-        if normalizer is not None and not 0 < normalizer < math.inf:
-            raise UserError(f"normalizer={normalizer} should be a positive number.")
-        unit_loss = bind_loss(loss, units)
+        unit_loss, normalizer = self._runner.prepare_loss(units, loss, normalizer)
         self._forget_sequences()
         settings = trained.config.settings
-        return self._runner.accumulate(
-            units,
-            [trained],
-            unit_loss,
-            normalizer or trained_tokens,
-            teacher,
-            at_least=settings.parallel.pp,
-            dropout_key=derive_key(settings.seed, "dropout", trained.steps) if settings.lora.dropout else None,
-            share_prefixes=not settings.moe.aux_loss_coef,  # the load-balancing loss counts each example's tokens
-        )
+        dropout_key = derive_key(settings.seed, "dropout", trained.steps) if settings.lora.dropout else None
+        packing = {"dropout_key": dropout_key, "share_prefixes": self._runner.shares_prefixes}
+        return self._runner.accumulate(units, [trained], unit_loss, normalizer, teacher, **packing)
 
     def run_mixed_batch(self, batch: Sequence[MixedExample], backward: bool) -> list[ExampleResult]:
         """Runs examples of several adapters in shared passes. With `backward`, adds the gradient of each loss.
@@ -270,7 +257,7 @@ class Engine:
 
         Recorded routes are taken to be those of the policy in training, so by default a frozen adapter ignores them.
         """
-        examples = list(examples)
+        examples = as_batch(examples)
         is_teacher = policy == "teacher" and adapter == DEFAULT_ADAPTER
         scored = self._teacher_for(examples) if is_teacher else self._resolve(policy, adapter)
         replays = scored.config.trainable if replay_routes is None else replay_routes
@@ -279,9 +266,9 @@ class Engine:
     def _score(
         self, examples: list[Example], scored: NamedAdapter, weighted_only: bool, **options: Any
     ) -> list[Tensor]:
-        self._config.check_examples(examples)
+        self.replicas.totals(examples, self._config.check_examples)
         scores = self._runner.score(examples, [scored], score_all=not weighted_only, **options)
-        if not all(logprobs.isfinite().all() for logprobs in scores.values()):
+        if self.replicas.max(not all(logprobs.isfinite().all() for logprobs in scores.values()))[0]:
             raise NotFiniteError("The model's log-probabilities are not finite.")
         for index, example in enumerate(examples):
             if example.targets is not None:
@@ -356,8 +343,9 @@ class Engine:
         sampler.add_request(0, request)
         detokenizer = Detokenizer(source.processor.optional_tokenizer, request.stop_ids, request.sampling.stop)
         tokens, shown = [], 0
+        gathers_weights = self.settings.parallel.fsdp and self._config.samples_unsharded
         while sampler.busy:
-            for output in sampler.step(_FSDP_STREAM_TOKENS if self.settings.parallel.fsdp else 1):
+            for output in sampler.step(_FSDP_STREAM_TOKENS if gathers_weights else 1):
                 tokens.append(output.token.token)
                 text = output.sample.text if output.sample else detokenizer.stable_text(tokens)
                 if len(text) > shown:
@@ -435,7 +423,7 @@ class Engine:
     def _teacher_for(self, examples: Sequence[Example]) -> NamedAdapter:
         if not (self._teacher and self._config.teacher):
             raise UserError("This engine has no teacher. Give distill.teacher or distill.teacher_adapter.")
-        self._config.teacher.model.check_examples(examples)
+        self.replicas.totals(examples, self._config.teacher.model.check_examples)
         return self._teacher
 
     def _resolve(self, policy: str, adapter: str) -> NamedAdapter:

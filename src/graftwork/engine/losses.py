@@ -258,13 +258,18 @@ class Loss:
         if unknown := [name for name in names if name not in known]:
             raise UserError(f"{self.name} does not read {unknown[0]!r:.80}. It takes {', '.join(sorted(known))}.")
 
-    def for_batch(self, units: Sequence[LossUnit]) -> "Loss":
+    def chosen_tokens(self, units: Sequence[LossUnit]) -> float:
         """An SFT term is a mean over the chosen tokens of the whole batch, so they are counted before it is split."""
         if not self.options.get("sft_coef"):
-            return self
+            return 0
         weights = (one.weights * one.loss_inputs.get("mask", 1) for unit in units for one in examples_of(unit))
+        return sum(float(values.clip(min=0).sum()) for values in weights)
+
+    def for_batch(self, mean_chosen_tokens: float) -> "Loss":
+        if not mean_chosen_tokens:
+            return self
         bound = copy(self)
-        bound._mean_chosen_tokens = sum(float(values.clip(min=0).sum()) for values in weights) / len(units)
+        bound._mean_chosen_tokens = mean_chosen_tokens
         return bound
 
     def __call__(self, logprobs: Tensor, weights: Tensor, unit: LossUnit) -> LossOutput:
@@ -299,12 +304,12 @@ class TableLosses:
         return (gradient_only(value_and_note(output)[0]), logprobs) if self.isolated else output
 
 
-def bind_loss(loss: Loss | CustomLoss, units: Sequence[LossUnit]) -> CustomLoss:
-    """Gives a loss from the table the signature of a custom one, after checking that the examples suit it."""
+def check_loss(loss: Loss | CustomLoss, units: Sequence[LossUnit]) -> None:
+    """Refuses examples that do not suit a loss from the table."""
     if not callable(loss):
         raise UserError(f"The loss {loss!r} should be a function, or a built-in such as Loss('cross_entropy').")
     if not isinstance(loss, Loss):
-        return loss
+        return
     for first, *others in map(examples_of, units):
         loss.check_inputs(first.loss_inputs)
         if any(other.loss_inputs.keys() != first.loss_inputs.keys() for other in others):
@@ -314,7 +319,11 @@ def bind_loss(loss: Loss | CustomLoss, units: Sequence[LossUnit]) -> CustomLoss:
             raise UserError(f"{loss.name} takes tuples (chosen, rejected), with negative weights on the rejected one.")
         if LOSSES[loss.name].takes_labels and (others or first.weights.min(initial=0) < 0 < first.weights.max()):
             raise UserError(f"{loss.name} takes single examples, with all weights negative on an undesirable one.")
-    return TableLosses([loss.for_batch(units)] * len(units), units)
+
+
+def bind_loss(loss: Loss | CustomLoss, units: Sequence[LossUnit], mean_chosen_tokens: float) -> CustomLoss:
+    """Gives a loss from the table the signature of a custom one."""
+    return TableLosses([loss.for_batch(mean_chosen_tokens)] * len(units), units) if isinstance(loss, Loss) else loss
 
 
 def value_and_note(output: LossOutput) -> tuple[Tensor, Tensor | None]:

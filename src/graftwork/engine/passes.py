@@ -1,17 +1,22 @@
-"""A batch's forward and backward passes, one micro-batch at a time. Every rank gets the whole batch's result."""
+"""A batch's forward and backward passes, one micro-batch at a time. Every rank gets the whole batch's sums.
+
+With `is_local`, units are numbered within their replica, and a result by unit goes only to that replica's ranks.
+"""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
+from itertools import chain
 from typing import cast
 
 import torch
 from torch import Tensor
 
-from graftwork.batch.example import LossUnit
 from graftwork.batch.packing import MicroBatch, Packer
 from graftwork.config.sections.training import Recompute
+from graftwork.distributed.mesh import Mesh
+from graftwork.distributed.shared_work import sum_over
 from graftwork.engine.batch_loss import micro_batch_loss
 from graftwork.engine.layerwise import run_layerwise
 from graftwork.engine.losses import CustomLoss
@@ -41,22 +46,25 @@ def add_expert_loads(total: ExpertLoad, more: ExpertLoad) -> ExpertLoad:
     return total | {layer: counts.long() + total.get(layer, 0) for layer, counts in more.items()}
 
 
-def micro_batches(model: CausalLM, packer: Packer, units: Sequence[LossUnit], at_least: int = 1) -> list[MicroBatch]:
-    """This replica's micro-batches, padded with dummies so that all replicas run the same number of passes."""
-    replicas = model.mesh.dp
-    return with_dummies(model, packer, list(packer.pack(units, replicas.rank, replicas.size, at_least)), at_least)
-
-
 def with_dummies(model: CausalLM, packer: Packer, batches: list[MicroBatch], at_least: int = 1) -> list[MicroBatch]:
+    """Pads this replica's micro-batches, so that all replicas run the same number of passes."""
     count = model.mesh.dp.all_reduce_max(max(len(batches), at_least))
-    return batches + [packer.dummy_batch()] * (count - len(batches))
+    return batches + [packer.dummy_batch()] * (count - len(batches)) if count > len(batches) else batches
 
 
-def score(model: CausalLM, batches: Sequence[MicroBatch], streamer: WeightStreamer | None = None) -> dict[int, Tensor]:
+def score(
+    model: CausalLM, batches: Sequence[MicroBatch], streamer: WeightStreamer | None, is_local: bool
+) -> dict[int, Tensor]:
     """The log-probabilities of each unit's scored targets, by the unit's index."""
     scores = _outputs_by_unit(model, batches, streamer, lambda output: output)
-    scores = {} if model.mesh.cp.rank else scores  # context-parallel ranks all have the same
-    return model.mesh.all_gather_dict(dict(zip(scores, _to_host(list(scores.values())), strict=True)))
+    return _gather_by_unit(model.mesh, dict(zip(scores, _to_host(list(scores.values())), strict=True)), is_local)
+
+
+def _gather_by_unit(mesh: Mesh, entries: dict[int, Tensor], is_local: bool) -> dict[int, Tensor]:
+    """Every rank of a replica's last stage has the same `entries`."""
+    if is_local:
+        return mesh.pp.all_gather_object(entries)[-1]
+    return mesh.all_gather_dict({} if mesh.cp.rank else entries)
 
 
 def hidden_states(model: CausalLM, batches: Sequence[MicroBatch], streamer: WeightStreamer | None) -> dict[int, Tensor]:
@@ -99,7 +107,8 @@ def forward_backward(
     normalizer: float,
     recompute: Callable[[int], Recompute],
     aux_coef: float,
-    streamer: WeightStreamer | None = None,
+    streamer: WeightStreamer | None,
+    is_local: bool,
 ) -> BatchResult:
     """Accumulates this rank's gradients, and does not all-reduce them.
 
@@ -130,11 +139,12 @@ def forward_backward(
         number: int, output: Tensor, routings: dict[int, RoutingInfo], earlier_loss: Tensor | None = None
     ) -> Tensor:
         batch, objective = batches[number], torch.zeros((), device=device) if earlier_loss is None else earlier_loss
-        load = {layer: routing.tokens_per_expert for layer, routing in routings.items() if batch.units}
+        load = {layer: routing.tokens_per_expert for layer, routing in routings.items()}
         if load:
             moe_layers[:] = load
-            loads.append(torch.stack(list(load.values())))
-        if aux_coef and load:
+            counts = torch.stack(list(load.values()))
+            loads.append(counts if batch.units else torch.zeros_like(counts))
+        if aux_coef and load and batch.units:
             aux_loss = _load_balancing_loss(routings, batch_load or load, len(model.spec.moe_layers))
             totals[1] += aux_loss.detach()
             objective = objective + aux_coef * aux_loss
@@ -144,8 +154,8 @@ def forward_backward(
             return objective + 0 * output.sum()
         total, batch_notes = batch_losses[number](_by_unit(model, batch, output))
         mean = total / normalizer
+        notes.update(batch_notes)
         if reports_loss:
-            notes.update(batch_notes)
             totals[0] += mean.detach()
         return objective + mean.float()
 
@@ -161,21 +171,23 @@ def forward_backward(
     tokens = sum(sum(batch.counts) for batch in batches) if reports_loss else 0
     counts = torch.stack(loads).sum(0) if loads else totals.new_empty(0)
     totals, counts, *host_notes = _to_host([totals, counts, *notes.values()])
-    load = dict(zip(moe_layers, map(Tensor.clone, counts), strict=True))
-    notes = dict(zip(notes, host_notes, strict=True))
-    gathered = mesh.all_gather_results((*totals.tolist(), tokens, load, notes, errors[:1]))
-    losses, aux_losses, token_counts, all_loads, all_notes, all_errors = zip(*gathered, strict=True)
-    errors += [error for rank_errors in all_errors for error in rank_errors]  # its own comes first
-    if errors:  # no rank may repeat the batch while another gives it up
+    sums = [0, 0, 0] if mesh.tp.rank else [*totals.tolist(), tokens]  # tensor-parallel ranks agree
+    total, aux_loss, trained_tokens, has_notes, has_errors = sum_over(mesh.world, *sums, len(notes), len(errors))
+    if has_errors:  # no rank may repeat the batch while another gives it up
+        errors += chain.from_iterable(mesh.world.all_gather_object(errors[:1]))  # its own comes first
         raise min(errors, key=lambda error: isinstance(error, SharedOutOfMemoryError))
-    if not math.isfinite(sum(losses)):
-        raise NotFiniteError(f"The loss is not finite ({sum(losses)}).")
+    if not math.isfinite(total):
+        raise NotFiniteError(f"The loss is not finite ({total}).")
+    stages = mesh.pp.all_gather_object((moe_layers, (mesh.dp_cp.all_reduce(counts) if loads else counts).numpy()))
+    notes = _gather_by_unit(mesh, dict(zip(notes, host_notes, strict=True)), is_local) if has_notes else {}
     return BatchResult(
-        loss=sum(losses),
-        trained_tokens=sum(token_counts),
-        aux_loss=sum(aux_losses) if aux_coef else None,
-        expert_load=reduce(add_expert_loads, all_loads),
-        notes=dict(sorted(entry for rank_notes in all_notes for entry in rank_notes.items())),
+        loss=total,
+        trained_tokens=int(trained_tokens),
+        aux_loss=aux_loss if aux_coef else None,
+        expert_load={
+            layer: torch.tensor(row) for layers, rows in stages for layer, row in zip(layers, rows, strict=True)
+        },
+        notes=dict(sorted(notes.items())),
     )
 
 

@@ -5,6 +5,8 @@ from collections.abc import Callable, Iterable, Iterator
 from statistics import fmean
 from typing import Any
 
+from graftwork.distributed.parallel_state import get_world_group
+from graftwork.distributed.shared_work import sum_over
 from graftwork.trainers.callbacks import Metrics
 from graftwork.trainers.splits import Mixture, Subset
 
@@ -56,5 +58,6 @@ def lines_by_source(
 
 def _trained_tokens(rows: Subset[Any], *, first_only: bool) -> int:
     """The first of a pair is its chosen answer, and the weights of an undesirable one are negative."""
-    examples = (example for index in range(len(rows)) for example in rows[index][: 1 if first_only else None])
-    return sum(int((example.weights > 0).sum()) for example in examples)
+    world = get_world_group()
+    examples = (example for index in world.shard_range(len(rows)) for example in rows[index][: first_only or None])
+    return int(sum_over(world, sum(int((example.weights > 0).sum()) for example in examples))[0])

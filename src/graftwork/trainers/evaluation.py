@@ -1,7 +1,10 @@
-"""Metrics and outputs over a whole data set, for validation and the commands. Rows are read a window at a time."""
+"""Metrics and outputs over a whole data set, for validation and the commands. Rows are read a window at a time.
+
+For a metric, each data replica reads and scores its own share of a window, and only the sums are exchanged.
+"""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from itertools import chain
 from statistics import fmean
 from typing import Any
@@ -10,12 +13,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from graftwork.data.dataset import ExampleDataset
 from graftwork.data.encoder import EncodedPrompt
 from graftwork.engine import (
     DEFAULT_ADAPTER,
     DEFAULT_MICRO_BATCH_TOKENS,
     Engine,
     Example,
+    LocalBatch,
     Replay,
 )
 from graftwork.errors import UserError
@@ -25,7 +30,7 @@ from graftwork.trainers.rewards.values import mean
 from graftwork.trainers.rollouts.collector import RolloutCollector
 from graftwork.trainers.rollouts.reporting import sample_fields
 from graftwork.trainers.rollouts.teacher_scores import score_with_teacher
-from graftwork.trainers.splits import Subset
+from graftwork.trainers.splits import LazyRows, Subset
 
 ExampleRows = Subset[list[Example]]
 PromptRows = Subset[EncodedPrompt]
@@ -35,18 +40,31 @@ _NEARLY_GREEDY = Replay(temperature=2**-13)  # dividing by a power of two rounds
 _LOG_OF_A_MAJORITY = math.log(0.51)  # of two tokens that tie, neither counts
 
 
-def summed_logprobs(engine: Engine, rows: Sequence[Sequence[Example]], adapter: str) -> list[Tensor]:
-    """For each row, the weighted sum of log-probabilities of each of its examples."""
-    scores = iter(engine.score([example for row in rows for example in row], adapter=adapter, weighted_only=True))
-    weights = ([torch.from_numpy(example.weights[example.weights != 0]) for example in row] for row in rows)
-    return [torch.stack([next(scores).double() @ vector.double() for vector in row]) for row in weights]
+def summed_logprobs(engine: Engine, examples: LocalBatch[Example], adapter: str) -> Tensor:
+    """The weighted sum of each example's log-probabilities."""
+    scores = zip(engine.score(examples, adapter=adapter, weighted_only=True), examples, strict=True)
+    sums = [score.double() @ torch.from_numpy(one.weights[one.weights != 0]).double() for score, one in scores]
+    return torch.tensor(sums, dtype=torch.float64)
+
+
+def with_reference(engine: Engine, examples: LocalBatch[Example], adapter: str) -> LocalBatch[Example]:
+    """The examples with the adapter's log-probabilities as the loss input `reference_logprobs`."""
+
+    def extended(example: Example, logprobs: Tensor) -> Example:
+        reference = np.zeros_like(example.weights)
+        reference[example.weights != 0] = logprobs.numpy()
+        inputs = {**example.loss_inputs, "reference_logprobs": reference}
+        return Example(example.tokens, example.weights, example.replay, loss_inputs=inputs)
+
+    return LocalBatch(map(extended, examples, engine.score(examples, adapter=adapter, weighted_only=True)))
 
 
 def mean_loss(engine: Engine, rows: ExampleRows, adapter: str = DEFAULT_ADAPTER) -> Metrics:
-    total, tokens = 0.0, 0
-    for window in example_windows(engine, rows):
-        total -= float(torch.cat(summed_logprobs(engine, list(window.values()), adapter)).sum())
-        tokens += sum(example.trained_tokens for row in window.values() for example in row)
+    total, tokens = 0.0, 0.0
+    for own in map(engine.replicas.share, example_windows(engine, rows)):
+        total -= float(summed_logprobs(engine, own, adapter).sum())
+        tokens += sum(example.trained_tokens for example in own)
+    total, tokens = engine.replicas.sum(total, tokens)
     return {"loss": total / tokens, "perplexity": math.exp(min(total / tokens, 700))}
 
 
@@ -56,35 +74,40 @@ def loss_and_token_accuracy(engine: Engine, rows: ExampleRows) -> Metrics:
     Each example is also scored at a temperature near 0, where its top choice has nearly all of the probability. That
     works under every parallel layout, and two copies in a micro-batch share all but their last layer and the head.
     """
-    total, right, tokens = 0.0, 0, 0
-    for window in example_windows(engine, rows):
-        examples = [example for row in window.values() for example in row]
-        greedy = [Example(example.tokens, example.weights, _NEARLY_GREEDY) for example in examples]
-        scores = engine.score(chain.from_iterable(zip(examples, greedy, strict=True)), weighted_only=True)
-        weights = np.concatenate([example.weights[example.weights != 0] for example in examples])
-        total -= float(torch.cat(scores[::2]).double() @ torch.from_numpy(weights).double())
-        right += int((torch.cat(scores[1::2]) > _LOG_OF_A_MAJORITY).sum())
-        tokens += len(weights)
+    total = right = tokens = 0.0
+    for own in map(engine.replicas.share, example_windows(engine, rows)):
+        greedy = [Example(example.tokens, example.weights, _NEARLY_GREEDY) for example in own]
+        scores = engine.score(LocalBatch(chain.from_iterable(zip(own, greedy, strict=True))), weighted_only=True)
+        if own:
+            weights = np.concatenate([example.weights[example.weights != 0] for example in own])
+            total -= float(torch.cat(scores[::2]).double() @ torch.from_numpy(weights).double())
+            right += int((torch.cat(scores[1::2]) > _LOG_OF_A_MAJORITY).sum())
+            tokens += len(weights)
+    total, right, tokens = engine.replicas.sum(total, right, tokens)
     return {"loss": total / tokens, "token_accuracy": right / tokens}
 
 
 def choice_accuracy(engine: Engine, rows: ExampleRows, adapter: str = DEFAULT_ADAPTER) -> Metrics:
     """The share of rows whose right choice (the first) has strictly the highest logprob, in total and per token."""
-    right = right_per_token = 0
+    right = right_per_token = 0.0
     for window in example_windows(engine, rows):
-        for row, sums in zip(window.values(), summed_logprobs(engine, list(window.values()), adapter), strict=True):
+        own = engine.replicas.share(LazyRows.mapping(lambda row: [tuple(row)], window))
+        scores = summed_logprobs(engine, LocalBatch(chain.from_iterable(own)), adapter)
+        for row, sums in zip(own, scores.split(list(map(len, own))), strict=True):
             means = sums / torch.tensor([example.trained_tokens for example in row])
             right += bool(sums[0] > sums[1:].max())
             right_per_token += bool(means[0] > means[1:].max())
+    right, right_per_token = engine.replicas.sum(right, right_per_token)
     return {"accuracy": right / len(rows), "accuracy_per_token": right_per_token / len(rows)}
 
 
 def mean_teacher_kl(engine: Engine, rows: ExampleRows, adapter: str = DEFAULT_ADAPTER) -> Metrics:
     """KL(teacher, adapter) over the vocabulary, in a mean over the trained tokens."""
-    total, tokens = 0.0, 0
-    for window in example_windows(engine, rows):
-        values = torch.cat(engine.teacher_kl(chain.from_iterable(window.values()), adapter=adapter))
-        total, tokens = total + float(values.double().sum()), tokens + len(values)
+    total = tokens = 0.0
+    for own in map(engine.replicas.share, example_windows(engine, rows)):
+        for values in engine.teacher_kl(own, adapter=adapter):
+            total, tokens = total + float(values.double().sum()), tokens + len(values)
+    total, tokens = engine.replicas.sum(total, tokens)
     return {"teacher_kl": total / tokens}
 
 
@@ -126,8 +149,8 @@ def measure_samples(
 
 def score_lines(engine: Engine, rows: ExampleRows) -> Iterator[dict[str, Any]]:
     """A line for each branch of each row, in order."""
-    for window in example_windows(engine, rows):
-        numbered = [(row, example) for row, examples in window.items() for example in examples]
+    for window in example_windows(engine, rows, is_shared_out=False):
+        numbered = [(row, example) for row, examples in window.by_number().items() for example in examples]
         scores = engine.score([example for _, example in numbered])
         for (row, example), logprobs in zip(numbered, scores, strict=True):
             tokens, weights = example.tokens.tolist(), example.weights.tolist()
@@ -142,12 +165,15 @@ def sample_lines(engine: Engine, rows: PromptRows) -> Iterator[dict[str, Any]]:
             yield from ({"row": row} | sample_fields(sample) for sample in group)
 
 
-def example_windows(engine: Engine, rows: ExampleRows) -> Iterator[dict[int, list[Example]]]:
+def example_windows(engine: Engine, rows: ExampleRows, is_shared_out: bool = True) -> Iterator[ExampleRows]:
+    """Each has a few micro-batches for every replica, or in all if a rank is to hold the whole of it."""
     chosen = max(engine.config.micro_batch_tokens, DEFAULT_MICRO_BATCH_TOKENS)
     tokens = _BATCHES_PER_WINDOW * (engine.settings.train.micro_batch_tokens or chosen)
-    return rows.windows(tokens, lambda row: sum(len(example.tokens) for example in row))
+    tokens *= engine.config.parallel_dims.dp_cp if is_shared_out else 1
+    assert isinstance(rows.dataset, ExampleDataset)
+    return rows.windows(tokens, rows.dataset.row_tokens(rows.indices))
 
 
 def _prompt_windows(engine: Engine, rows: PromptRows, n: int) -> Iterator[tuple[dict[int, EncodedPrompt], list[int]]]:
-    for window in rows.windows(_BATCHES_PER_WINDOW * engine.settings.sampling.max_batch, lambda _: n):
+    for window in map(Subset.by_number, rows.windows(_BATCHES_PER_WINDOW * engine.settings.sampling.max_batch, n)):
         yield window, [derive_key(engine.settings.seed, "row", row) for row in window]

@@ -24,11 +24,14 @@ class JsonLog:
         return filter(None, map(self._parse, self._lines()))
 
     def append(self, records: Iterable[Mapping[str, Any]]) -> None:
-        if content := b"".join(map(_encode, records)):
+        self.append_encoded(encode_lines(records))
+
+    def append_encoded(self, content: bytes | memoryview) -> None:
+        if content:
             with explain_write_errors(self.path), self.path.open("a+b") as file:
                 size = file.seek(0, os.SEEK_END)
                 is_line_open = size and os.pread(file.fileno(), 1, size - 1) != b"\n"
-                file.write(b"\n" + content if is_line_open else content)
+                file.writelines([b"\n", content] if is_line_open else [content])
 
     def rewind(self, step: int) -> None:
         """Drops the lines after `step`, which will be trained again, and one that a kill cut short."""
@@ -82,6 +85,10 @@ class MetricsLog(JsonLog):
         numbers = ({k: v for k, v in line.items() if _is_number(v)} for line in self.read())
         by_step = {line["step"]: line for line in numbers if line.keys() >= set(self._keys) and line.get("step", 0) > 0}
         return [by_step[step] for step in sorted(by_step)]
+
+
+def encode_lines(records: Iterable[Mapping[str, Any]]) -> bytes:
+    return b"".join(map(_encode, records))
 
 
 def _is_number(value: Any) -> bool:

@@ -1,14 +1,10 @@
 """How several sources share out the rows of training, and those that are held out. All of it is exact arithmetic."""
 
-import heapq
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from fractions import Fraction
-from itertools import count, islice
 
 from graftwork.errors import UserError
-
-_HALF = Fraction(1, 2)
 
 
 def shares_of(weights: Sequence[float | None]) -> list[Fraction] | None:
@@ -19,20 +15,31 @@ def shares_of(weights: Sequence[float | None]) -> list[Fraction] | None:
     return [weight / sum(exact) for weight in exact]
 
 
-def interleave(shares: Sequence[Fraction], position: int) -> Iterator[tuple[int, int]]:
-    """For each row from `position` on, yields its source and how many rows that source has given before.
+class Interleaving:
+    """Row k of a source is due at the time (k + 1/2) / share, and rows are taken in order of time.
 
-    Row k of a source is due at the time (k + 1/2) / share, and rows are taken in order of time. So every stretch of
-    rows, and with it every batch, has close to the exact shares, and a resume needs nothing but the position.
+    So every stretch of rows, and with it every batch, has close to the exact shares, and a row is found from nothing
+    but its position.
     """
 
-    def due_rows(source: int, first: int) -> Iterator[tuple[Fraction, int, int]]:
-        return (((taken + _HALF) / shares[source], source, taken) for taken in count(first))
+    def __init__(self, shares: Sequence[Fraction]) -> None:
+        # Time is counted in ticks that make every row due at a whole number.
+        half_row = math.lcm(*(share.numerator for share in shares))
+        self._row_ticks = 2 * half_row
+        self._half_periods = [half_row // share.numerator * share.denominator for share in shares]
 
-    time = max(0, position - len(shares))  # no more than `position` rows are due before it
-    firsts = [math.ceil(time * share - _HALF) for share in shares]
-    merged = heapq.merge(*(due_rows(source, first) for source, first in enumerate(firsts)))
-    return ((source, taken) for _, source, taken in islice(merged, position - sum(firsts), None))
+    def __getitem__(self, position: int) -> tuple[int, int]:
+        """The source of the row at `position`, and how many rows that source has given before."""
+        halves = self._half_periods
+        time = max(0, position - (len(halves) + 1) // 2) * self._row_ticks  # at most `position` rows are due before it
+        taken = [-((half - time) // (2 * half)) for half in halves]
+        due = [(2 * count + 1) * half for count, half in zip(taken, halves, strict=True)]
+        for _ in range(position - sum(taken)):
+            source = due.index(min(due))
+            taken[source] += 1
+            due[source] += 2 * halves[source]
+        source = due.index(min(due))
+        return source, taken[source]
 
 
 def holdout_counts(holdout: float, sizes: Sequence[int]) -> list[int]:

@@ -47,7 +47,7 @@ _PROBE_TOKENS = 16  # of the made-up row that shows whether the weights have div
 class StepResult(NamedTuple):
     metrics: Metrics
     expert_load: dict[int, Tensor]
-    rollouts: Sequence[Mapping[str, Any]] = ()  # lines for rollouts.jsonl
+    rollouts: bytes | memoryview = b""  # lines for rollouts.jsonl, on rank 0
     samples: Sequence[Mapping[str, Any]] = ()  # for the report
     carried_rows: Sequence[int] = ()  # the positions of rows that have been taken, but not yet trained on
 
@@ -295,7 +295,7 @@ class TrainingRun:
         if not (step := self._unlogged):
             return []
         self._unlogged = None
-        self._on_rank0(lambda: self._folder.rollouts.append(step.rollouts))
+        self._on_rank0(lambda: self._folder.rollouts.append_encoded(step.rollouts))
         self._on_rank0(lambda: self._folder.metrics.append(self._history[-1:]))
         return self._health.add(self._history[-1])
 

@@ -6,7 +6,8 @@ from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
-from itertools import accumulate, chain, compress, count
+from functools import lru_cache, partial
+from itertools import accumulate, chain, compress
 from typing import Generic, Protocol, Self, TypeVar
 
 import numpy as np
@@ -18,13 +19,19 @@ from graftwork.config.seed_sources import SeedSource, endless_sources, eval_sour
 from graftwork.config.settings import Settings
 from graftwork.config.sources import DataSource
 from graftwork.data.lengths import format_share
+from graftwork.distributed.parallel_state import get_untimed_group
+from graftwork.engine import IndexedRows
 from graftwork.errors import UserError
 from graftwork.rng import derive_key, random_bits
-from graftwork.trainers.mixing import holdout_counts, interleave, shares_of
+from graftwork.trainers.mixing import Interleaving, holdout_counts, shares_of
 
 log = logging.getLogger(__name__)
 
 Item = TypeVar("Item", covariant=True)
+Row = TypeVar("Row")
+Made = TypeVar("Made")
+
+_CACHED_POSITIONS = 2**14
 
 
 class IndexedDataset(Protocol[Item]):
@@ -71,17 +78,34 @@ class Subset(Generic[Item]):
         chosen[self.indices] = True
         return compress(self.dataset.digests(), chosen)
 
-    def windows(self, limit: int, size: Callable[[Item], int]) -> Iterator[dict[int, Item]]:
-        """Yields the rows by number and in order, in windows whose sizes add up to about `limit`."""
-        window, used = {}, 0
-        for row in map(int, self.indices):
-            window[row] = self.dataset[row]
-            used += size(window[row])
-            if used >= limit:
-                yield window
-                window, used = {}, 0
-        if window:
-            yield window
+    def windows(self, limit: int, sizes: NDArray[np.int64] | int) -> Iterator[Self]:
+        """Yields the rows in order, in windows whose `sizes` add up to about `limit`."""
+        totals, start = np.append(0, np.broadcast_to(sizes, len(self)).cumsum()), 0
+        while start < len(self):
+            end = int(totals.searchsorted(totals[start] + limit))
+            yield type(self)(self.dataset, self.indices[start:end])
+            start = end
+
+    def by_number(self) -> dict[int, Item]:
+        return {row: self.dataset[row] for row in self.indices.tolist()}
+
+
+@dataclass(frozen=True)
+class LazyRows(Generic[Item]):
+    """A batch of which a rank reads only the rows that it asks for."""
+
+    read: Callable[[int], Item]
+    positions: range
+
+    @staticmethod
+    def mapping(function: Callable[[Row], Made], rows: IndexedRows[Row]) -> "LazyRows[Made]":
+        return LazyRows(lambda index: function(rows[index]), range(len(rows)))
+
+    def __len__(self) -> int:
+        return len(self.positions)
+
+    def __getitem__(self, index: int) -> Item:
+        return self.read(self.positions[index])
 
 
 OpenDataset = Callable[[DataSource], IndexedDataset[Item]]
@@ -105,21 +129,25 @@ class Mixture(Generic[Item]):
     def __len__(self) -> int:
         return sum(map(len, self.parts))
 
-    def stream(self, seed: int | None, position: int) -> Iterator[Item]:
-        """Epoch after epoch, from the row at `position` on. Each pass over rows is shuffled, unless `seed` is None."""
+    def reader(self, seed: int | None) -> Callable[[int], Item]:
+        """Reads the row at any position of the endless epochs. Each pass is shuffled, unless `seed` is None."""
         if self.shares is None:
-            starts = [0, *accumulate(map(len, self.parts))]
-            for index in _order(len(self), seed, position):
-                source = bisect_right(starts, index) - 1
-                yield self.parts[source][index - starts[source]]
-            return
+            starts, order = [0, *accumulate(map(len, self.parts))], _order(len(self), seed)
+
+            def read_joined(position: int) -> Item:
+                source = bisect_right(starts, index := order(position)) - 1
+                return self.parts[source][index - starts[source]]
+
+            return read_joined
         # A source carries on across epochs, so none of its rows repeats before all have been taken.
-        orders: dict[int, Iterator[int]] = {}
-        for source, taken in interleave(self.shares, position):
-            if source not in orders:
-                own_seed = None if seed is None else derive_key(seed, "source", source)
-                orders[source] = _order(len(self.parts[source]), own_seed, taken)
-            yield self.parts[source][next(orders[source])]
+        seeds = (None if seed is None else derive_key(seed, "source", source) for source in range(len(self.parts)))
+        interleaving, orders = Interleaving(self.shares), list(map(_order, map(len, self.parts), seeds))
+
+        def read_mixed(position: int) -> Item:
+            source, taken = interleaving[position]
+            return self.parts[source][orders[source](taken)]
+
+        return read_mixed
 
     @property
     def repeats(self) -> list[float]:
@@ -167,9 +195,7 @@ class DataSplit(Generic[Item]):
         rows = Mixture.open(sources, open_dataset)
         if data.eval:
             held_out = Mixture.open(eval_sources(settings), open_dataset)
-            digests = set(held_out.digests())
-            if common := len(digests.intersection(rows.digests())):
-                log.warning("data.train also holds %d of data.eval's %d distinct rows.", common, len(digests))
+            _on_rank0(partial(_warn_of_validated_rows, rows, held_out))
             return cls(rows, held_out)
         if not data.holdout:
             if settings.train.eval_every not in (0, TrainSettings().eval_every):
@@ -188,7 +214,7 @@ class DataSplit(Generic[Item]):
                 log.warning(
                     "data.holdout=%g takes no row of %s, so it is not validated.", data.holdout, part.dataset.label
                 )
-        _warn_of_rows_on_both_sides(train, held)
+        _on_rank0(partial(_warn_of_rows_on_both_sides, train, held))
         # Validation is weighed as training is, or a small source with a large weight would not count in keep_best.
         held_shares = shares_of([part.dataset.entry.weight for part in held])
         return cls(Mixture(train, rows.shares), Mixture(held, held_shares), is_holdout=True)
@@ -232,6 +258,17 @@ def _hold_out(
     return Subset(rows.dataset, np.sort(order[count:])), Subset(rows.dataset, np.sort(order[:count]))
 
 
+def _on_rank0(warn: Callable[[], None]) -> None:
+    """For a warning that takes a pass over all rows. The other ranks would not show it."""
+    get_untimed_group().run_on_rank0(warn)
+
+
+def _warn_of_validated_rows(rows: Mixture[Item], held_out: Mixture[Item]) -> None:
+    digests = set(held_out.digests())
+    if common := len(digests.intersection(rows.digests())):
+        log.warning("data.train also holds %d of data.eval's %d distinct rows.", common, len(digests))
+
+
 def _warn_of_rows_on_both_sides(train: Sequence[Subset[Item]], held: Sequence[Subset[Item]]) -> None:
     """Sources may overlap, as a folder and one of its files do, and each has its own rows held out."""
     if len(train) < 2:
@@ -247,12 +284,15 @@ def _warn_of_rows_on_both_sides(train: Sequence[Subset[Item]], held: Sequence[Su
         )
 
 
-def _order(size: int, seed: int | None, position: int) -> Iterator[int]:
-    """Pass after pass over the numbers below `size`, from the one at `position` on."""
-    first_pass, skipped = divmod(position, size)
-    for number in count(first_pass):
-        order = np.arange(size) if seed is None else _shuffled(np.arange(size), derive_key(seed, "order", number))
-        yield from map(int, order[skipped if number == first_pass else 0 :])
+def _order(size: int, seed: int | None) -> Callable[[int], int]:
+    """Gives the number at any position of pass after pass over the numbers below `size`."""
+    if seed is None:
+        return lambda position: position % size
+    # A batch may span two passes, or many over a small source.
+    passes = lru_cache(max(2, _CACHED_POSITIONS // size))(
+        lambda number: _shuffled(np.arange(size), derive_key(seed, "order", number))
+    )
+    return lambda position: int(passes(position // size)[position % size])
 
 
 def _shuffled(indices: NDArray[np.int64], key: int) -> NDArray[np.int64]:

@@ -5,20 +5,20 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from functools import partial
-from itertools import islice
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 from graftwork.config.settings import Settings
-from graftwork.engine import BatchResult, Engine, Example
+from graftwork.engine import BatchResult, Engine, Example, LocalBatch, examples_of
 from graftwork.trainers.answers import choose_questions, sample_answers
 from graftwork.trainers.by_source import measure_by_source
 from graftwork.trainers.callbacks import HeldOutAnswer, Metrics
 from graftwork.trainers.evaluation import ExampleRows, loss_and_token_accuracy
 from graftwork.trainers.run import StepResult, TrainingRun
-from graftwork.trainers.splits import DataSplit, Subset
+from graftwork.trainers.splits import DataSplit, LazyRows, Subset
 from graftwork.trainers.validations import check_can_choose, main_metric
 
 Item = TypeVar("Item")
+BatchOutcome = tuple[LocalBatch[Any], BatchResult, Metrics]  # first what this replica has trained on
 
 
 class Trainer(ABC, Generic[Item]):
@@ -26,8 +26,7 @@ class Trainer(ABC, Generic[Item]):
         self.settings, self.run, self.split = settings, run, split
         run.row_counts = len(split.train), len(split.held_out or ())
         self.position = run.position  # rows taken so far, over all epochs
-        self._order_seed = settings.seed if settings.data.shuffle else None
-        self._rows = split.train.stream(self._order_seed, self.position)
+        self.row_at = split.train.reader(settings.seed if settings.data.shuffle else None)
         epoch_steps = len(split.train) / settings.train.batch_size
         if not settings.is_rl:  # an epoch of SFT or DPO ends with a short batch, whereas RL's batches are all full
             epoch_steps = math.ceil(epoch_steps)
@@ -48,15 +47,9 @@ class Trainer(ABC, Generic[Item]):
     def after_training(self, engine: Engine) -> None:
         """Called once the result has been written."""
 
-    def next_rows(self, count: int) -> list[Item]:
+    def next_rows(self, count: int) -> LazyRows[Item]:
         self.position += count
-        return list(islice(self._rows, count))
-
-    def rows_at(self, positions: Sequence[int]) -> dict[int, Item]:
-        """Rows that were taken before, by their positions."""
-        span, wanted = range(min(positions, default=self.position), self.position), set(positions)
-        rows = zip(span, self.split.train.stream(self._order_seed, span.start), strict=False)
-        return {position: row for position, row in rows if position in wanted}
+        return LazyRows(self.row_at, range(self.position - count, self.position))
 
     def train(self) -> None:
         run = self.run
@@ -112,18 +105,20 @@ class SftTrainer(Trainer[list[Example]]):
         with self.run.signals.interruptible():
             left_in_epoch = len(self.split.train) - self.position % len(self.split.train)
             rows = self.next_rows(min(self.settings.train.batch_size, left_in_epoch))
-            result, metrics = self.forward_backward(engine, rows)
+            own, result, metrics = self.forward_backward(engine, rows)
+        (tokens,) = engine.replicas.sum(sum(len(example.tokens) for unit in own for example in examples_of(unit)))
         metrics |= {
             "loss": result.loss,
             "grad_norm": engine.optim_step(lr),
-            "tokens": sum(len(example.tokens) for row in rows for example in row),
+            "tokens": int(tokens),
             "trained_tokens": result.trained_tokens,
             **({} if result.aux_loss is None else {"aux_loss": result.aux_loss}),
         }
         return StepResult(metrics, result.expert_load)
 
-    def forward_backward(self, engine: Engine, rows: list[list[Example]]) -> tuple[BatchResult, Metrics]:
-        return engine.forward_backward([example for row in rows for example in row]), {}
+    def forward_backward(self, engine: Engine, rows: LazyRows[list[Example]]) -> BatchOutcome:
+        own = engine.replicas.share(rows)
+        return own, engine.forward_backward(own), {}
 
     def evaluate(self, engine: Engine, rows: ExampleRows) -> Metrics:
         return loss_and_token_accuracy(engine, rows)

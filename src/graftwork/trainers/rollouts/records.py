@@ -82,8 +82,3 @@ class RolloutGroup(NamedTuple):
     @property
     def rewards(self) -> list[float]:
         return [rollout.reward for rollout in self.rollouts if rollout.reward is not None]
-
-    @property
-    def is_informative(self) -> bool:
-        """If all rewards are equal, there is nothing to compare."""
-        return len(set(self.rewards)) > 1

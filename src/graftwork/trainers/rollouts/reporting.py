@@ -1,13 +1,19 @@
-"""Describes rollouts: as a step's metrics, as lines of rollouts.jsonl, and as samples for the report."""
+"""Describes rollouts: as a step's metrics, as lines of rollouts.jsonl, and as samples for the report.
 
-from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+Each rank describes a stretch of the groups, and the ranks exchange the numbers. So every rank makes each call.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import zip_longest
-from statistics import fmean
 from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
 
 from graftwork.config.sections.objectives import RlSettings
 from graftwork.data.encoder import EncodedPrompt
+from graftwork.distributed.parallel_state import get_world_group
+from graftwork.distributed.shared_work import gather_table
 from graftwork.engine import Sample
 from graftwork.trainers.callbacks import Metrics
 from graftwork.trainers.rewards.values import mean
@@ -17,40 +23,75 @@ from graftwork.trainers.user_code.failures import last_line
 
 _REPORTED_SAMPLES = 3  # the report shows this many of a step's best samples, and of its worst
 _NO_SAMPLE = {"prompt_ids": [], "completion_ids": [], "logprobs": [], "text": "", "finish": "length"}
+_FLOATS = "reward", "summed_entropy"  # the reward is NaN where there is none
+_COUNTS = "samples", "length", "tokens", "is_truncated", "is_empty", "turns", "tool_calls", "tool_errors"
+_SUMMARY = np.dtype([*((name, "f8") for name in _FLOATS), ("digest", "i8"), *((name, "i4") for name in _COUNTS)])
+
+Summaries = NDArray[np.void]  # [groups, rollouts of a group], with the fields above
 
 
 def sample_fields(sample: Sample) -> dict[str, Any]:
     return {field: getattr(sample, field) for field in _NO_SAMPLE}
 
 
-def rollout_metrics(groups: Sequence[RolloutGroup], rl: RlSettings, has_text: bool) -> Metrics:
-    rollouts = [rollout for group in groups for rollout in group.rollouts]
-    samples = [sample for rollout in rollouts for sample in rollout.samples]
-    rewards = [reward for group in groups for reward in group.rewards]
-    lengths = [sum(sample.sampled) for sample in samples]
+def summarize_groups(groups: Sequence[RolloutGroup], has_text: bool) -> Summaries:
+    def summary(rollout: Rollout) -> tuple[float, ...]:
+        samples, reward = rollout.samples, rollout.reward
+        lengths = [sample.sampled.count(True) for sample in samples]
+        return (
+            np.nan if reward is None else reward,
+            sum(sample.entropy * length for sample, length in zip(samples, lengths, strict=True)),
+            hash(tuple(rollout.completion_ids)),  # that of integers is the same in every process
+            len(samples),
+            sum(lengths),
+            sum(len(sample.prompt_ids) + len(sample.completion_ids) for sample in samples),
+            rollout.is_truncated,
+            _is_empty(rollout, has_text),
+            rollout.turns,
+            rollout.tool_calls,
+            rollout.tool_errors,
+        )
+
+    def describe(stretch: range) -> Summaries:
+        return np.array([summary(rollout) for index in stretch for rollout in groups[index].rollouts], _SUMMARY)
+
+    return gather_table(get_world_group(), len(groups), describe).reshape(len(groups), -1)
+
+
+def is_informative(summaries: Summaries) -> NDArray[np.bool_]:
+    """For each group: if all of its rewards are equal, there is nothing to compare."""
+    return np.fmax.reduce(summaries["reward"], 1) > np.fmin.reduce(summaries["reward"], 1)
+
+
+def rollout_metrics(summaries: Summaries, rl: RlSettings) -> Metrics:
+    rewards, count = summaries["reward"][~np.isnan(summaries["reward"])].tolist(), summaries.size
+    totals = {name: int(summaries[name].sum()) for name in _COUNTS}
     episodes = {
-        "episodes": len(rollouts),
-        "turns": fmean(rollout.turns for rollout in rollouts),
-        "tool_calls": sum(rollout.tool_calls for rollout in rollouts),
-        "tool_errors": sum(rollout.tool_errors for rollout in rollouts),
+        "episodes": count,
+        "turns": totals["turns"] / count,
+        "tool_calls": totals["tool_calls"],
+        "tool_errors": totals["tool_errors"],
     }
     return {
         **({"reward": mean(rewards), "reward_min": min(rewards), "reward_max": max(rewards)} if rewards else {}),
-        "length": sum(lengths) / len(rollouts),
-        "entropy": fmean([sample.entropy for sample in samples], lengths) if samples else 0.0,
-        "truncated_share": fmean(rollout.is_truncated for rollout in rollouts),
-        "empty_share": fmean(_is_empty(rollout, has_text) for rollout in rollouts),
-        "repeat_share": max(Counter(tuple(rollout.completion_ids) for rollout in rollouts).values()) / len(rollouts),
-        "flat_group_share": 1 - sum(group.is_informative for group in groups) / len(groups),
-        "left_out": len(rollouts) - len(rewards),
-        "tokens": sum(len(sample.prompt_ids) + len(sample.completion_ids) for sample in samples),
+        "length": totals["length"] / count,
+        "entropy": float(summaries["summed_entropy"].sum()) / max(totals["length"], 1),
+        "truncated_share": totals["is_truncated"] / count,
+        "empty_share": totals["is_empty"] / count,
+        "repeat_share": int(np.unique(summaries["digest"], return_counts=True)[1].max()) / count,
+        "flat_group_share": 1 - float(is_informative(summaries).mean()),
+        "left_out": count - len(rewards),
+        "tokens": totals["tokens"],
         **(episodes if rl.has_episodes else {}),
     }
 
 
-def rollout_lines(step: int, groups: Mapping[GroupOrigin, RolloutGroup], rl: RlSettings) -> Iterator[dict[str, Any]]:
-    """A line for each sample. An episode that failed before its first turn has one with no tokens."""
-    for number, (origin, group) in enumerate(groups.items()):
+def rollout_lines(
+    step: int, origins: Sequence[GroupOrigin], groups: Sequence[RolloutGroup], stretch: range, rl: RlSettings
+) -> Iterator[dict[str, Any]]:
+    """A line for each sample of a stretch of the groups. An episode that failed before its first turn has one too."""
+    for number in stretch:
+        origin, group = origins[number], groups[number]
         for episode, rollout in enumerate(group.rollouts, origin.position * len(group.rollouts)):
             branches = zip_longest(rollout.samples, rollout.transcripts, rollout.teacher_logprobs)
             for sample, transcript, taught in list(branches) or [(None, None, None)]:
@@ -73,11 +114,16 @@ def rollout_lines(step: int, groups: Mapping[GroupOrigin, RolloutGroup], rl: RlS
                 }
 
 
-def best_and_worst(groups: Iterable[RolloutGroup], rl: RlSettings) -> list[dict[str, Any]]:
+def best_and_worst(groups: Sequence[RolloutGroup], summaries: Summaries, rl: RlSettings) -> list[dict[str, Any]]:
     """By their reward, or if none has one, by how near they are to the teacher."""
-    rollouts = [rollout for group in groups for rollout in group.rollouts]
-    ranked = sorted((one for one in rollouts if one.reward is not None), key=lambda one: -(one.reward or 0))
-    ranked = ranked or sorted((one for one in rollouts if one.teacher_logprobs), key=lambda one: one.teacher_kl)
+    rewards = summaries["reward"].ravel()
+    places = np.argsort(-rewards, kind="stable")[: np.count_nonzero(~np.isnan(rewards))]  # NaN is sorted last
+    places = np.append(places[:_REPORTED_SAMPLES], places[_REPORTED_SAMPLES:][-_REPORTED_SAMPLES:])
+    ranked = [
+        groups[group].rollouts[place] for group, place in zip(*np.divmod(places, summaries.shape[1]), strict=True)
+    ]
+    taught = (rollout for group in groups for rollout in group.rollouts if rollout.teacher_logprobs)
+    ranked = ranked or sorted(taught, key=lambda rollout: rollout.teacher_kl)
     return [
         {"prompt": _prompt_text(rollout.prompt), "text": rollout.text, "reward": rollout.reward}
         | (_shown_messages(rollout.transcripts, rl) if rollout.transcripts else {})

@@ -1,0 +1,37 @@
+"""Runs commands within one launch, and counts each rank's work on rows. Every rank imports this file."""
+
+from collections import Counter
+from unittest.mock import patch
+
+from graftwork import Engine, Example, UserError
+from graftwork.cli import commands
+from graftwork.data.dataset import ExampleDataset
+from graftwork.data.encoder import RowEncoder
+from graftwork.distributed.parallel_state import get_world_group
+
+
+def train_each(_, cases):
+    """For each case, every rank's rows tokenized, its rows read, and its error."""
+    found, counts = [], Counter()
+
+    def counting(owner, name):
+        original = getattr(owner, name)
+        return patch.object(owner, name, lambda *arguments: counts.update([name]) or original(*arguments))
+
+    for settings in cases:
+        counts.clear()
+        error = None
+        with counting(RowEncoder, "_reading"), counting(ExampleDataset, "__getitem__"):
+            try:
+                commands.train(settings)
+            except UserError as raised:
+                error = str(raised)
+        found.append(get_world_group().all_gather_object((counts["_reading"], counts["__getitem__"], error)))
+    return found, _refusals_of_the_last_example(cases[0])
+
+
+def _refusals_of_the_last_example(settings):
+    try:
+        Engine(settings).forward_backward([*[Example([1, 2, 3])] * 7, Example([1, 10**6])])
+    except UserError as error:
+        return get_world_group().all_gather_object(str(error))
