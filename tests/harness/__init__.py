@@ -25,6 +25,7 @@ Running graftwork
     runs                Starts `graftwork train` in a subprocess, and reads and compares run folders.
     servers             Starts `graftwork serve` on loopback. It alone imports the Tinker and OpenAI clients.
     on_ranks            Functions for `graftwork.launch` to run on every rank.
+    sampling_ranks      The same for the sampler: one script of requests, and what its passes overlap and gather.
     meta_ranks          A script that builds the pipeline stages of a recipe on the meta device.
     internals           The few facts that have no public accessor. It alone uses graftwork's private attributes.
 

@@ -2,6 +2,7 @@
 
 import shutil
 from copy import deepcopy
+from pathlib import Path
 
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
@@ -69,6 +70,6 @@ def with_tokenizer(source, folder, template=CHATML):
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<|im_end|>", chat_template=template)
     tokenizer.add_special_tokens({"pad_token": "<|im_end|>", "bos_token": "<|im_start|>"})
     tokenizer.save_pretrained(folder)
-    for name in ("config.json", "generation_config.json"):
-        edit_json(folder / name, eos_token_id=tokenizer.eos_token_id)
+    for path in filter(Path.exists, (folder / "config.json", folder / "generation_config.json")):
+        edit_json(path, eos_token_id=tokenizer.eos_token_id)
     return folder

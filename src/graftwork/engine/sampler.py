@@ -22,6 +22,7 @@ from graftwork.sampling.scheduler import Scheduler
 from graftwork.sampling.sequence import SequenceGroup
 
 _IDLE, _BUSY, _FAILED = 0, 1, 2  # a replica's status; replicas agree on the largest
+_EDITED, _STALE = 1, 2  # a caller has changed some weights; the weights of a running request have changed
 _MAX_IMBALANCE = 1.5  # a cached prefix draws requests to a replica until it has so many times the mean
 
 
@@ -128,16 +129,25 @@ class Sampler:
         self._any_replica_busy = False
         self._rotation = 0
         self._exposed_addresses: list[int] = []
+        self._exposed_versions: list[Hashable] = []
 
     def _check_weights_unchanged(self) -> None:
-        versions: dict[NamedAdapter, Hashable] = {}
-        for active in self._active.values():
-            if active.adapter not in versions:
-                versions[active.adapter] = active.adapter.version
-            if active.adapter.is_removed or versions[active.adapter] != active.group.weights_version:
-                raise UserError(
-                    "The weights changed while they were being sampled from. Finish first, or sample from a snapshot."
-                )
+        """A pipeline stage that holds no part of an adapter sees no edit of it, and must still act as the others do."""
+        versions = {adapter: adapter.version for adapter in {active.adapter for active in self._active.values()}}
+        is_stale = any(
+            active.adapter.is_removed or versions[active.adapter] != active.group.weights_version
+            for active in self._active.values()
+        )
+        if (stages := self._mesh.pp).size > 1:
+            exposed = [adapter.version for adapter in self._adapters if adapter.is_exposed]
+            change = stages.all_reduce_max(_STALE if is_stale else _EDITED * (exposed != self._exposed_versions))
+            is_stale, self._exposed_versions = change == _STALE, exposed
+            if change:
+                self.scheduler.forget_prefixes()
+        if is_stale:
+            raise UserError(
+                "The weights changed while they were being sampled from. Finish first, or sample from a snapshot."
+            )
 
     def _drop_graphs_if_weights_moved(self) -> None:
         """A caller who holds the parameters may assign to their `data`, and a graph would read the old memory."""
