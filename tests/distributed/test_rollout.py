@@ -23,11 +23,13 @@ TP2_DP2 = {"tp": 2, "dp": 2}
     ("family", "layout", "tuning"),
     [
         pytest.param("qwen3", TP2_DP2, "lora", marks=pytest.mark.slow),
-        ("qwen3_moe", TP2_DP2, "lora"),
+        pytest.param("qwen3_moe", TP2_DP2, "lora", marks=pytest.mark.slow),
         pytest.param("qwen3_moe", {"tp": 4}, "lora", marks=pytest.mark.slow),
         pytest.param("qwen3_moe", {"dp": 4, "ep": 2, "fsdp": True}, "lora", marks=pytest.mark.slow),
+        pytest.param("qwen3_moe", {"pp": 2, "cp": 2, "fsdp": True}, "full", marks=pytest.mark.slow),
         ("granitemoe", TP2_DP2 | {"ep": 4, "fsdp": True}, "full"),
-        ("kimi_k3", TP2_DP2 | {"ep": 2, "fsdp": True}, "lora"),
+        pytest.param("kimi_k3", TP2_DP2 | {"ep": 2, "fsdp": True}, "lora", marks=pytest.mark.slow),
+        ("kimi_k3", {"pp": 2, "dp": 2, "ep": 2, "fsdp": True, "reshard_after_forward": True}, "lora"),
     ],
     ids=str,
 )

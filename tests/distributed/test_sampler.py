@@ -13,28 +13,32 @@ from graftwork import launch, load_settings
 from graftwork.config.parse import with_overrides
 
 PP2, FSDP2 = {"pp": 2}, {"dp": 2, "fsdp": True}
+LAYERWISE = {"fsdp": True, "reshard_after_forward": True}
+LAYER_BYTES, HEAD_BYTES = 4 * 32 * (32 + 16 + 16 + 32 + 3 * 28), 4 * 32 * 272  # of the tiny Llama's projections
 TIGHT = {"train.micro_batch_tokens": 24, "sampling.max_batch": 7}
 
 
-def scripted(folder, scratch, layout, **settings):
+def job(function, folder, layout, **settings):
+    return function, load_settings(model=folder, parallel=layout, **{"dtype": "float32"} | settings)
+
+
+def scripted(folder, scratch, layout):
     folder = with_tokenizer(folder, scratch / "model")
     randomized(make_engine(folder, lora={"targets": "*"})).export(scratch / "adapter")
-    given = {"model": folder, "adapter": scratch / "adapter", "dtype": "float32", "parallel": layout}
-    return sampling_ranks.scripted_outputs, load_settings(**given, **TIGHT, **settings)
+    return job(sampling_ranks.scripted_outputs, folder, layout, adapter=scratch / "adapter", **TIGHT)
 
 
 def hybridep(model, layout):
     folder = model("granitemoe", num_local_experts=8, max_position_embeddings=256)
     given = {"dtype": "bfloat16", "moe.dispatcher": "hybridep", "train.micro_batch_tokens": 50, "data.max_length": 50}
-    return sampling_ranks.hybridep_decoding, load_settings(model=folder, parallel=layout, **given)
+    return job(sampling_ranks.hybridep_decoding, folder, layout, **given)
 
 
 def run(jobs):
     return launch(partial(sampling_ranks.run_all, jobs=jobs), next(iter(jobs.values()))[1])
 
 
-def in_one_process(job):
-    function, settings = job
+def in_one_process(function, settings):
     alone = {f"parallel.{key}": 1 for key in ("dp", "cp", "tp", "pp", "ep")}
     return function(with_overrides(settings, alone | {"parallel.fsdp": False, "parallel.reshard_after_forward": True}))
 
@@ -42,20 +46,12 @@ def in_one_process(job):
 @pytest.fixture(scope="module")
 def two_ranks(model, tmp_path_factory):
     """Name -> a job and its result. Starting the ranks is what costs, so they run all jobs."""
-
-    def job(function, folder, layout, **settings):
-        return function, load_settings(model=folder, dtype="float32", parallel=layout, **settings)
-
-    scratch, dense = tmp_path_factory.mktemp, model("llama", num_hidden_layers=6)
-    save_wrapped(own_cache := scratch("trocr"), "trocr")
+    dense = model("llama", tie_word_embeddings=True)
     jobs = {
-        "graphs": scripted(model("qwen3_moe", tie_word_embeddings=True), scratch("moe"), PP2),
-        "recurrent": scripted(model("kimi_k3"), scratch("k3"), PP2),
+        "script": scripted(model("kimi_k3"), tmp_path_factory.mktemp("k3"), PP2),
         "errors": job(sampling_ranks.errors_and_recovery, dense, PP2, lora={"targets": "lm_head"}),
         "overlap": job(sampling_ranks.passes_that_meet, dense, PP2, kernels="torch"),
-        "layerwise": job(sampling_ranks.most_gathered, dense, FSDP2 | {"reshard_after_forward": True}),
-        "unsharded": job(sampling_ranks.most_gathered, dense, FSDP2 | {"reshard_after_forward": False}),
-        "own cache": job(sampling_ranks.uneven_samples, own_cache, FSDP2 | {"reshard_after_forward": True}),
+        "fsdp": job(sampling_ranks.most_gathered, dense, FSDP2 | LAYERWISE),
         "hybridep": hybridep(model, {"dp": 2, "ep": 2}),
     }
     return {name: (jobs[name], result) for name, result in run(jobs).items()}
@@ -88,17 +84,14 @@ def assert_same_outputs(found, expected, has_one_cache=True):
         assert cached == expected_cached and min(cached) >= 48
 
 
-@pytest.mark.parametrize("name", ["graphs", "recurrent"])
-def test_pipeline_stages_give_every_output_of_one_process(two_ranks, name):
-    job, (found, used_graphs) = two_ranks[name]
-    expected, (alone_used_graphs,) = in_one_process(job)
-    assert_same_outputs(found, expected)
-    assert used_graphs == [alone_used_graphs] * 2
+def test_pipeline_stages_give_every_output_of_one_process(two_ranks):
+    given, (found, _) = two_ranks["script"]
+    assert_same_outputs(found, in_one_process(*given)[0])
 
 
 def test_all_stages_fail_together_and_go_on(two_ranks):
-    job, found = two_ranks["errors"]
-    assert found == in_one_process(job) and [cached for _, cached in found] == [0, 0]
+    given, found = two_ranks["errors"]
+    assert found == in_one_process(*given) and [cached for _, cached in found] == [0, 0]
 
 
 def test_stages_work_on_different_groups_at_once_even_one_step_at_a_time(two_ranks):
@@ -108,15 +101,21 @@ def test_stages_work_on_different_groups_at_once_even_one_step_at_a_time(two_ran
 
 
 def test_fsdp_gathers_one_layer_at_a_time(two_ranks):
-    (job, (samples, layerwise)), (_, (gathered_samples, whole)) = two_ranks["layerwise"], two_ranks["unsharded"]
-    assert samples == gathered_samples == in_one_process(job)[0]
-    layer, head = 4 * 32 * (32 + 16 + 16 + 32 + 3 * 28), 4 * 32 * 272  # bytes of the projections
-    assert (layerwise, whole) == (layer + head, 6 * layer + head)
+    given, (samples, gathered) = two_ranks["fsdp"]
+    assert samples == in_one_process(*given)[0] and gathered == LAYER_BYTES + HEAD_BYTES
 
 
-def test_fsdp_keeps_in_step_replicas_that_run_a_wrapped_model_unequally_often(two_ranks):
-    job, found = two_ranks["own cache"]
-    assert found == in_one_process(job)
+@pytest.mark.slow
+def test_fsdp_keeps_what_fits_gathered_and_paces_a_model_that_runs_once_for_each_prompt(model, tmp_path):
+    save_wrapped(tmp_path, "trocr")
+    jobs = {
+        "fits": job(sampling_ranks.most_gathered, model("llama", num_hidden_layers=6), FSDP2),
+        "deep": job(sampling_ranks.most_gathered, model("llama", num_hidden_layers=6), FSDP2 | LAYERWISE),
+        "own cache": job(sampling_ranks.most_gathered, tmp_path, FSDP2 | LAYERWISE),
+    }
+    found = run(jobs)
+    assert all(samples == in_one_process(*jobs[name])[0] for name, (samples, _) in found.items())
+    assert (found["fits"][1], found["deep"][1]) == (6 * LAYER_BYTES + HEAD_BYTES, LAYER_BYTES + HEAD_BYTES)
 
 
 def assert_hybridep_decoded(found, layers):
@@ -130,17 +129,18 @@ def test_hybridep_decodes_beside_an_idle_replica_and_leaves_mixed_adapters_to_al
 
 @pytest.mark.slow
 def test_pipeline_stages_compose_with_every_other_layout(model, tmp_path_factory):
-    scratch, k3, layerwise = tmp_path_factory.mktemp, model("kimi_k3"), {"fsdp": True, "reshard_after_forward": True}
+    scratch, k3 = tmp_path_factory.mktemp, model("kimi_k3")
+    deep = model("qwen3_moe", num_hidden_layers=4, mlp_only_layers=[1], tie_word_embeddings=True)
     jobs = {
-        "middle stages": scripted(
-            model("qwen3_moe", num_hidden_layers=4, mlp_only_layers=[1]), scratch("a"), {"pp": 4}
-        ),
+        "middle stages": scripted(deep, scratch("a"), {"pp": 4}),
         "tp": scripted(model("inkling_text"), scratch("b"), PP2 | {"tp": 2}),
-        "cp": scripted(k3, scratch("c"), PP2 | {"cp": 2, "ep": 2} | layerwise),
+        "cp": scripted(k3, scratch("c"), PP2 | {"cp": 2, "ep": 2} | LAYERWISE),
         "dp": scripted(model("gemma4_text"), scratch("d"), PP2 | {"dp": 2}),
         "hybridep": hybridep(model, PP2 | {"dp": 2, "ep": 2}),
     }
     found = run(jobs)
     assert_hybridep_decoded(found.pop("hybridep"), layers=1)
-    for name, (outputs, _) in found.items():
-        assert_same_outputs(outputs, in_one_process(jobs[name])[0], has_one_cache=name in ("middle stages", "tp"))
+    for name, (outputs, used_graphs) in found.items():
+        expected, (alone_used_graphs,) = in_one_process(*jobs[name])
+        assert_same_outputs(outputs, expected, has_one_cache=name in ("middle stages", "tp"))
+        assert used_graphs == [alone_used_graphs and name in ("middle stages", "dp")] * 4

@@ -111,20 +111,16 @@ def most_gathered(settings):
     engine, weights, held = Engine(settings), set(), [0]
 
     def measure(module, _):
-        if isinstance(module, Linear):
-            weights.add(module.weight)  # FSDP frees its storage, and gathers into the same parameter again
-            held.append(sum(weight.untyped_storage().nbytes() for weight in weights))
+        # A shard is a DTensor. FSDP frees a gathered parameter's storage, and later gathers into the same one again.
+        found = (child.weight for child in module.modules() if isinstance(child, Linear))
+        weights.update(weight for weight in found if type(weight) is torch.nn.Parameter)
+        held.append(sum(weight.untyped_storage().nbytes() for weight in weights))
 
     with register_module_forward_pre_hook(measure):
-        samples = uneven_samples(engine)
+        # Of two replicas, one is idle in the first call. In the second, it has more prompts, of different lengths.
+        calls = [engine.sample(random_prompts(lengths), seed=0, max_new_tokens=3) for lengths in ([7], [9, 2, 30])]
+    samples = [sample.completion_ids for groups in calls for sample in all_samples(groups)]
     return samples, max(get_world_group().all_gather_object(max(held)))
-
-
-def uneven_samples(engine):
-    """Of two replicas, one is idle in the first call. In the second, it has more prompts and they differ in length."""
-    engine = engine if isinstance(engine, Engine) else Engine(engine)
-    calls = (engine.sample(random_prompts(lengths), seed=0, max_new_tokens=5) for lengths in ([7], [9, 2, 30]))
-    return [sample.completion_ids for groups in calls for sample in all_samples(groups)]
 
 
 def hybridep_decoding(settings):

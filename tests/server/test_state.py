@@ -79,7 +79,12 @@ def test_a_folder_of_other_files_or_of_a_later_format_is_left_alone(command, bas
 
 @pytest.mark.parametrize(
     ("layout", "teachers_own"),
-    [({"tp": 2}, ", parallel.dp: 2"), pytest.param({"dp": 2, "ep": 2}, "", marks=pytest.mark.slow)],
+    [
+        ({"pp": 2}, ", parallel.tp: 2"),
+        pytest.param({"tp": 2}, ", parallel.dp: 2", marks=pytest.mark.slow),
+        pytest.param({"dp": 2, "ep": 2}, "", marks=pytest.mark.slow),
+        pytest.param({"cp": 2, "ep": 2}, ", parallel.pp: 2", marks=pytest.mark.slow),
+    ],
     ids=str,
 )
 def test_several_ranks_give_what_one_does(server, base, teacher, adapters, tmp_path, layout, teachers_own):

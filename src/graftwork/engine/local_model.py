@@ -12,7 +12,7 @@ from torch import nn
 
 from graftwork.allocator import prefer_huge_pages
 from graftwork.checkpoint.base_weights import QuantState
-from graftwork.distributed.mesh import Mesh
+from graftwork.distributed.mesh import FirstPassTimeout, Mesh
 from graftwork.distributed.sharding import ShardedStateDict, ShardedTensor
 from graftwork.engine.adapter_config import AdapterConfig
 from graftwork.engine.fsdp import Fsdp
@@ -39,6 +39,7 @@ class LocalModel:
         decoder.set_weight_formats(config.quantize, stored_format)
         unallocated = set(decoder.parameters())
         self._fsdp = Fsdp(decoder, parallel.reshard_after_forward, tunes_base) if parallel.fsdp else None
+        self.first_rollout = FirstPassTimeout(mesh, parallel.timeout, compiles=runtime.device.type != "cpu")
         self.streamer = WeightStreamer(cast(Decoder, decoder), config.offload) if config.offload else None
         self._offloaded = self.streamer.modules if self.streamer else {}
         offloaded = {parameter for module in self._offloaded.values() for parameter in module.stored_parameters}

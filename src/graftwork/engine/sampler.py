@@ -86,11 +86,12 @@ class Sampler:
             self._drop_graphs_if_weights_moved()
             self._schedule_new_requests()
             weights = self._model.with_head() if self._gathers_layers else self._model.unsharded()
-            with weights, self._model.streaming():
-                # A token takes one of the scheduler's steps for each pipeline stage.
-                outputs, status = self._run_scheduler(max_steps * self._mesh.pp.size)
-            pages = self.scheduler.cache.num_pinned_pages if self._mesh.is_last_stage else 0
-            shares, statuses, used = zip(*self._mesh.all_gather_results((outputs, status, pages)), strict=True)
+            with self._model.first_rollout.during("forward"):
+                with weights, self._model.streaming():
+                    # A token takes one of the scheduler's steps for each pipeline stage.
+                    outputs, status = self._run_scheduler(max_steps * self._mesh.pp.size)
+                pages = self.scheduler.cache.num_pinned_pages if self._mesh.is_last_stage else 0
+                shares, statuses, used = zip(*self._mesh.all_gather_results((outputs, status, pages)), strict=True)
             if _FAILED in statuses:
                 raise NotFiniteError("The model's logits are not finite.")
         except BaseException:

@@ -12,7 +12,6 @@ is pending between steps, the stages cannot wait for one another in a circle, an
 import math
 from collections import deque
 from collections.abc import Iterable
-from itertools import islice
 
 import torch
 from torch import Tensor
@@ -31,16 +30,20 @@ _MIN_PREFILL_TOKENS = 256  # a pass of fewer tokens is bound by reading the weig
 class SamplingPipeline:
     def __init__(self, model: CausalLM, runner: ModelRunner) -> None:
         self._model, self._runner, self._mesh, self._stages = model, runner, model.mesh, model.mesh.pp
-        # In a step, the batch of each stage. The last of them has left the pipeline when the step ends.
-        self._batches = deque([ScheduledBatch()] * self._stages.size, maxlen=self._stages.size)
+        # In a step, the batch of each stage. Between steps there is one less, as the last has left.
+        self._batches = deque([ScheduledBatch()] * (self._stages.size - 1))
         self._received: PassOutput | None = None  # this stage's input for the next step
+
+    @property
+    def in_flight(self) -> set[Sequence]:
+        return {sequence for batch in self._batches for sequence in batch.ready}
 
     def next_group(self, running: list[Sequence]) -> list[Sequence]:
         """Those of the `running` sequences that enter the first stage now, in their order.
 
         The ones that decode are dealt evenly over the batches in flight, so none waits for longer than one round.
         """
-        in_flight = {sequence for batch in islice(self._batches, self._stages.size - 1) for sequence in batch.ready}
+        in_flight = self.in_flight
         free = [sequence for sequence in running if sequence not in in_flight]
         decoding = [sequence for sequence in free if sequence.num_drawn]
         held_back = set(decoding[math.ceil((len(in_flight) + len(decoding)) / self._stages.size) :])
@@ -57,7 +60,7 @@ class SamplingPipeline:
         Only on the last stage do the tokens have more than their ids.
         """
         self._batches.appendleft(scheduled)
-        own, finished, device = self._batches[self._stages.rank], self._batches[-1], self._model.runtime.device
+        own, device = self._batches[self._stages.rank], self._model.runtime.device
         output = self._runner.forward(own, self._received)
         tokens: list[SampledToken] | None = []
         sent: list[list[Tensor]] = [[] for _ in range(self._stages.size)]
@@ -72,7 +75,7 @@ class SamplingPipeline:
             tokens = [SampledToken(token, math.nan, math.nan, None) for token in verdict[1:]] if verdict[0] else None
         if tokens is None:
             raise NotFiniteError("The model's logits are not finite.")
-        return finished, tokens
+        return self._batches.pop(), tokens
 
     def _draw(self, batch: ScheduledBatch, output: PassOutput | None) -> list[SampledToken] | None:
         """None if the logits are not finite, which the other stages must learn before any of them stops."""

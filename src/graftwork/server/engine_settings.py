@@ -21,7 +21,6 @@ def serving_settings(settings: Settings) -> Settings:
         "lora.dropout": settings.lora.dropout,
         "lora.export=gguf": settings.lora.export == "gguf",  # clients' adapters may cover what GGUF cannot hold
         "parallel.fsdp": settings.parallel.fsdp,
-        "moe.dispatcher=hybridep": settings.moe.dispatcher == "hybridep",
     }
     if refused := [key for key, is_set in conflicts.items() if is_set]:
         raise UserError(f"serve does not run with {refused[0]}. Remove it.")
@@ -35,8 +34,6 @@ def serving_settings(settings: Settings) -> Settings:
     changes |= {"adapter": None, "lora.fused_columns": "by_rank"}
     changes |= {"algorithm": "sft", "optim.name": "adamw", "rl.offload_optimizer": False}
     changes |= {"data.new_tokens": [], "lora.train_tokens": "none"}  # an adapter brings its own tokens and rows
-    if settings.parallel.ep > 1:
-        changes["moe.dispatcher"] = "all_to_all"  # HybridEP cannot send a token's adapter index along with it
     return with_overrides(settings, changes)
 
 
