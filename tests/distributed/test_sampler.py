@@ -4,13 +4,14 @@ from functools import partial
 
 import numpy as np
 import pytest
-from harness import sampling_ranks
+from harness import cluster_ranks, sampling_ranks
 from harness.engines import make_engine, randomized
 from harness.models import with_tokenizer
 from harness.wrapped import save_wrapped
 
 from graftwork import launch, load_settings
 from graftwork.config.parse import with_overrides
+from graftwork.distributed.launch import run_on_ranks
 
 PP2, FSDP2 = {"pp": 2}, {"dp": 2, "fsdp": True}
 LAYERWISE = {"fsdp": True, "reshard_after_forward": True}
@@ -87,6 +88,14 @@ def assert_same_outputs(found, expected, has_one_cache=True):
 def test_pipeline_stages_give_every_output_of_one_process(two_ranks):
     given, (found, _) = two_ranks["script"]
     assert_same_outputs(found, in_one_process(*given)[0])
+
+
+@pytest.mark.slow
+def test_pipeline_stages_on_a_second_device_replay_graphs_over_pooled_states(model, tmp_path):
+    _, settings = scripted(model("kimi_linear", first_k_dense_replace=2), tmp_path, PP2)
+    found, used_graphs = run_on_ranks(cluster_ranks.sample_on_the_card, with_overrides(settings, {"kernels": "torch"}))
+    assert_same_outputs(found, in_one_process(partial(sampling_ranks.scripted_outputs, other="default"), settings)[0])
+    assert used_graphs == [True, True]
 
 
 def test_all_stages_fail_together_and_go_on(two_ranks):

@@ -4,6 +4,7 @@ import os
 import time
 from contextlib import suppress
 from datetime import timedelta
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -14,8 +15,11 @@ from graftwork.config.parse import with_overrides
 from graftwork.distributed.mesh import FirstPassTimeout
 from graftwork.distributed.parallel_state import get_untimed_group
 from graftwork.engine.launch import init_mesh
+from graftwork.kernels.base import TORCH_KERNELS
+from graftwork.sampling import model_runner
 from harness import hybridep_stand_in
 from harness.on_ranks import gradients
+from harness.sampling_ranks import scripted_outputs
 
 
 def both_dispatchers(settings, batch):
@@ -42,8 +46,8 @@ def hybridep_refusals(settings, other_model):
     return [*refusals, refusal(settings)]
 
 
-def step_on_the_card(settings, batch):
-    """The gradients on the second device, and where its micro-batches waited. gloo works on the memory behind it."""
+def _join_the_card():
+    """Makes the second device available to this rank. gloo works on the memory behind it."""
     from harness.card import device, log, memory  # noqa: F401
 
     def to_host(value):
@@ -56,7 +60,22 @@ def step_on_the_card(settings, batch):
 
     for name in ("all_reduce", "all_gather", "all_to_all_single"):
         setattr(dist, name, on_host(getattr(dist, name)))
-    with log.no_faults():
+    return log
+
+
+def sample_on_the_card(settings):
+    """`scripted_outputs` on the second device, with pooled recurrent states and with graphs of PyTorch's kernels."""
+    with (
+        _join_the_card().no_faults(),
+        patch.object(model_runner, "supports_graphs", lambda _: True),
+        patch.object(TORCH_KERNELS, "has_paged_decode", True),
+    ):
+        return scripted_outputs(settings, trains=False, other="default")  # these kernels mix adapters on the host
+
+
+def step_on_the_card(settings, batch):
+    """The gradients on the second device, and where its micro-batches waited."""
+    with (log := _join_the_card()).no_faults():
         engine = Engine(settings)
         engine.forward_backward(batch)
         found = engine.gradients()

@@ -30,8 +30,8 @@ def _request(prompt, adapter="default", sampling=None, stop_ids=frozenset(), **o
     return Request(prompt, sampling, stop_ids, len(prompt), adapter, record_routes=True, **options)
 
 
-def scripted_outputs(settings):
-    """Requests that use all that the sampler can do come and go.
+def scripted_outputs(settings, trains=True, other="base"):
+    """Requests that use all that the sampler can do come and go. Two of them are for the adapter `other`.
 
     Returns the outputs of each request and sample, and whether each rank decoded with graphs.
     """
@@ -41,10 +41,10 @@ def scripted_outputs(settings):
     penalties = {"frequency_penalty": 1, "repetition_penalty": 1.3, "logit_bias": {70: 3}, "n": 3}
     requests = [
         _request(prompts[0], sampling={"top_p": 0.8}, record_kept_tokens=True, extra_draws=2, **kept),
-        _request(prompts[1], "base", penalties, top_logprobs=3),
+        _request(prompts[1], other, penalties, top_logprobs=3),
         _request(prompts[2], prompt_logprobs=2, prompt_targets=[[4, 5], []], prefill_tokens=7),
         _request(prompts[3], sampling={"max_new_tokens": 60}),
-        _request(prompts[4], "base", {"stop": list(string.ascii_letters), "max_new_tokens": 12, "n": 3}),
+        _request(prompts[4], other, {"stop": list(string.ascii_letters), "max_new_tokens": 12, "n": 3}),
         _request(prompts[5], stop_ids=engine.processor().stop_ids, grammar="start: /[a-f]{2,4}/"),
     ]
     for number, request in enumerate(requests):
@@ -52,7 +52,8 @@ def scripted_outputs(settings):
         outputs += sampler.step()
     while not any(output.request_id == 3 for output in outputs):
         outputs += sampler.step()
-    engine.forward_backward(random_examples((5, 9)))  # with samples in flight
+    if trains:  # with samples in flight
+        engine.forward_backward(random_examples((5, 9)))
     sampler.abort(3)
     outputs = [output for output in outputs if output.request_id != 3] + sampler.drain()
 
