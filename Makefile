@@ -28,7 +28,7 @@ AVX2_TESTS = tests/kernels/test_build.py::test_the_loaded_build_has_the_instruct
 
 test-avx2: $(VENV)/.installed-dev
 	ATEN_CPU_CAPABILITY=avx2 MKL_ENABLE_INSTRUCTIONS=AVX2 ONEDNN_MAX_CPU_ISA=AVX2 \
-		$(BIN)/pytest -q -n auto --maxprocesses 4 $(AVX2_TESTS)
+		$(BIN)/pytest -q $(AVX2_TESTS)
 
 # Tests the AMX build with its instructions emulated. The processor must have AVX-512 BF16.
 test-amx: $(VENV)/.installed-dev
@@ -196,7 +196,9 @@ $(VENV)/.installed: pyproject.toml constraints.txt | $(BIN)/python
 	touch $@
 
 # pip would compile the packages on one core. Some of them ship files for other versions of Python, which do not compile.
+# A third of their source is their own tests and transformers' models, which few of our processes import, or none.
+RARELY_IMPORTED = /site-packages/.*/tests?/|/transformers/models/(?!auto/)[^/]+/(?!__init__|tokenization_)
 $(VENV)/.installed-dev: pyproject.toml constraints.txt | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt --editable '.[dev]'
-	$(BIN)/python -m compileall -qq -j 0 $(VENV)/lib || true
+	$(BIN)/python -m compileall -qq -j 0 -x '$(RARELY_IMPORTED)' $(VENV)/lib || true
 	touch $@

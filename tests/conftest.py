@@ -1,3 +1,5 @@
+import atexit
+import gc
 import os
 from dataclasses import dataclass
 
@@ -16,6 +18,19 @@ settings.load_profile("seeded")
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # before Triton is imported
 torch.set_num_threads(1)  # tiny tensors, and a worker a core
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Hides modules and test items from the garbage collector, since they last for the whole run."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        atexit.register(gc.unfreeze)  # or Triton's bindings report their types as leaked
+        gc.set_threshold(20_000)  # most of what a test makes is then gone before a collection visits it
+        gc.enable()
 
 
 @pytest.fixture(scope="session")

@@ -6,12 +6,12 @@ The names in `__all__`, and those of `graftwork.families`, are the public Python
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from graftwork.config.parse import load_settings
-from graftwork.config.settings import Settings
 from graftwork.errors import RunError, UserError
 
 if TYPE_CHECKING:
     from graftwork.batch.example import Example
+    from graftwork.config.parse import load_settings
+    from graftwork.config.settings import Settings
     from graftwork.engine import BatchResult, Engine, Loss
     from graftwork.engine.launch import launch
     from graftwork.sampling.request import Sample
@@ -29,14 +29,16 @@ __all__ = [
     "load_settings",
 ]
 
-# Imported on first use, so that `graftwork --help` does not wait for torch.
+# Imported on first use, so that `graftwork --help` does not wait for torch, nor a reward's worker for pydantic.
 _LAZY = {
     "BatchResult": "engine",
     "Engine": "engine",
     "Example": "batch.example",
     "Loss": "engine",
     "Sample": "sampling.request",
+    "Settings": "config.settings",
     "launch": "engine.launch",
+    "load_settings": "config.parse",
 }
 
 if not TYPE_CHECKING:

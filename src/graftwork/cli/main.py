@@ -1,7 +1,12 @@
 """The commands' arguments and exit codes. What they do is in `commands`, which is slow to import."""
 
+import atexit
+import gc
 import json
 import logging
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Annotated, Any, Literal, get_args, get_origin
 
 import typer
@@ -173,6 +178,21 @@ def _warn_of_unread_keys(command: str, arguments: list[str]) -> None:
         log.warning("This command does not read %s.", ", ".join(ignored))
 
 
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Importing torch makes objects that last as long as the process. The garbage collector need never visit them."""
+    if "torch" in sys.modules or not gc.isenabled():  # the process, and so the collector, is some caller's
+        yield
+        return
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        atexit.register(gc.unfreeze)  # or Triton's bindings would report their types as leaked
+        gc.enable()
+
+
 def _run(name: str, arguments: list[str] | None, **options: Any) -> None:
     show_logs()
     try:
@@ -184,15 +204,18 @@ def _run(name: str, arguments: list[str] | None, **options: Any) -> None:
         settings = parse_arguments(arguments or [])
         _warn_of_unread_keys(name, arguments or [])
         if name in ("targets", "inspect", "convert", "merge"):
-            from graftwork.cli import adapters
+            with _collector_paused():
+                from graftwork.cli import adapters
 
             getattr(adapters, name)(settings, **options)
         elif name == "plan":
-            from graftwork.cli import plan
+            with _collector_paused():
+                from graftwork.cli import plan
 
             plan.plan(settings, **options)
         else:
-            from graftwork.cli.commands import run_command
+            with _collector_paused():
+                from graftwork.cli.commands import run_command
 
             raise typer.Exit(run_command(name, settings, options))
     except (UserError, RunError) as error:
