@@ -2,11 +2,11 @@
 
 import pytest
 
-from graftwork import Engine
 from graftwork.kernels.cuda.dense import CudaDense
 from graftwork.kernels.cuda.experts import CudaMoe
 from graftwork.models import base
 from harness import fast_interpreter  # noqa: F401
+from harness.engines import rank_engine
 
 
 class FusedKernels(CudaDense, CudaMoe):
@@ -17,7 +17,7 @@ def fused_and_plain_gradients(_, batch, cases):
     """For each of the settings, the gradient that two calls accumulate on the fused kernels, and on the reference."""
 
     def gradient(settings):
-        engine = Engine(settings)
+        engine = rank_engine(settings)
         engine.forward_backward(batch[:1])  # with data replicas, one of them then has no example
         engine.optim_step(1.0)  # so that B is not zero
         for part in (batch[:1], batch[1:]):

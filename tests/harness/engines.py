@@ -10,6 +10,15 @@ def make_engine(folder, **settings):
     return Engine(load_settings(model=folder, **{"dtype": "float32"} | settings))
 
 
+def rank_engine(settings):
+    """An engine for a rank that is told it has memory to spare.
+
+    Ranks divide the machine's free memory among them. With a small share, each would measure its passes on the meta
+    device, which takes longer than training a tiny model. Commands on several ranks still do.
+    """
+    return Engine(settings.model_copy(update={"memory_gib": settings.memory_gib or 16}))
+
+
 def randomized(engine, seed=2):
     """Gives every LoRA B matrix random values, since B at zero hides most faults. Returns the engine."""
     generator = torch.Generator().manual_seed(seed)

@@ -13,6 +13,7 @@ from graftwork.checkpoint import base_export
 from graftwork.config.sections.sampling import SamplingSettings
 from graftwork.distributed.parallel_state import get_world_group
 from graftwork.sampling.request import Request
+from harness.engines import rank_engine
 from harness.internals import base_tensors, trainable_shards
 from harness.rows import random_prompts
 
@@ -51,11 +52,11 @@ def _assert_replicas_are_identical(engine):
 
 
 def scores(settings, batch):
-    return Engine(settings).score(batch)
+    return rank_engine(settings).score(batch)
 
 
 def gradients(settings, batch):
-    engine = Engine(settings)
+    engine = rank_engine(settings)
     engine.forward_backward(batch)
     return engine.gradients()
 
@@ -66,16 +67,16 @@ def bytes_read(settings):
     def read_so_far():
         return int(Path("/proc/self/io").read_text().split()[1])
 
-    Engine(settings)  # the first one also reads the modules that it imports
+    rank_engine(settings)  # the first one also reads the modules that it imports
     before = read_so_far()
-    engine = Engine(settings)
+    engine = rank_engine(settings)
     stored = sum(tensor.nbytes for tensor in base_tensors(engine).values())
     return get_world_group().all_gather_object((read_so_far() - before, stored))
 
 
 def rollouts(settings, prompts):
     """Samples and trains twice. Returns both rollouts, with the largest gap between sampler and trainer logprobs."""
-    engine, found = Engine(settings), []
+    engine, found = rank_engine(settings), []
     base = {name: tensor.detach().clone() for name, tensor in base_tensors(engine).items()}
     for _ in range(2):
         groups = engine.sample(prompts, seed=0, n=3, max_new_tokens=12, top_k=40)
@@ -103,7 +104,7 @@ def _check_next_turns_find_their_replica(engine):
 
 
 def fail_on_rank1(settings, how, pids):
-    engine = Engine(settings)
+    engine = rank_engine(settings)
     (pids / str(os.getpid())).touch()
     get_world_group().all_reduce_max(0)
     if engine.rank == 1:
@@ -133,7 +134,7 @@ def die_during_a_long_step(_, marker):
 
 def errors_that_every_rank_catches(settings, batch):
     """Both errors arise on one replica only: the one with the first example, then the one with the only prompt."""
-    engine, caught = Engine(settings), []
+    engine, caught = rank_engine(settings), []
 
     def fail_on_first_example(logprobs, _, index):
         return logprobs.sum() / index if index else {}["first"]
@@ -150,12 +151,12 @@ def errors_that_every_rank_catches(settings, batch):
 
 def export_in_small_shards(settings, folder):
     base_export.SHARD_BYTES = 2**16
-    Engine(settings).export(folder)
+    rank_engine(settings).export(folder)
 
 
 def bytes_sent(settings, batch):
     """The bytes that every rank sends in one `forward_backward`, assuming ring algorithms for the collectives."""
-    engine, sent = Engine(settings), []
+    engine, sent = rank_engine(settings), []
 
     class CountBytes(TorchDispatchMode):
         def __torch_dispatch__(self, function, types, arguments=(), keywords=None):
@@ -175,14 +176,14 @@ def bytes_sent(settings, batch):
 
 
 def fingerprints_and_gradients(_, cases, batch):
-    return [(Engine(settings).fingerprint, gradients(settings, batch)) for settings in cases]
+    return [(rank_engine(settings).fingerprint, gradients(settings, batch)) for settings in cases]
 
 
 def samples_and_exports(_, cases, prompts, folder):
     base_export.SHARD_BYTES = 2**14
     found = []
     for index, settings in enumerate(cases):
-        engine = Engine(settings)
+        engine = rank_engine(settings)
         engine.export(folder / str(index))
         if engine.rank == 0:  # as a script does to print them, which must not put the ranks out of step
             engine.trainable_parameters()
