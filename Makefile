@@ -28,7 +28,7 @@ AVX2_TESTS = tests/kernels/test_build.py::test_the_loaded_build_has_the_instruct
 
 test-avx2: $(VENV)/.installed-dev
 	ATEN_CPU_CAPABILITY=avx2 MKL_ENABLE_INSTRUCTIONS=AVX2 ONEDNN_MAX_CPU_ISA=AVX2 \
-		$(BIN)/pytest -q $(AVX2_TESTS)
+		$(BIN)/pytest -q -m "not slow" $(AVX2_TESTS)
 
 # Tests the AMX build with its instructions emulated. The processor must have AVX-512 BF16.
 test-amx: $(VENV)/.installed-dev

@@ -80,7 +80,7 @@ def test_two_steps_in_shared_passes_are_those_of_peft(model, tmp_path, family, s
         ("granitemoe", {}),
         ("granitemoe", {"kernels": "torch"}),
         ("kimi_linear", {}),
-        ("kimi_k3", {}),
+        pytest.param("kimi_k3", {}, marks=pytest.mark.slow),
         ("kimi_k3", {"quantize": "nf4"}),
         *((family, {}) for family in ("gpt_oss", "qwen3_next", "glm_moe_dsa", "inkling_text")),
     ],

@@ -20,7 +20,7 @@ Inputs and expected values
     checks              Compares dicts of tensors, and a fast kernel with its reference implementation.
 
 Running graftwork
-    engines             Makes an engine in this process, and observes it through its public methods.
+    engines             Makes an engine in this process or on a rank, and observes it through its public methods.
     offloading          Makes an engine that offloads by a given plan, whatever the memory at hand.
     runs                Starts `graftwork train` in a subprocess, and reads and compares run folders.
     servers             Starts `graftwork serve` on loopback. It alone imports the Tinker and OpenAI clients.

@@ -1,4 +1,4 @@
-"""Makes an engine in this process, and observes it through its public methods."""
+"""Makes an engine in this process or on a rank, and observes it through its public methods."""
 
 import torch
 from torch.nn.modules.module import register_module_forward_pre_hook

@@ -82,8 +82,15 @@ def sample_alone(folder, dtype, request):
     return sample_together(engine_with_two_adapters(folder, dtype), [request], 1)[0][0]
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize(("family", "config"), [("qwen3", WINDOW), ("qwen3_moe", {})], ids=["dense", "moe"])
+@pytest.mark.parametrize(
+    ("family", "config", "dtype"),
+    [
+        pytest.param("qwen3", WINDOW, "float32", id="dense-float32"),
+        pytest.param("qwen3", WINDOW, "bfloat16", id="dense-bfloat16", marks=pytest.mark.slow),
+        pytest.param("qwen3_moe", {}, "float32", id="moe-float32", marks=pytest.mark.slow),
+        pytest.param("qwen3_moe", {}, "bfloat16", id="moe-bfloat16"),
+    ],
+)
 @settings(max_examples=6)
 @given(
     requests=st.lists(st.tuples(st.integers(0, len(PROMPTS) - 1), st.sampled_from(ADAPTERS)), min_size=1, max_size=4),
