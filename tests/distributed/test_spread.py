@@ -189,11 +189,12 @@ def test_failures_reward_models_and_nodes_that_differ(command, recipe, tmp_path)
 
 
 @pytest.mark.slow
-def test_one_rank_of_each_replica_takes_calls(command, recipe, tmp_path):
+@pytest.mark.parametrize(("axis", "ranks"), [("cp", [0, 1, 2, 3]), ("pp", [0, 3])])
+def test_one_rank_of_each_replica_takes_calls(command, recipe, tmp_path, axis, ranks):
     case = {"rl.agent": f"{tmp_path}/mine.py:agent"}
-    on_ranks(recipe, {"agent": case}, tmp_path, dp=2, tp=2)
+    on_ranks(recipe, {"agent": case}, tmp_path, dp=2, **{axis: 2})
     assert_equals_one_rank(command, recipe, case, tmp_path / "agent")
-    assert calls(tmp_path, "agent")[0] == {0: 6, 2: 6}
+    assert calls(tmp_path, "agent")[0] == dict.fromkeys(ranks, 12 // len(ranks))
 
 
 @pytest.mark.slow
