@@ -122,6 +122,31 @@ def test_too_little_memory_is_refused_before_the_weights_load(weightless):
         make_engine(weightless, memory_gib=0.5)
 
 
+def test_the_refusal_of_a_long_row_names_a_cp_that_fits_it(weightless):
+    settings, rows = {"memory_gib": 2.2, "offload": "none", "train.recompute": "full"}, RowLengths(8000, 8000)
+    with pytest.raises(UserError, match=r"8,000 tokens at once needs .* parallel\.cp=\d") as refusal:
+        sizer(meta_model(weightless, **settings), 2.2, rows).choose_or_refuse()
+    cp = int(re.findall(r"parallel\.cp=(\d+)", str(refusal.value))[0])
+    split = sizer(meta_model(weightless, **settings, parallel={"cp": cp}), 2.2, rows)
+    assert split.fits(8000 // cp, "full") and not split.fits(8000, "full")
+    work = split.least_work()
+    assert (work.micro_batch_tokens, work.sequence_tokens) == (8000 / cp, 8000)
+    with pytest.raises(UserError) as refusal:  # the weights alone are too large
+        sizer(meta_model(weightless, **settings), 1, rows).choose_or_refuse()
+    assert "parallel.cp" not in str(refusal.value)
+
+
+def test_fsdps_weights_stay_gathered_in_a_rollout_only_where_they_fit(weightless):
+    settings = {"algorithm": "grpo", "memory_gib": 4, "train.micro_batch_tokens": 128, "train.recompute": "full"}
+    settings |= {"parallel.dp": 8, "parallel.fsdp": True}
+    model = meta_model(weightless, **settings)
+    roomy, tight = sizer(model, 3), sizer(model, 1.45)
+    forced = sizer(meta_model(weightless, **settings | {"parallel.reshard_after_forward": True}), 3)
+    caches = [chooser.choose_or_refuse().cache_gib for chooser in (roomy, tight, forced)]
+    assert [chooser.samples_unsharded for chooser in (roomy, tight, forced)] == [True, False, False]
+    assert "gathered for every sampled token" in tight.describe() and caches[0] < caches[2]
+
+
 def test_a_run_fits_the_least_that_its_refusal_names_and_freezes_no_choice(command, model, tmp_path):
     rows = write_rows(tmp_path / "rows.jsonl", [{"input_ids": row} for row in random_prompts([20] * 4)])
     recipe = {"model": model("llama"), "data.train": rows, "output": tmp_path / "run", "train.steps": 1}

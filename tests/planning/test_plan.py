@@ -103,10 +103,11 @@ def test_a_layout_that_does_not_fit_is_answered_with_the_smallest_that_does(comm
     "settings",
     [
         {"algorithm": "grpo"},
-        pytest.param({"moe.dispatcher": "hybridep", "parallel.dp": 2, "parallel.ep": 2}, marks=pytest.mark.slow),
+        {"moe.dispatcher": "hybridep", "parallel.dp": 2, "parallel.ep": 2},
     ],
     ids=str,
 )
+@pytest.mark.slow
 def test_a_suggested_layout_suits_the_other_settings(command, released, settings):
     plan = json.loads(command("plan --json --card h200", released, settings, {"offload": "none"}).out)
     smallest = plan["smallest_layout"]
@@ -120,6 +121,42 @@ def test_recurrent_states_limit_the_samples_at_once(command, released):
     """4 GiB hold nine states of 429 MiB, and one is the prompt's."""
     recipe = released | {"algorithm": "grpo", "sampling.cache_gib": 4}
     assert "64 samples per replica, 8 at a time" in command("plan --card 9999", recipe).out
+
+
+def test_a_stage_caches_only_its_own_layers_and_cp_ranks_sample_apart(model):
+    settings = {"model": model("kimi_k3"), "algorithm": "grpo", "sampling.max_new_tokens": 16}
+    whole, split = (
+        make_plan(load_settings(**settings, parallel=layout), "h100", row_tokens=16).layout
+        for layout in ({"dp": 2}, {"cp": 2, "pp": 4})
+    )
+    assert whole.rollout.samples == split.rollout.samples == 32
+    *recurrent, attention = (stage.memory.cache for stage in split.stages)
+    assert len(set(recurrent)) == 1 and recurrent[0] != attention
+    assert sum(recurrent) + attention == pytest.approx(whole.stages[0].memory.cache, rel=0.1)
+
+
+def test_rows_are_split_only_if_they_must_be(command, tmp_path):
+    """Five heads can be split neither by tp on a power of two, nor evenly by cp."""
+    sizes = {"hidden_size": 640, "num_attention_heads": 5, "num_hidden_layers": 2, "intermediate_size": 8192}
+    config = {"model_type": "llama", "vocab_size": 1000, "max_position_embeddings": 2**18} | sizes
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    recipe = {"model": tmp_path, "offload": "none", "data.max_length": 2**16, "train.recompute": "full"}
+    *_, overrides = command("plan --card 5", recipe).out.splitlines()
+    followed = command(f"plan --card 5 {overrides}", recipe).out
+    assert "parallel.cp=4" in overrides and "It fits" in followed
+    assert "computes 16,384 tokens at once" in followed and "2 of 5 heads, which is 60% more" in followed
+    short = json.loads(command("plan --json --card 2.4 --row-tokens 256", recipe, {"tuning": "full"}).out)
+    assert short["smallest_layout"]["mesh"]["cp"] == 1
+
+
+def test_a_model_too_large_to_sample_on_one_card_is_given_stages_and_not_fsdp(command, tmp_path):
+    sizes = {"hidden_size": 5120, "num_attention_heads": 5, "num_hidden_layers": 32, "intermediate_size": 8192}
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "llama", "vocab_size": 1000} | sizes))
+    recipe = {"model": tmp_path, "algorithm": "grpo", "offload": "none", "train.recompute": "full"}
+    mesh = json.loads(command("plan --json --card 14", recipe).out)["smallest_layout"]["mesh"]
+    assert (mesh["pp"], mesh["fsdp"]) == (2, False)
+    sharded = json.loads(command("plan --json --card 14 parallel.dp=2 parallel.fsdp=true", recipe).out)
+    assert sharded["fits"] and sharded["rollout_gathered_bytes"] >= 256 * sharded["parameters"] * 0.99
 
 
 @pytest.mark.parametrize("algorithm", ["sft", "grpo"])

@@ -253,17 +253,20 @@ class Sizer(MemoryCounter):
         cp = self.model.dims.cp
         return f"Training on {tokens * cp:,} tokens at once" + f", split over parallel.cp={cp}," * (cp > 1)
 
-    def _ways_to_split_rows(self, tokens: int, needed: float) -> list[str]:
-        """For a micro-batch that its longest row makes too large. What a pass takes is about linear in its tokens."""
-        model, limit = self.model, self.budget.limit
-        least = min(self._settings.train.micro_batch_tokens or math.inf, MICRO_BATCH_SIZES[-1])
-        if self._config.source.is_wrapped or tokens <= max(least, self._settings.train.micro_batch_tokens or 0):
+    def _ways_to_split_rows(self, tokens: int) -> list[str]:
+        """For a micro-batch that its longest row makes too large: the least doubling of cp that fits."""
+        model, least, mode = self.model, MICRO_BATCH_SIZES[-1], self.leanest_mode
+        if self._config.source.is_wrapped or tokens <= (self._settings.train.micro_batch_tokens or least):
             return []
-        if (fixed := self._peak(int(least), self.leanest_mode)) >= limit:  # no share of a row would fit
+        if self._peak(least, mode) > self.budget.limit:  # no share of a row would fit
             return []
-        cp = model.dims.cp * 2 ** math.ceil(math.log2((needed - fixed) / (limit - fixed)))
-        sequence = ["set parallel.sequence=true"] * (model.dims.tp > 1 and not model.sequence)
-        return [f"split each row over more ranks with parallel.cp={cp}", *sequence]
+        ways = ["set parallel.sequence=true"] * (model.dims.tp > 1 and not model.sequence)
+        for factor in (2**power for power in range(1, (tokens // least).bit_length())):
+            dims = model.dims._replace(cp=factor * model.dims.cp)
+            split = MetaModel(self._config, model.runtime, dims, model.fsdp, model.adapter, model.sequence)
+            if MemoryCounter(split, self.budget, self._rows).fits(math.ceil(tokens / factor), mode):
+                return [f"split each row over more ranks with parallel.cp={dims.cp}", *ways]
+        return ["split each row over more ranks with parallel.cp", *ways]
 
     def _refusal(self, what: str, needed: float, tokens: int) -> UserError:
         """`tokens` are those of the micro-batch that does not fit, if it is one."""
@@ -273,7 +276,7 @@ class Sizer(MemoryCounter):
         else:
             cause, ways = f"{self.budget.limit / GIB:,.1f} GiB are free", [f"set memory_gib={least:g} to try anyway"]
         if self._config.trainable:
-            ways += self._ways_to_split_rows(tokens, needed)
+            ways += self._ways_to_split_rows(tokens)
             ways += ["lower train.micro_batch_tokens"] * bool(settings.train.micro_batch_tokens)
             ways += ["set train.recompute=auto"] * (self.leanest_mode != "full" and self._config.tunes_base)
             ways += ["lower sampling.max_new_tokens" if settings.is_rl else "lower data.max_length"]
