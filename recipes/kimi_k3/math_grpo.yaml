@@ -32,7 +32,6 @@ data:
 
 rl:
   reward: number # 1 if the completion's final number equals the answer, and otherwise 0
-  minibatches: 4 # 4 optimizer steps per rollout. With fewer, a step has more micro-batches for the pipeline to buffer
 
 sampling:
   n: 8

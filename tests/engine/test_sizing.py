@@ -122,6 +122,7 @@ def test_too_little_memory_is_refused_before_the_weights_load(weightless):
         make_engine(weightless, memory_gib=0.5)
 
 
+@pytest.mark.slow
 def test_the_refusal_of_a_long_row_names_a_cp_that_fits_it(weightless):
     settings, rows = {"memory_gib": 2.2, "offload": "none", "train.recompute": "full"}, RowLengths(8000, 8000)
     with pytest.raises(UserError, match=r"8,000 tokens at once needs .* parallel\.cp=\d") as refusal:

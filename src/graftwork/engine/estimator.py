@@ -192,9 +192,9 @@ class Estimator:
 
         saved = list(accumulate(cost.saved for cost in costs))
         transient = max(so_far + cost.transient for so_far, cost in zip(saved, costs, strict=True)) - saved[-1]
-        # 1F1B fills the pipeline before its first backward pass, and has receive buffers for every micro-batch.
+        # 1F1B fills the pipeline before its first backward pass. The gradients that cross take one more boundary.
         in_flight, boundary = min(self.dims.pp - stage, work.micro_batches), self._boundary_bytes(work, layers)
-        activations = in_flight * (saved[-1] + boundary) + work.micro_batches * boundary
+        activations = in_flight * (saved[-1] + boundary) + boundary
 
         gathered, process = self._gathered_bytes(parameters), self._process_bytes
         if on_cpu and undoes_failed_steps(settings):
