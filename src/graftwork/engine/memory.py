@@ -293,7 +293,8 @@ class _MemoryTracker(TorchDispatchMode):
                 self._seen.add(storage)
                 self._live_bytes += storage.nbytes()
                 weakref.finalize(storage, self._free, storage.nbytes())
-        self._peaks[self.running] = max(self._peaks[self.running], self._live_bytes)
+        scratch = args[0].nbytes if func is torch.ops.aten.logsumexp.default else 0  # a chunk of logits, under tp
+        self._peaks[self.running] = max(self._peaks[self.running], self._live_bytes + scratch)
         return result
 
     def _free(self, size: int) -> None:
