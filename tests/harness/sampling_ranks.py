@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch.nn.modules.module import register_module_forward_pre_hook
 
-from graftwork import Engine, UserError
+from graftwork import UserError
 from graftwork.config.sections.sampling import SamplingSettings
 from graftwork.distributed.parallel_state import get_world_group
 from graftwork.errors import NotFiniteError
@@ -16,7 +16,7 @@ from graftwork.layers.linear import Linear
 from graftwork.models.decoder import Decoder
 from graftwork.sampling.request import Request
 from harness import hybridep_stand_in
-from harness.engines import all_samples, logprob_gap
+from harness.engines import all_samples, logprob_gap, rank_engine
 from harness.rows import random_examples, random_prompts
 
 
@@ -35,7 +35,7 @@ def scripted_outputs(settings, trains=True, other="base"):
 
     Returns the outputs of each request and sample, and whether each rank decoded with graphs.
     """
-    engine, outputs = Engine(settings), []
+    engine, outputs = rank_engine(settings), []
     sampler, prompts = engine.sampler, random_prompts((50, 3, 9, 1, 21, 4), prefix=17)
     kept = {"keep_cache": True, "keep_prompt_state": True}
     penalties = {"frequency_penalty": 1, "repetition_penalty": 1.3, "logit_bias": {70: 3}, "n": 3}
@@ -71,7 +71,7 @@ def scripted_outputs(settings, trains=True, other="base"):
 
 def errors_and_recovery(settings):
     """The adapter is on the last stage alone. Returns a sample that was drawn after both errors."""
-    engine, (prompt,) = Engine(settings), random_prompts([40])
+    engine, (prompt,) = rank_engine(settings), random_prompts([40])
     sampler, parameters = engine.sampler, engine.trainable_parameters().values()
 
     def sample_after_filling(value):
@@ -93,7 +93,7 @@ def errors_and_recovery(settings):
 
 def passes_that_meet(settings):
     """Each stage's number of tokens in passes that wait for one another, which they can only if they overlap."""
-    engine, world, passes, met = Engine(settings), get_world_group(), count(), []
+    engine, world, passes, met = rank_engine(settings), get_world_group(), count(), []
     engine.sampler.add_request(0, _request([3, 4, 5], sampling={"n": 3, "max_new_tokens": 5}))
 
     def meet(module, arguments):
@@ -109,7 +109,7 @@ def passes_that_meet(settings):
 
 def most_gathered(settings):
     """The samples, and the most bytes of projections' gathered weights that a rank has held while it drew them."""
-    engine, weights, held = Engine(settings), set(), [0]
+    engine, weights, held = rank_engine(settings), set(), [0]
 
     def measure(module, _):
         # A shard is a DTensor. FSDP frees a gathered parameter's storage, and later gathers into the same one again.
@@ -127,7 +127,7 @@ def most_gathered(settings):
 def hybridep_decoding(settings):
     """For one sample alone and then for two adapters: DeepEP's dispatches, and the gap to the trainer's logprobs."""
     hybridep_stand_in.install()
-    engine, found = Engine(settings), []
+    engine, found = rank_engine(settings), []
     engine.snapshot("old")
     for adapters in (["default"], ["default", "old", "default"]):
         before = hybridep_stand_in.calls["dispatch"]
