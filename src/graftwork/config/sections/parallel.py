@@ -28,7 +28,9 @@ class ParallelSettings(Section, read_by=MODEL_COMMANDS, on_resume="free"):
     pp: Degree = setting(1, "Pipeline stages")
     ep: Degree = setting(1, "Ranks that split the routed experts. It reuses ranks, and divides dp x cp x tp")
     fsdp: bool = setting(False, "Shard the base's weights over the dp x cp ranks")
-    reshard_after_forward: bool = setting(True, "Under fsdp, free a layer's weights between forward and backward")
+    reshard_after_forward: bool = setting(
+        True, "Under fsdp, free a layer's weights after its forward pass. Unset: sampling keeps them if they fit"
+    )
     timeout: Annotated[PositiveAmount, Field(le=10**6)] = setting(600.0, "Seconds that a rank waits for the others")
 
     @model_validator(mode="after")
