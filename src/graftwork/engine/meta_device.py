@@ -78,7 +78,7 @@ class DeviceEmulation(TorchFunctionMode):
             self._on_collective("all_reduced", args[0].nbytes)
             return None
         if func in (all_gather_single, reduce_scatter_single):
-            return self._gather_or_scatter(*args, kwargs["group"])
+            return self._gather_or_scatter(args[0], args[1], kwargs["group"])
         if func is dist.all_to_all_single and kwargs["group"] == CONTEXT_GROUP:  # the first rank keeps the first part
             self._on_collective("context", args[1][kwargs["input_split_sizes"][0] :].nbytes)
             return None
