@@ -1,6 +1,7 @@
 """The user's code runs beside every data rank, and the run is that of one rank."""
 
 import ast
+import shutil
 import signal
 import subprocess
 import sys
@@ -157,6 +158,10 @@ def test_failures_reward_models_and_nodes_that_differ(command, recipe, tmp_path)
     config.num_hidden_layers, config.intermediate_size = 1, 16
     AutoModelForSequenceClassification.from_config(config).save_pretrained(judge := tmp_path / "0/judge")
     AutoTokenizer.from_pretrained(recipe["model"]).save_pretrained(judge)
+    for node in "01":  # each has a cache of its own
+        shutil.copytree(judge, (cached := tmp_path / node / "hub/models--some--judge") / "snapshots" / ("0" * 40))
+        (cached / "refs").mkdir()
+        (cached / "refs/main").write_text("0" * 40)
     plain = "def f(completion_ids):\n    return [sum(ids) % 7 for ids in completion_ids]\n"
     logs = plain.replace("return", "print(open('log', 'a').write('call '))\n    return")
     files = {"0/first.py": plain, "0/old.py": plain, "1/old.py": plain.replace("7", "5"), "logs.py": logs}
@@ -173,6 +178,7 @@ def test_failures_reward_models_and_nodes_that_differ(command, recipe, tmp_path)
         "old": {"rl.reward": "old.py:f", "rl.spread": True},
         "no-judge": {"rl.reward": "./judge"},
         "own-judge": {"rl.reward": "./judge", "rl.spread": False},
+        "hub-judge": {"rl.reward": "some/judge"},
         "logs": {"rl.reward": f"{tmp_path}/logs.py:f"},
     }
     said = on_ranks(recipe, cases, tmp_path, dp=2)
@@ -184,7 +190,8 @@ def test_failures_reward_models_and_nodes_that_differ(command, recipe, tmp_path)
     assert "no file first.py. So they run on 1 of 2" in said["first"][0] and "Error" not in said["first"][0]
     assert all("Its copy of rl.reward=old.py:f differs" in text for text in said["old"])
     assert all("Rank 1 cannot" in text and "rl.spread=false" in text for text in said["no-judge"])
-    assert column(tmp_path / "own-judge", "reward") == column(tmp_path / "judged", "reward")
+    for name in ("own-judge", "hub-judge"):
+        assert column(tmp_path / name, "reward") == column(tmp_path / "judged", "reward")
     assert "runs on the first node alone" in said["logs"][0] and (tmp_path / "0/log").read_text() == "call " * 4
 
 

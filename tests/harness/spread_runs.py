@@ -6,6 +6,7 @@ import threading
 from pathlib import Path
 
 import psutil
+from huggingface_hub import constants
 
 from graftwork import RunError, UserError
 from graftwork.cli import commands
@@ -26,6 +27,7 @@ def train_each(_, recipes, folder):
     """Returns for each recipe what every rank logged and raised. Each rank works in `folder`/RANK, as its own node."""
     world, outcomes, logger = get_world_group(), {}, logging.getLogger("graftwork")
     os.chdir(Path(folder, str(world.rank)))
+    constants.HF_HUB_CACHE = str(Path.cwd() / "hub")
     os.environ |= {"GROUP_RANK": str(world.rank), "BESIDE": str(world.rank)}
     logger.setLevel(logging.INFO)
     for name, recipe in recipes.items():
