@@ -68,9 +68,9 @@ def _by_prefix(outlines: NDArray[np.uint32], savings: Integers, common: int) -> 
     starts = np.flatnonzero(np.append(True, savings[1:] < common + MIN_SAVED_TOKENS))
     prompts = outlines[starts, _PROMPT].astype(np.int64)
     levels = bisect_right(_DEPTHS, prompts.max())
-    hashes = outlines.take(starts, 0)[:, [*range(_HASHES, _HASHES + levels), -1]]
-    ranks = np.ascontiguousarray(hashes).view(f"S{hashes.itemsize * (levels + 1)}")[:, 0].argsort(kind="stable")
-    hashes, prompts, lengths = hashes[ranks], prompts[ranks], np.diff(starts, append=len(savings))[ranks]
+    hashes = np.hstack([outlines[:, _HASHES : _HASHES + levels], outlines[:, -1:]]).take(starts, 0)
+    ranks = hashes.view(f"S{hashes.itemsize * (levels + 1)}")[:, 0].argsort(kind="stable")
+    hashes, prompts, lengths = hashes.take(ranks, 0), prompts[ranks], np.diff(starts, append=len(savings))[ranks]
     is_equal = (hashes[1:] == hashes[:-1]) & (hashes[1:] != 0)  # 0 stands for a depth past the prompt
     shared = np.where(is_equal[:, -1], prompts[1:], np.array([0, *_DEPTHS])[is_equal.argmin(1)])
     firsts = lengths.cumsum() - lengths
@@ -103,9 +103,20 @@ def _fill(opening: Integers, following: Integers, is_first: NDArray[np.bool_], r
             entries[start] = heapreplace(heap, heap[0] + piece * replicas)
             start, size = stop, int(opening[stop] + before[end] - before[stop + 1])
         entries[start] = heapreplace(heap, heap[0] + size * replicas)
-    # In SFT nearly all groups are single rows, for which this is twice as fast.
-    entries[starts[splittable:]] = [
-        heapreplace(heap, heap[0] + size) for size in (sizes[splittable:] * replicas).tolist()
-    ]
+    entries[starts[splittable:]] = _fill_with_single_units(np.array(heap), sizes[splittable:] * replicas)
     pieces = np.flatnonzero(entries >= 0)
     return (entries[pieces] % replicas).repeat(np.diff(pieces, append=len(entries)))
+
+
+def _fill_with_single_units(entries: Integers, sizes: Integers) -> Integers:
+    """Takes the least entry for each size and adds the size to it, as a heap would, but for many sizes at a time."""
+    taken, done = np.empty_like(sizes), 0
+    while done < len(sizes):
+        entries.sort()
+        count = min(len(entries), len(sizes) - done)
+        grown = entries[:count] + sizes[done : done + count]
+        # The entries are taken in turn, until one that has grown is less than the next.
+        count = 1 + np.count_nonzero(entries[1:count] < np.minimum.accumulate(grown)[:-1])
+        taken[done : done + count], entries[:count] = entries[:count], grown[:count]
+        done += count
+    return taken

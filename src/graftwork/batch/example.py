@@ -88,7 +88,9 @@ class Example:
 
     def scored_indices(self, score_all: bool = False) -> NDArray[np.int64]:
         """Indices into the flattened targets of those whose log-probabilities are computed."""
-        return np.arange(self.weights.size) if score_all or self.targets is not None else np.flatnonzero(self.weights)
+        if score_all or self.targets is not None:
+            return np.arange(self.weights.size)
+        return (self.weights != 0).nonzero()[0]  # which is several times faster on booleans than on floats
 
 
 # What one call of a loss reads: an example, or a tuple of them such as DPO's pair. A unit is never split between

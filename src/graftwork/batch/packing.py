@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
 from itertools import groupby, pairwise
 from typing import NamedTuple
 
@@ -11,8 +10,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from graftwork.batch.example import Example, LossUnit, Replay, examples_of
+from graftwork.batch.example import Example, LossUnit, examples_of
 from graftwork.batch.forward_batch import ForwardBatch, KeptTokens, LoraContext, Segment, Targets, UnpaddedCounts
+from graftwork.batch.targets import ScoredSequence, head_rows
 from graftwork.batch.token_split import TokenSplit
 from graftwork.rng import prefix_keys
 
@@ -21,8 +21,6 @@ MIN_SAVED_TOKENS = 16
 # A shared token still costs each sequence a copy of its K and V, and a row of the head's input if it is scored.
 # This many such copies count as one token.
 _COPIES_PER_TOKEN = 16
-# A position's targets share a row of the head's input. Rows are padded to the widest, so their width is bounded.
-_TARGETS_PER_ROW = 32
 
 
 class TokenCost(NamedTuple):
@@ -59,39 +57,6 @@ class MicroBatch:
     def stream_rows(self) -> int:
         """The rows of the residual stream on this rank."""
         return len(range(len(self.tokens))[self.forward_batch.lora.token_shard or slice(None)])
-
-
-@dataclass(frozen=True, eq=False)
-class _ScoredSequence:
-    tokens: NDArray[np.int64]
-    positions: NDArray[np.int64]  # of each row of scored targets, ascending
-    targets: NDArray[np.int64]
-    columns: NDArray[np.int64]  # of each target, in its row
-    weights: NDArray[np.float32]
-    replay: Replay
-    adapter_index: int
-    is_filler: bool = False
-    is_long: bool = False  # longer than the short context
-
-    @cached_property
-    def inputs(self) -> NDArray[np.int64]:
-        """Tokens after the last scored position cannot reach the loss, and are not computed."""
-        return self.tokens[: self.positions[-1] + 1]
-
-    @cached_property
-    def sort_key(self) -> tuple[int, bool, bytes]:
-        """Sorting by this makes sequences with a common prefix neighbours."""
-        return self.adapter_index, self.is_long, self.inputs.tobytes()
-
-    def kept_tokens(self) -> tuple[NDArray[np.int64], NDArray[np.int32]]:
-        counts, ids = self.replay.kept_counts, self.replay.kept_ids
-        if counts is None or ids is None:
-            return np.zeros(len(self.positions), np.int64), np.zeros(0, np.int32)
-        repeats = np.bincount(self.positions, minlength=len(counts))
-        if repeats.max() == 1:
-            return counts[self.positions], ids[repeats.astype(bool).repeat(counts)]
-        by_position = np.split(ids, counts.cumsum())
-        return counts[self.positions], np.concatenate([by_position[position] for position in self.positions])
 
 
 @dataclass(frozen=True)
@@ -131,7 +96,7 @@ class Packer:
             groups = _by_length({index: scored[index] for index in order}, budget)
             yield from (self._assemble(group, has_repeats) for group in groups)
             return
-        taken: dict[int, list[_ScoredSequence]] = {}
+        taken: dict[int, list[ScoredSequence]] = {}
         used, previous = 0, None
         for index in order:
             cost = self._cost(previous, scored[index])
@@ -151,40 +116,37 @@ class Packer:
         """A one-token micro-batch that belongs to no unit, so that an idle rank still joins the collectives."""
         return replace(self._assemble({0: self._sequences(Example([0, 0]), 0)}), units=(), counts=())
 
-    def _sequences(self, unit: LossUnit, index: int) -> list[_ScoredSequence]:
+    def _sequences(self, unit: LossUnit, index: int) -> list[ScoredSequence]:
         adapter_index = self.adapter_indices[index] if self.adapter_indices else 0
         sequences = []
         for example in examples_of(unit):
             scored = example.scored_indices(self.score_all)
             if scored.size:
-                targets = example.tokens[1:] if example.targets is None else example.targets
                 replay = example.replay if self.replay_routes else replace(example.replay, routes=None)
-                columns, weights = scored % targets[0].size % _TARGETS_PER_ROW, example.weights.ravel()[scored]
-                positions = scored[columns == 0] // targets[0].size
-                fields = example.tokens, positions, targets.ravel()[scored], columns, weights, replay, adapter_index
-                sequences.append(_ScoredSequence(*fields, is_long=len(example.tokens) > (self.short_context or np.inf)))
+                is_long = len(example.tokens) > (self.short_context or np.inf)
+                sequences.append(ScoredSequence(example, scored, replay, adapter_index, is_long=is_long))
         return sequences
 
-    def _costs(self, units: list[list[_ScoredSequence]]) -> list[TokenCost]:
+    def _costs(self, units: list[list[ScoredSequence]]) -> list[TokenCost]:
         predecessors = [None, *(unit[-1] if unit else None for unit in units)]
         return [
             TokenCost(self._cost(None, unit), self._cost(previous, unit))
             for previous, unit in zip(predecessors, units, strict=False)
         ]
 
-    def _cost(self, previous: _ScoredSequence | None, sequences: list[_ScoredSequence]) -> int:
+    def _cost(self, previous: ScoredSequence | None, sequences: list[ScoredSequence]) -> int:
         """In tokens. The prefix tree may leave up to MIN_SAVED_TOKENS common tokens unshared, so those count too."""
         cost = 0
         for before, sequence in zip([previous, *sequences], sequences, strict=False):
             shared = max(0, self._common_prefix(before, sequence) - MIN_SAVED_TOKENS + 1)
-            copies = shared + int(np.count_nonzero(sequence.positions < shared))
+            copies = shared + int(sequence.positions.searchsorted(shared)) if shared else 0
             extra_rows = max(0, len(sequence.positions) - len(sequence.inputs))
             cost += len(sequence.inputs) - shared + (copies + extra_rows) // _COPIES_PER_TOKEN
             if before and before.adapter_index != sequence.adapter_index:
                 cost += self.adapter_block - 1
         return cost
 
-    def _common_prefix(self, first: _ScoredSequence | None, second: _ScoredSequence) -> int:
+    def _common_prefix(self, first: ScoredSequence | None, second: ScoredSequence) -> int:
         """Equal tokens can be shared only if they also use the same adapter and the same experts."""
         if first is None or not self.share_prefixes or self.pads_rows:
             return 0
@@ -197,9 +159,9 @@ class Packer:
         differs = first.inputs[:length] != second.inputs[:length]
         if first_routes is not None and second_routes is not None:
             differs |= (first_routes[:length] != second_routes[:length]).any((1, 2))
-        return int(differs.argmax()) if differs.any() else length
+        return first_difference if differs[first_difference := int(differs.argmax())] else length
 
-    def _assemble(self, units: dict[int, list[_ScoredSequence]], has_repeats: bool = False) -> MicroBatch:
+    def _assemble(self, units: dict[int, list[ScoredSequence]], has_repeats: bool = False) -> MicroBatch:
         sequences = [sequence for unit in units.values() for sequence in unit]
         ordered = sorted(sequences, key=lambda sequence: sequence.sort_key)
         if self.adapter_block > 1:
@@ -238,7 +200,7 @@ class Packer:
         lora = replace(lora, token_shard=split.token_shard(size // split.cp_size))
         replayed = None if routes is None else own(routes)
         outputs = np.concatenate([flat_indices[sequence][sequence.positions] for sequence in sequences])
-        head, copies = _head_rows(sequences, outputs, has_repeats)
+        head, copies = head_rows(sequences, outputs, has_repeats)
         places, num_outputs = None, len(head.outputs)
         if split.cp_size > 1:
             rows = split.own_outputs(head.outputs)
@@ -254,7 +216,7 @@ class Packer:
             targets=Targets(self._concat([head.targets]), self._concat([head.temperatures]), kept),
             weights=self._concat(sequence.weights for sequence in sequences),
             units=tuple(units),
-            counts=tuple(sum(len(sequence.targets) for sequence in unit) for unit in units.values()),
+            counts=tuple(sum(len(sequence.scored) for sequence in unit) for unit in units.values()),
             size=len(segments) * max(segment.length for segment in segments)
             if self.pads_rows
             else size // split.cp_size,
@@ -262,11 +224,11 @@ class Packer:
             places=places,
         )
 
-    def _tree(self, ordered: list[_ScoredSequence]) -> tuple[tuple[Segment, ...], list[NDArray[np.int64]]]:
+    def _tree(self, ordered: list[ScoredSequence]) -> tuple[tuple[Segment, ...], list[NDArray[np.int64]]]:
         shared = [0, *(self._common_prefix(*pair) for pair in pairwise(ordered))]
         return prefix_tree([len(sequence.inputs) for sequence in ordered], shared)
 
-    def _with_fillers(self, ordered: list[_ScoredSequence]) -> Iterator[_ScoredSequence]:
+    def _with_fillers(self, ordered: list[ScoredSequence]) -> Iterator[ScoredSequence]:
         """Fills each adapter's tokens up to whole blocks. The first adapter is laid out last, and needs none."""
         for index, members in groupby(ordered, lambda sequence: sequence.adapter_index):
             own = list(members)
@@ -281,63 +243,14 @@ class Packer:
         return torch.from_numpy(np.concatenate(list(arrays))).to(self.device, non_blocking=True)
 
 
-class _HeadRows(NamedTuple):
-    outputs: NDArray[np.int64]  # [rows] as in `MicroBatch`
-    targets: NDArray[np.int64]  # [rows], or [rows, K]
-    temperatures: NDArray[np.float32]  # [rows]
-    kept_counts: NDArray[np.int64]  # [rows]
-    kept_ids: NDArray[np.int32]  # row after row
-
-    @property
-    def kept_starts(self) -> NDArray[np.int64]:
-        return np.append(0, self.kept_counts.cumsum())
-
-    def select(self, rows: NDArray[np.int64]) -> "_HeadRows":
-        """`rows` must be ascending."""
-        is_selected = np.bincount(rows, minlength=len(self.outputs)) > 0
-        ids = self.kept_ids[is_selected.repeat(self.kept_counts)]
-        return _HeadRows(self.outputs[rows], self.targets[rows], self.temperatures[rows], self.kept_counts[rows], ids)
-
-
-def _head_rows(
-    sequences: list[_ScoredSequence], outputs: NDArray[np.int64], has_repeats: bool
-) -> tuple[_HeadRows, NDArray[np.int64] | None]:
-    """What the head scores, and the value for `MicroBatch.copies`.
-
-    A repeated pair of hidden state and targets is scored once, provided that all are under one distribution.
-    """
-    counts, ids = map(np.concatenate, zip(*(sequence.kept_tokens() for sequence in sequences), strict=True))
-    flat = np.concatenate([sequence.targets for sequence in sequences])
-    columns = np.concatenate([sequence.columns for sequence in sequences])
-    rows, width = np.cumsum(columns == 0) - 1, columns.max() + 1
-    tokens = flat[columns == 0, None].repeat(width, 1)
-    tokens[rows, columns] = flat
-    temperatures = [sequence.replay.temperature for sequence in sequences]
-    per_row = np.array(temperatures, np.float32).repeat([len(sequence.positions) for sequence in sequences])
-    if deduplicates := has_repeats and not len(ids) and len(set(temperatures)) == 1:
-        distinct, inverse = _unique_rows(np.column_stack([outputs, tokens]))
-        outputs, tokens, rows = distinct[:, 0], distinct[:, 1:], inverse[rows]
-    head = _HeadRows(outputs, tokens if width > 1 else tokens[:, 0], per_row[: len(tokens)], counts[: len(tokens)], ids)
-    return head, rows * width + columns if deduplicates or width > 1 else None
-
-
-def _unique_rows(table: NDArray[np.int64]) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
-    """Gives what `np.unique(table, axis=0, return_inverse=True)` does, several times faster."""
-    order = np.lexsort(table.T[::-1])
-    ordered, inverse = table[order], np.empty_like(order)
-    is_new = np.append(True, (ordered[1:] != ordered[:-1]).any(1))
-    inverse[order] = is_new.cumsum() - 1
-    return ordered[is_new], inverse
-
-
-def _by_length(units: dict[int, list[_ScoredSequence]], budget: int) -> Iterator[dict[int, list[_ScoredSequence]]]:
+def _by_length(units: dict[int, list[ScoredSequence]], budget: int) -> Iterator[dict[int, list[ScoredSequence]]]:
     """Groups units of one adapter and of similar length, each group within the budget once its rows are padded."""
 
     def adapter_and_length(index: int) -> tuple[int, int]:
         return units[index][0].adapter_index, max(len(sequence.inputs) for sequence in units[index])
 
     for _, indices in groupby(sorted(units, key=adapter_and_length), lambda index: units[index][0].adapter_index):
-        group: dict[int, list[_ScoredSequence]] = {}
+        group: dict[int, list[ScoredSequence]] = {}
         rows = 0
         for index in indices:
             if group and (rows + len(units[index])) * adapter_and_length(index)[1] > budget:
