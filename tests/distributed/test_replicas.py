@@ -5,7 +5,7 @@ from functools import partial
 import pytest
 from harness import replica_ranks
 from harness.rows import random_examples, read_rows, write_rows
-from harness.runs import contents, untimed
+from harness.runs import column, contents, untimed
 
 from graftwork import launch, load_settings
 from graftwork.cli import commands
@@ -26,7 +26,7 @@ def test_runs_equal_those_of_one_process(chat_model, rl_recipe, tmp_path, layout
     recipes = [
         common | {"data.train": plain, "train.batch_size": ROWS // 2},
         small | {"algorithm": "dpo", "dpo.sft_coef": 0.5},
-        small | {"algorithm": "kto"},
+        small | {"algorithm": "kto", "kto.undesirable_weight": 0.01},
         rl_recipe | {"optim.eps": 1e-4, "rl.kl_coef": 0.1, "rl.minibatches": 2},
         common | {"data.train": bad},
     ]
@@ -46,6 +46,7 @@ def test_runs_equal_those_of_one_process(chat_model, rl_recipe, tmp_path, layout
     logged = [[line | {"logprobs": None} for line in read_rows(run / "rollouts.jsonl")] for run in (one, many)]
     assert logged[0] == logged[1]
 
+    assert column(tmp_path / "many2", "kl_baseline")[-1] > 0
     tokenized, read, _ = zip(*sft, strict=True)
     assert tokenized[0] == sum(tokenized) == ROWS
     assert max(read) <= 2 * ROWS / layout["parallel.dp"] + 4

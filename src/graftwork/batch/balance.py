@@ -88,7 +88,8 @@ def _fill(opening: Integers, following: Integers, is_first: NDArray[np.bool_], r
     starts = np.flatnonzero(is_first)
     ends, before = np.append(starts[1:], len(opening)), np.append(0, following.cumsum())
     sizes = opening[starts] + before[ends] - before[starts + 1]
-    order = np.argsort(np.arange(len(sizes)) - sizes * len(sizes))  # with no ties, which processors break differently
+    # The keys have no ties, which different processors would break differently.
+    order = np.sort(np.arange(len(sizes)) - sizes * len(sizes)) % len(sizes)
     starts, ends, sizes = starts[order], ends[order], sizes[order]
     even_load, middles = int(sizes.sum()) // replicas, before[:-1] + following // 2
     heap = list(range(replicas))  # each entry is a load times `replicas`, plus its replica's number
