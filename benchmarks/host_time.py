@@ -67,7 +67,6 @@ def write_inputs(folder: Path) -> None:
     for algorithm, names in columns.items():
         lines = (json.dumps(dict(zip(names, row, strict=False))) + "\n" for row in rows)
         (folder / f"{algorithm}.jsonl").write_text("".join(lines))
-    (folder / "reward.py").write_text("def reward(completions, **_):\n    return [0.0] * len(completions)\n")
 
 
 class HostClock:
@@ -161,7 +160,7 @@ def simulate_rollouts() -> None:
         held.update({seed: RolloutGroup(one, [rollout(one) for _ in range(n)]) for seed, one in prompts.items()})
         return dict(held), {"reward_failures": 0, "sampling_seconds": 0, "waiting_seconds": 0, "scoring_seconds": 0}
 
-    RolloutCollector.advance = advance
+    RolloutCollector.__init__, RolloutCollector.advance = lambda *_: None, advance
 
 
 def measure(folder: Path, algorithm: str, ranks: int, steps: int) -> None:
@@ -195,7 +194,7 @@ def measure(folder: Path, algorithm: str, ranks: int, steps: int) -> None:
     batch = ranks * ROWS_PER_RANK // (GROUP_SIZE if algorithm == "grpo" else 1)
     settings |= {"train.batch_size": batch, "data.max_rows": max(batch, ROWS_PER_RANK * (WARM_UP_STEPS + steps))}
     if algorithm == "grpo":
-        settings |= {"rl.reward": f"{folder}/reward.py:reward", "sampling.n": GROUP_SIZE}
+        settings |= {"rl.reward": "exact_match", "sampling.n": GROUP_SIZE}
         simulate_rollouts()
     if ranks > 1:
         simulate_ranks(ranks, clock)

@@ -114,6 +114,7 @@ def test_memory_grows_by_an_index_alone(tmp_path):
         finally:
             tracemalloc.stop()
 
+    peak(1)  # the first data set also pays for imports and caches
     assert peak(6_000) - peak(3_000) < 3_000 * 64
 
 

@@ -26,7 +26,7 @@ def test_runs_equal_those_of_one_process(chat_model, rl_recipe, tmp_path, layout
     recipes = [
         common | {"data.train": plain, "train.batch_size": ROWS // 2},
         small | {"algorithm": "dpo", "dpo.sft_coef": 0.5},
-        small | {"algorithm": "kto", "kto.undesirable_weight": 0.01},
+        small | {"algorithm": "kto", "kto.undesirable_weight": 0.01, "train.steps": 3},
         rl_recipe | {"optim.eps": 1e-4, "rl.kl_coef": 0.1, "rl.minibatches": 2},
         common | {"data.train": bad},
     ]

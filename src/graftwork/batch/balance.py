@@ -117,7 +117,7 @@ def _fill_with_single_units(entries: Integers, sizes: Integers) -> Integers:
         count = min(len(entries), len(sizes) - done)
         grown = entries[:count] + sizes[done : done + count]
         # The entries are taken in turn, until one that has grown is less than the next.
-        count = 1 + np.count_nonzero(entries[1:count] < np.minimum.accumulate(grown)[:-1])
+        count = 1 + int(np.count_nonzero(entries[1:count] < np.minimum.accumulate(grown)[:-1]))
         taken[done : done + count], entries[:count] = entries[:count], grown[:count]
         done += count
     return taken

@@ -113,7 +113,7 @@ class BatchRunner:
     ) -> list[MicroBatch]:
         packer = self._packer(adapters, **options)
         batches = list(packer.pack(units, self.replicas.own_indices(units, packer), at_least))
-        return passes.with_dummies(adapters[0].model.decoder, packer, batches, at_least)
+        return passes.with_dummies(adapters[0].model.decoder, packer, batches)
 
     def _packer(self, adapters: Sequence[NamedAdapter], **options: Any) -> Packer:
         for adapter in adapters:

@@ -46,9 +46,9 @@ def add_expert_loads(total: ExpertLoad, more: ExpertLoad) -> ExpertLoad:
     return total | {layer: counts.long() + total.get(layer, 0) for layer, counts in more.items()}
 
 
-def with_dummies(model: CausalLM, packer: Packer, batches: list[MicroBatch], at_least: int = 1) -> list[MicroBatch]:
+def with_dummies(model: CausalLM, packer: Packer, batches: list[MicroBatch]) -> list[MicroBatch]:
     """Pads this replica's micro-batches, so that all replicas run the same number of passes."""
-    count = model.mesh.dp.all_reduce_max(max(len(batches), at_least))
+    count = model.mesh.dp.all_reduce_max(max(len(batches), 1))
     return batches + [packer.dummy_batch()] * (count - len(batches)) if count > len(batches) else batches
 
 
@@ -130,15 +130,13 @@ def forward_backward(
 
     batch_losses = [micro_batch_loss(loss, batch, defer) for batch in batches if mesh.is_last_stage]
 
-    def step(number: int, previous_stage: StageOutput | None) -> StageOutput:
-        batch, (hidden, earlier_loss) = batches[number], previous_stage or (None, None)
+    def step(number: int, hidden: Tensor | None) -> StageOutput:
+        batch = batches[number]
         output, routings = _forward(model, batch, hidden, recompute(batch.size), bool(aux_coef))
-        return StageOutput(output, loss_so_far(number, output, routings, earlier_loss))
+        return StageOutput(output, stage_loss(number, output, routings))
 
-    def loss_so_far(
-        number: int, output: Tensor, routings: dict[int, RoutingInfo], earlier_loss: Tensor | None = None
-    ) -> Tensor:
-        batch, objective = batches[number], torch.zeros((), device=device) if earlier_loss is None else earlier_loss
+    def stage_loss(number: int, output: Tensor, routings: dict[int, RoutingInfo]) -> Tensor:
+        batch, objective = batches[number], torch.zeros((), device=device)
         load = {layer: routing.tokens_per_expert for layer, routing in routings.items()}
         if load:
             moe_layers[:] = load
@@ -161,7 +159,7 @@ def forward_backward(
 
     try:
         if streamer:
-            run_layerwise(cast(LayerwiseLM, model), streamer, batches, loss_so_far)
+            run_layerwise(cast(LayerwiseLM, model), streamer, batches, stage_loss)
         else:
             run_forward_and_backward(model, [batch.stream_rows for batch in batches], step)
     except torch.OutOfMemoryError as error:

@@ -22,7 +22,7 @@ class StageOutput(NamedTuple):
 
 
 # (index of the micro-batch, hidden states from the previous stage) -> output of this stage
-StageStep = Callable[[int, tuple[Tensor, None] | None], StageOutput]
+StageStep = Callable[[int, Tensor | None], StageOutput]
 
 
 def run_forward(model: CausalLM, lengths: Sequence[int], step: Callable[[int, Tensor | None], Tensor]) -> None:
@@ -75,7 +75,7 @@ def run_forward_and_backward(model: CausalLM, lengths: Sequence[int], step: Stag
     for index in range(len(lengths) + ahead):
         hidden = exchange(stages.rank - 1, index, input_gradient)
         if is_forward := index < len(lengths):
-            in_flight.append((hidden, step(index, None if hidden is None else (hidden.requires_grad_(), None))))
+            in_flight.append((hidden, step(index, None if hidden is None else hidden.requires_grad_())))
         gradient = exchange(stages.rank + 1, index - ahead, in_flight[-1][1].hidden if is_forward else None)
         input_gradient = _backward(*in_flight.popleft(), gradient) if index >= ahead else None
     if not mesh.is_first_stage:
@@ -86,7 +86,8 @@ def _backward(received: Tensor | None, output: StageOutput, gradient: Tensor | N
     """Returns the gradient of what the stage received. The first stage may have nothing to train."""
     roots = [(output.loss, torch.ones_like(output.loss))] + ([] if gradient is None else [(output.hidden, gradient)])
     if roots := [(tensor, root_gradient) for tensor, root_gradient in roots if tensor.requires_grad]:
-        torch.autograd.backward(*zip(*roots, strict=True))
+        tensors, gradients = zip(*roots, strict=True)
+        torch.autograd.backward(tensors, gradients)
     return None if received is None else received.grad
 
 

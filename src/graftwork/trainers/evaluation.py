@@ -91,7 +91,8 @@ def choice_accuracy(engine: Engine, rows: ExampleRows, adapter: str = DEFAULT_AD
     """The share of rows whose right choice (the first) has strictly the highest logprob, in total and per token."""
     right = right_per_token = 0.0
     for window in example_windows(engine, rows):
-        own = engine.replicas.share(LazyRows.mapping(lambda row: [tuple(row)], window))
+        questions: LazyRows[list[tuple[Example, ...]]] = LazyRows.mapping(lambda row: [tuple(row)], window)
+        own = engine.replicas.share(questions)
         scores = summed_logprobs(engine, LocalBatch(chain.from_iterable(own)), adapter)
         for row, sums in zip(own, scores.split(list(map(len, own))), strict=True):
             means = sums / torch.tensor([example.trained_tokens for example in row])
