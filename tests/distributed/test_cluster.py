@@ -1,6 +1,9 @@
 """What only a cluster of GPUs does: HybridEP, waits in dispatch, long compilations, and the choice of a rank's GPU."""
 
+import queue
 import shutil
+import signal
+import subprocess
 import sys
 import threading
 from functools import partial
@@ -14,7 +17,7 @@ from harness.files import edit_json
 from harness.rows import random_examples
 
 from graftwork import UserError, load_settings
-from graftwork.distributed import hybridep
+from graftwork.distributed import hybridep, watchdog
 from graftwork.distributed.launch import run_on_ranks
 from graftwork.distributed.parallel_state import distinct_device
 from graftwork.distributed.watchdog import Watchdog
@@ -93,6 +96,24 @@ def test_a_rank_that_says_it_is_busy_is_not_taken_for_frozen():
         for watcher, _ in jobs:
             watcher.stop()
     assert [store.check(["failure"]) for store in stores] == [False, True]
+
+
+@pytest.mark.slow
+def test_a_rank_ends_when_its_store_falls_silent(monkeypatch):
+    """The store's process is frozen, so its socket stays open and answers nothing, as behind a link that is cut."""
+    monkeypatch.setattr(watchdog, "_MAX_STORE_ERRORS", 1)
+    monkeypatch.setattr(watchdog, "_GRACE_SECONDS", 0)
+    serve = "import torch.distributed as d; s = d.TCPStore('127.0.0.1', 0, is_master=True); print(s.port); input()"
+    with subprocess.Popen([sys.executable, "-uc", serve], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as server:
+        errors = queue.SimpleQueue()
+        try:
+            watcher = Watchdog(dist.TCPStore("127.0.0.1", int(server.stdout.readline())), 0, 1, 1, errors.put)
+            server.send_signal(signal.SIGSTOP)
+            watcher.start()
+            assert "first node no longer answers" in str(errors.get(timeout=60))
+        finally:
+            server.kill()
+    watcher.stop()
 
 
 @pytest.mark.parametrize(

@@ -1,9 +1,10 @@
 """Starts a job's ranks on this machine, and makes sure that none outlives the launcher.
 
 torch's `elastic_launch` is not used, because after a rank has died it waits a fixed 30 seconds for the others, which
-defer SIGTERM to the end of a step that they cannot finish. docs/parallel.md lists the other differences.
+defer SIGTERM to the end of a step that they cannot finish. docs/clusters.md lists the other differences.
 """
 
+import gc
 import multiprocessing
 import os
 import pickle
@@ -33,7 +34,7 @@ Workers = dict[Connection, BaseProcess]  # in rank order, keyed by the pipe that
 
 _GRACE_SECONDS = 2  # after one rank's error, for rank 0 to close its files
 # Ranks are forked from a server process that has imported these once.
-_PRELOADED = ["graftwork.engine.engine", __name__, "torch.distributed.pipelining", "torch._dynamo"]
+_PRELOADED = ["graftwork.engine.engine", __name__, "torch.distributed.fsdp", "torch._dynamo"]
 
 
 def run_on_ranks(function: Callable[[Settings], Result], settings: Settings) -> Result:
@@ -135,6 +136,7 @@ def _forward_signals(workers: Workers) -> Iterator[list[int]]:
 def _run_rank(
     pipe: Connection, environment: dict[str, str], store: str, function: Callable[[Settings], Any], settings: Settings
 ) -> None:
+    gc.freeze()  # a collection would write to every imported object, and so copy the pages that the ranks share
     lock = threading.Lock()  # the watchdog's thread may report too
 
     def report(result: Any, error: Exception | None) -> NoReturn:

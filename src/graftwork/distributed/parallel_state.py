@@ -70,7 +70,7 @@ def backend(settings: Settings) -> str:
 
 def exit_with(error: UserError | RunError) -> NoReturn:
     """Prints the error and exits without cleaning up, which would wait for ranks that are gone."""
-    print(f"error: {error}", file=sys.stderr, flush=True)
+    print(f"error: {error}\n", end="", file=sys.stderr, flush=True)  # in one write, since a node's ranks share stderr
     os._exit(2 if isinstance(error, UserError) else 1)
 
 

@@ -186,7 +186,7 @@ class AdapterRegistry:
 
     def __init__(self, config: ModelConfig, mesh: Mesh) -> None:
         self._config, self._mesh = config, mesh
-        self.wait_for_writer: Callable[[], object] = lambda: None  # of the last save in the background
+        self.wait_for_writer: Callable[[], None] = lambda: None  # of the last save in the background
         processor = config.processor
         if config.adapter.trainable:
             processor.check_saving()

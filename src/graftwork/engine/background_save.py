@@ -52,9 +52,9 @@ class PendingSave:
 
         self._world.run_on_all(check)
 
-    def join(self) -> bool:
-        """Waits without the other ranks' main threads, and tells whether the folder is known to be in its place."""
-        return self._future.exception() is None
+    def join(self) -> None:
+        """Waits for this rank's writer alone, and raises nothing."""
+        self._future.exception()
 
 
 class BackgroundSaver:

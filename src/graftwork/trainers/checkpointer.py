@@ -62,12 +62,12 @@ class Checkpointer:
 
     def wait(self) -> None:
         if in_flight := self._in_flight:
-            self._in_flight = None
             try:
                 in_flight.pending.wait()
             except (RunError, UserError):
-                self._failed_step = in_flight.step
+                self._in_flight, self._failed_step = None, in_flight.step
                 raise
+            self._in_flight = None
             self._count_as_saved(in_flight.step)
             in_flight.on_saved()
         # Old checkpoints go only once a step from the newest has succeeded.
@@ -76,9 +76,11 @@ class Checkpointer:
 
     def wait_alone(self) -> None:
         """For a rank that cannot reach the others' main threads. Their writers may still finish the checkpoint."""
-        if self._in_flight and self._in_flight.pending.join():
-            self._count_as_saved(self._in_flight.step)
-        self._in_flight = None
+        if in_flight := self._in_flight:
+            in_flight.pending.join()
+            # The folder decides, since a writer that has lost a rank may have renamed it before it failed.
+            if in_flight.step in self._folder.saved_steps():
+                self._count_as_saved(in_flight.step)
 
     def prune(self) -> None:
         best, keep = self._best.find() if self._best else None, self._engine.settings.train.keep_checkpoints

@@ -29,8 +29,15 @@ class StopSignals:
         self._world = parallel_state.get_world_group()
 
     def install(self, stack: ExitStack) -> None:
-        for number in stop_signals():
-            stack.callback(signal.signal, number, signal.signal(number, self._receive))
+        previous = {number: signal.signal(number, self._receive) for number in stop_signals()}
+
+        def restore(error_type: type[BaseException] | None, *_: object) -> None:
+            # Once one rank has exited, torchrun sends the others SIGTERM, which would end them before they say why.
+            is_failing_rank = error_type is not None and self._world.size > 1
+            for number, handler in previous.items():
+                signal.signal(number, signal.SIG_IGN if is_failing_rank and number == signal.SIGTERM else handler)
+
+        stack.push(restore)
 
     @contextmanager
     def interruptible(self) -> Iterator[None]:
