@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from graftwork import Engine, RunError, UserError
+from graftwork import RunError, UserError
 from graftwork.checkpoint import base_export
 from graftwork.config.sections.sampling import SamplingSettings
 from graftwork.distributed.parallel_state import get_world_group
@@ -22,7 +22,7 @@ def steps(_, cases):
     """For every (settings, batch, folder): scores, a gradient accumulated over two calls, two steps and an export."""
     results = []
     for settings, batch, folder in cases:
-        engine = Engine(settings)
+        engine = rank_engine(settings)
         found = {f"scores {index}": row for index, row in enumerate(engine.score(batch))}
         # One example shares no prefix, so its tokens are counted alike however a layout packs them.
         load = engine.forward_backward(batch[:1], normalizer=50).expert_load

@@ -2,13 +2,13 @@
 
 import torch
 
-from graftwork import Engine
 from graftwork.engine import MixedExample
 from graftwork.engine.losses import CROSS_ENTROPY
+from harness.engines import rank_engine
 
 
 def measure(_, cases, batch):
-    return [_measure(Engine(settings), batch) for settings in cases]
+    return [_measure(rank_engine(settings), batch) for settings in cases]
 
 
 def _measure(engine, batch):

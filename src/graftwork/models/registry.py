@@ -1,7 +1,10 @@
 """The registry of native families: those in `families/`, and those that other installed packages add."""
 
+import sys
 from collections.abc import Mapping
-from importlib.metadata import entry_points
+from contextlib import suppress
+from functools import lru_cache
+from importlib.metadata import EntryPoints, entry_points
 from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any
@@ -69,7 +72,7 @@ def find_family(model_type: object) -> type[Family] | None:
     """Another package's family takes the place of ours, so that it can follow a new release of the model first."""
     if not isinstance(model_type, str):
         return None
-    entries = list(entry_points(group=ENTRY_POINT_GROUP, name=model_type))
+    entries = list(_installed_families(tuple(map(_stamped, sys.path))).select(name=model_type))
     if not entries:
         return FAMILIES.get(model_type)
     origins = " and ".join(f"{entry.value} (of the package {entry.dist and entry.dist.name})" for entry in entries)
@@ -86,6 +89,18 @@ def find_family(model_type: object) -> type[Family] | None:
     if missing := sorted(family.__abstractmethods__):
         raise UserError(f"{origins} is registered as the family {model_type}, and lacks {' and '.join(missing)}.")
     return family
+
+
+@lru_cache(maxsize=1)
+def _installed_families(_path: tuple[object, ...]) -> EntryPoints:
+    """This reads a file of every installed package, so it runs again only once the path or a folder on it changes."""
+    return entry_points(group=ENTRY_POINT_GROUP)
+
+
+def _stamped(folder: str) -> tuple[str, int | None]:
+    with suppress(OSError):
+        return folder, Path(folder).stat().st_mtime_ns
+    return folder, None
 
 
 def has_native_family(config: Mapping[str, Any]) -> bool:
