@@ -82,6 +82,12 @@ def test_replicas_differ_by_at_most_one_row_of_tokens(lengths, replicas):
     assert max(tokens) - min(tokens) <= max(lengths)
 
 
+def test_units_with_little_or_nothing_to_score_are_shared_out():
+    batch = [(Example([1]), Example([1, 2])), Example([3]), Example([4, 5], [0]), Example([6, 7])]
+    found = micro_batches_per_replica(batch, 5)
+    assert sorted(micro.units for own in found for micro in own) == [(0,), (3,)]
+
+
 @pytest.mark.parametrize("is_shuffled", [False, True])
 @pytest.mark.parametrize(("groups", "expected"), [(4, [2 * 180, 2 * 180]), (1, [140, 140])])
 def test_a_group_stays_on_one_replica_unless_another_would_idle(groups, expected, is_shuffled):

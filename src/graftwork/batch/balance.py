@@ -1,12 +1,19 @@
 """Gives each unit of a batch to a data replica, such that all compute about as many tokens.
 
 The choice is made from an *outline* of each unit: a few integers, which ranks can compute apart and exchange. Nothing
-here reads the tokens of the whole batch.
+here reads the tokens of the whole batch. There are three steps.
+
+1. The units are sorted by hashes of their prompts, so that those with a common prefix are neighbours.
+2. Neighbours that share a prefix form a *group*, such as the samples of one prompt. Its prefix is computed once.
+3. From the largest down, each group goes to the least loaded replica. A group that would overfill it is cut.
+
+Every rank does this for the whole batch at every step, so only groups that may be cut get a Python loop.
 """
 
 from bisect import bisect_right
 from collections.abc import Sequence
 from heapq import heapreplace
+from typing import Any
 from zlib import crc32
 
 import numpy as np
@@ -16,108 +23,144 @@ from graftwork.batch.example import Example, LossUnit, examples_of
 from graftwork.batch.packing import MIN_SAVED_TOKENS, Packer, tokens_saved
 
 # The lengths of the prefixes that are hashed. They tell how much two prompts share, to within a third.
-_DEPTHS = [round(32 * 1.5**power) for power in range(20)]
-# An outline has a unit's `TokenCost`, the length of its prompt, and the hashes of those prefixes and of the prompt.
-_ALONE, _FOLLOWING, _PROMPT, _HASHES = 0, 1, 2, 3
-_WIDTH = _HASHES + len(_DEPTHS) + 1
+_PREFIX_LENGTHS = [round(32 * 1.5**power) for power in range(20)]
+# The columns of an outline. The first two are the unit's `TokenCost`. A prefix longer than the prompt has the hash 0.
+_ALONE, _FOLLOWING, _PROMPT_LENGTH, _PREFIX_HASHES = 0, 1, 2, 3
+_PROMPT_HASH = _PREFIX_HASHES + len(_PREFIX_LENGTHS)
 
 Integers = NDArray[np.int64]
+Outlines = NDArray[np.uint32]  # [units, columns]
 
 
-def outline(packer: Packer, units: Sequence[LossUnit]) -> NDArray[np.uint32]:
+def outline(packer: Packer, units: Sequence[LossUnit]) -> Outlines:
     """A row for each unit, whose `following` cost is for the unit before it here."""
-    rows, shares = [], packer.share_prefixes and not packer.pads_rows
+    rows, can_share = [], packer.share_prefixes and not packer.pads_rows
     for index, (unit, cost) in enumerate(zip(units, packer.costs(units), strict=True)):
-        prompt = _prompt(examples_of(unit)[0]) if shares and cost.alone else memoryview(b"")
-        digest = packer.adapter_indices[index] if packer.adapter_indices else 0
-        hashes, done = [0] * len(_DEPTHS), 0
-        for level, depth in enumerate(_DEPTHS[: bisect_right(_DEPTHS, len(prompt))]):
-            digest = hashes[level] = crc32(prompt[done:depth], digest)
-            done = depth
-        rows.append([*cost, len(prompt), *hashes, crc32(prompt[done:], digest)])
-    return np.array(rows, np.uint32).reshape(-1, _WIDTH)
+        prompt = _prompt(examples_of(unit)[0]) if can_share and cost.alone else memoryview(b"")
+        adapter_index = packer.adapter_indices[index] if packer.adapter_indices else 0
+        rows.append([*cost, len(prompt), *_hash_prefixes(prompt, seed=adapter_index)])
+    return np.array(rows, np.uint32).reshape(-1, _PROMPT_HASH + 1)
 
 
-def _prompt(example: Example) -> memoryview:
-    """The tokens before the first that is trained, or all of a document that is trained from its start."""
-    untrained = int((example.weights != 0).argmax()) // example.weights[0].size
-    return np.ascontiguousarray(example.tokens[: untrained + 1] if untrained else example.tokens).data
-
-
-def assign_replicas(outlines: NDArray[np.uint32], replicas: int) -> Integers:
+def assign_replicas(outlines: Outlines, replicas: int) -> Integers:
     """A replica for each unit. Units that share a prefix stay together, unless that would overfill their replica."""
     if not len(outlines):
         return np.zeros(0, np.int64)
     alone = outlines[:, _ALONE].astype(np.int64)
-    savings = (alone - outlines[:, _FOLLOWING]).clip(min=0)
+    savings = (alone - outlines[:, _FOLLOWING]).clip(min=0)  # the tokens that a unit shares with the one before it
     common = int(savings[1:].min(initial=alone[0]))  # such as a system prompt, which every replica computes once
-    order, savings = _by_prefix(outlines, savings, common)
+    order, savings = _sort_by_prefix(outlines, savings, common)
+    costs = _GroupCosts(as_first=alone[order] - common, following=alone[order] - savings)
     owners = np.empty_like(order)
-    owners[order] = _fill(
-        (alone[order] - common), alone[order] - savings, savings < common + MIN_SAVED_TOKENS, replicas
-    )
+    owners[order] = _assign_groups(_group_starts(savings, common), costs, replicas)
     return owners
 
 
-def _by_prefix(outlines: NDArray[np.uint32], savings: Integers, common: int) -> tuple[Integers, Integers]:
-    """An order in which units with a common prefix are neighbours, and what each saves by following the one before.
+def _prompt(example: Example) -> memoryview:
+    """The tokens before the first that is trained, or all of a document that is trained from its start."""
+    weights = example.weights
+    untrained = int((weights != 0).argmax()) // weights[0].size if weights.size else 0
+    return np.ascontiguousarray(example.tokens[: untrained + 1] if untrained else example.tokens).data
 
-    A run of units that came as such neighbours, as the samples of a group do, stays whole, and its savings are exact.
-    Runs are sorted by the hashes of their first unit, from which the savings between them are estimated.
+
+def _hash_prefixes(prompt: memoryview, seed: int) -> list[int]:
+    """The hash of each prefix in `_PREFIX_LENGTHS`, and then that of the whole prompt."""
+    hashes, digest, done = [0] * len(_PREFIX_LENGTHS), seed, 0
+    for level, length in enumerate(_PREFIX_LENGTHS[: bisect_right(_PREFIX_LENGTHS, len(prompt))]):
+        digest = hashes[level] = crc32(prompt[done:length], digest)
+        done = length
+    return [*hashes, crc32(prompt[done:], digest)]
+
+
+def _group_starts(savings: Integers, common: int) -> Integers:
+    """A group starts at each unit that shares little more with the one before it than all units do."""
+    return np.flatnonzero(np.append(True, savings[1:] < common + MIN_SAVED_TOKENS))
+
+
+def _sort_by_prefix(outlines: Outlines, savings: Integers, common: int) -> tuple[Integers, Integers]:
+    """An order in which units with a common prefix are neighbours, and the `savings` in that order.
+
+    A group that came in one piece stays whole, and the savings within it are exact. Groups are sorted by the hashes of
+    their first unit, from which that unit's saving is estimated.
     """
-    starts = np.flatnonzero(np.append(True, savings[1:] < common + MIN_SAVED_TOKENS))
-    prompts = outlines[starts, _PROMPT].astype(np.int64)
-    levels = bisect_right(_DEPTHS, prompts.max())
-    hashes = np.hstack([outlines[:, _HASHES : _HASHES + levels], outlines[:, -1:]]).take(starts, 0)
-    ranks = hashes.view(f"S{hashes.itemsize * (levels + 1)}")[:, 0].argsort(kind="stable")
-    hashes, prompts, lengths = hashes.take(ranks, 0), prompts[ranks], np.diff(starts, append=len(savings))[ranks]
-    is_equal = (hashes[1:] == hashes[:-1]) & (hashes[1:] != 0)  # 0 stands for a depth past the prompt
-    shared = np.where(is_equal[:, -1], prompts[1:], np.array([0, *_DEPTHS])[is_equal.argmin(1)])
-    firsts = lengths.cumsum() - lengths
-    order = np.arange(len(savings)) + (starts[ranks] - firsts).repeat(lengths)
+    starts = _group_starts(savings, common)
+    counts, prompt_lengths = np.diff(starts, append=len(savings)), outlines[starts, _PROMPT_LENGTH].astype(np.int64)
+    levels = bisect_right(_PREFIX_LENGTHS, prompt_lengths.max())  # the hashes of longer prefixes are all 0
+    hashes = np.hstack([outlines[:, _PREFIX_HASHES : _PREFIX_HASHES + levels], outlines[:, _PROMPT_HASH:]])
+    hashes = hashes.take(starts, 0)
+    # Sorting each row as one byte string is faster than `np.lexsort`.
+    group_order = hashes.view(f"S{hashes.itemsize * hashes.shape[1]}")[:, 0].argsort(kind="stable")
+    shared = _estimate_shared_tokens(hashes.take(group_order, 0), prompt_lengths[group_order])
+
+    old_starts, counts = starts[group_order], counts[group_order]
+    new_starts = counts.cumsum() - counts
+    order = np.arange(len(savings)) + (old_starts - new_starts).repeat(counts)  # each unit moves with its group
     savings = savings[order]
-    savings[firsts] = np.append(0, tokens_saved(shared)).clip(min=common)
+    savings[new_starts] = np.append(0, tokens_saved(shared)).clip(min=common)
     return order, np.minimum(savings, outlines[order, _ALONE])
 
 
-def _fill(opening: Integers, following: Integers, is_first: NDArray[np.bool_], replicas: int) -> Integers:
-    """Gives the groups that `is_first` marks to the least loaded replica, from the largest down.
+def _estimate_shared_tokens(hashes: NDArray[np.uint32], prompt_lengths: Integers) -> Integers:
+    """For each prompt but the first, the longest hashed prefix that it has in common with the one before."""
+    is_equal = (hashes[1:] == hashes[:-1]) & (hashes[1:] != 0)
+    is_same_prompt, equal_prefixes = is_equal[:, -1], is_equal.argmin(1)
+    return np.where(is_same_prompt, prompt_lengths[1:], np.array([0, *_PREFIX_LENGTHS])[equal_prefixes])
 
-    A unit costs `opening` tokens as a replica's first of its group, and `following` tokens after the unit before it.
-    """
-    starts = np.flatnonzero(is_first)
-    ends, before = np.append(starts[1:], len(opening)), np.append(0, following.cumsum())
-    sizes = opening[starts] + before[ends] - before[starts + 1]
-    # The keys have no ties, which different processors would break differently.
-    order = np.sort(np.arange(len(sizes)) - sizes * len(sizes)) % len(sizes)
-    starts, ends, sizes = starts[order], ends[order], sizes[order]
-    even_load, middles = int(sizes.sum()) // replicas, before[:-1] + following // 2
-    heap = list(range(replicas))  # each entry is a load times `replicas`, plus its replica's number
-    entries = np.full(len(opening), -1)  # the one that was taken, at the first unit of each piece of a group
-    splittable = int(np.flatnonzero(ends - starts > 1).max(initial=-1)) + 1
-    for start, end, size in zip(*(values[:splittable].tolist() for values in (starts, ends, sizes)), strict=True):
+
+class _GroupCosts:
+    """The tokens that neighbours in a group cost a replica. The first of them also pays for the prefix they share."""
+
+    def __init__(self, as_first: Integers, following: Integers) -> None:
+        self.units = len(following)
+        totals = np.append(0, following.cumsum())
+        # The units from `start` to `end` cost `_totals[end] - _origins[start]`.
+        self._totals, self._origins, self._middles = totals, totals[1:] - as_first, totals[:-1] + following // 2
+
+    def between(self, start: Any, end: Any) -> Any:
+        """The cost of the units from `start` to before `end`, which are two numbers or two arrays."""
+        return self._totals[end] - self._origins[start]
+
+    def cut(self, start: int, room: int) -> int:
+        """The `end` whose cost is nearest to `room`, with at least one unit. It may lie past the end of the group."""
+        return max(start + 1, int(self._middles.searchsorted(self._origins[start] + room, "right")))
+
+
+def _assign_groups(starts: Integers, costs: _GroupCosts, replicas: int) -> Integers:
+    """A replica for each unit. Groups go to the least loaded replica, from the largest down."""
+    ends = np.append(starts[1:], costs.units)
+    sizes = costs.between(starts, ends)
+    # This is a stable argsort of `-sizes`, but faster. Its keys have no ties for processors to break differently.
+    by_size = np.sort(np.arange(len(sizes)) - sizes * len(sizes)) % len(sizes)
+    starts, ends, sizes = starts[by_size], ends[by_size], sizes[by_size]
+    even_load = int(sizes.sum()) // replicas
+
+    # A replica's key is `load * replicas + its number`, so the least key is that of the least loaded replica.
+    heap = list(range(replicas))
+    chosen_keys = np.full(costs.units, -1)  # at the first unit of each group, or of each piece of one that is cut
+    # After the last group of several units nothing can be cut, which allows a faster way.
+    num_looped = int(np.flatnonzero(ends - starts > 1).max(initial=-1)) + 1
+    for start, end, size in zip(*(values[:num_looped].tolist() for values in (starts, ends, sizes)), strict=True):
         while end - start > 1 and (room := even_load - heap[0] // replicas) < size:
-            stop = max(start + 1, int(middles.searchsorted(before[start + 1] + room - opening[start], "right")))
-            if stop >= end:
+            if (cut := costs.cut(start, room)) >= end:
                 break
-            piece = int(opening[start] + before[stop] - before[start + 1])
-            entries[start] = heapreplace(heap, heap[0] + piece * replicas)
-            start, size = stop, int(opening[stop] + before[end] - before[stop + 1])
-        entries[start] = heapreplace(heap, heap[0] + size * replicas)
-    entries[starts[splittable:]] = _fill_with_single_units(np.array(heap), sizes[splittable:] * replicas)
-    pieces = np.flatnonzero(entries >= 0)
-    return (entries[pieces] % replicas).repeat(np.diff(pieces, append=len(entries)))
+            chosen_keys[start] = heapreplace(heap, heap[0] + int(costs.between(start, cut)) * replicas)
+            start, size = cut, int(costs.between(cut, end))
+        chosen_keys[start] = heapreplace(heap, heap[0] + size * replicas)
+    chosen_keys[starts[num_looped:]] = _add_to_least_keys(np.array(heap), sizes[num_looped:] * replicas)
+
+    piece_starts = np.flatnonzero(chosen_keys >= 0)
+    return (chosen_keys[piece_starts] % replicas).repeat(np.diff(piece_starts, append=costs.units))
 
 
-def _fill_with_single_units(entries: Integers, sizes: Integers) -> Integers:
-    """Takes the least entry for each size and adds the size to it, as a heap would, but for many sizes at a time."""
-    taken, done = np.empty_like(sizes), 0
-    while done < len(sizes):
-        entries.sort()
-        count = min(len(entries), len(sizes) - done)
-        grown = entries[:count] + sizes[done : done + count]
-        # The entries are taken in turn, until one that has grown is less than the next.
-        count = 1 + int(np.count_nonzero(entries[1:count] < np.minimum.accumulate(grown)[:-1]))
-        taken[done : done + count], entries[:count] = entries[:count], grown[:count]
+def _add_to_least_keys(keys: Integers, amounts: Integers) -> Integers:
+    """Gives `[heapreplace(keys, keys[0] + amount) for amount in amounts]`, for up to `len(keys)` amounts at a time."""
+    chosen, done = np.empty_like(amounts), 0
+    while done < len(amounts):
+        keys.sort()
+        count = min(len(keys), len(amounts) - done)
+        grown = keys[:count] + amounts[done : done + count]
+        # A heap would give the sorted keys in turn, until one that has grown is less than the next.
+        count = 1 + int(np.count_nonzero(keys[1:count] < np.minimum.accumulate(grown)[:-1]))
+        chosen[done : done + count], keys[:count] = keys[:count], grown[:count]
         done += count
-    return taken
+    return chosen
