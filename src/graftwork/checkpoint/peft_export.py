@@ -27,9 +27,9 @@ from graftwork.checkpoint.peft_files import (
     NUMBERED_NAME,
     QUANTIZE_METADATA,
     WEIGHTS_FILE,
-    write_adapter_tensors,
 )
 from graftwork.checkpoint.peft_layouts import checkpoint_module_name, is_interleaved_in_hf
+from graftwork.checkpoint.tensor_files import write_tensors
 from graftwork.config.sections.lora import LoraSettings
 from graftwork.errors import UserError
 from graftwork.hub import canonical_model_name, public_name
@@ -121,7 +121,7 @@ def write_adapter(
     metadata = {QUANTIZE_METADATA: options.quantize} if options.quantize else {}
     if options.dropout != config["lora_dropout"]:
         metadata[DROPOUT_METADATA] = str(options.dropout)
-    write_adapter_tensors(folder / WEIGHTS_FILE, tensors, metadata)
+    write_tensors(folder / WEIGHTS_FILE, tensors, metadata)
     (folder / CONFIG_FILE).write_text(json.dumps(common | config, indent=2) + "\n")
 
 

@@ -1,9 +1,8 @@
 """The files of a PEFT adapter: its config, interpreted as PEFT does, what other trainers add to it, and its tensors."""
 
-import json
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from functools import cache, cached_property
 from pathlib import Path
 from typing import Any, Literal, NoReturn, Self, TypeVar
@@ -20,7 +19,7 @@ from pydantic import (
 )
 from torch import Tensor
 
-from graftwork.checkpoint.tensor_files import open_tensors, write_tensors
+from graftwork.checkpoint.tensor_files import open_tensors
 from graftwork.config.parse import describe_error
 from graftwork.errors import UserError
 from graftwork.files import read_json
@@ -214,16 +213,6 @@ class PeftConfig(BaseModel):
 @cache
 def _suffix_regex(key: str) -> re.Pattern[str]:
     return re.compile(rf"(.*\.)?({key})")
-
-
-def write_adapter_tensors(path: Path, tensors: Mapping[str, Tensor], metadata: Mapping[str, str]) -> None:
-    """safetensors writes metadata in a random order. Sorting it in place keeps equal adapters equal byte for byte."""
-    write_tensors(path, tensors, metadata)
-    with path.open("r+b") as file:
-        header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
-        header["__metadata__"] = dict(sorted(header["__metadata__"].items()))
-        file.seek(8)
-        file.write(json.dumps(header, separators=(",", ":"), ensure_ascii=False).encode())
 
 
 class AdapterTensors:

@@ -136,9 +136,12 @@ def read_header(path: Path) -> dict[str, StoredTensor]:
 
 
 def write_tensors(path: Path, tensors: Mapping[str, Tensor], metadata: Mapping[str, str] | None = None) -> None:
-    """Writes a safetensors file one tensor at a time. The library would need them all on the host, and unshared."""
+    """Writes a safetensors file one tensor at a time. Equal contents give equal bytes.
+
+    The library would need all the tensors on the host and unshared, and writes metadata in a random order.
+    """
     names = sorted(tensors, key=lambda name: (-tensors[name].itemsize, name))  # so that each one is aligned
-    header: dict[str, Any] = {"__metadata__": {"format": "pt", **(metadata or {})}}
+    header: dict[str, Any] = {"__metadata__": dict(sorted({"format": "pt", **(metadata or {})}.items()))}
     end = 0
     for name in names:
         tensor = tensors[name]
