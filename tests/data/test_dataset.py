@@ -1,5 +1,6 @@
 """A whole data set: the order of rows, its statistics, fingerprint and memory, and its preview."""
 
+import gc
 import io
 import json
 import os
@@ -107,6 +108,9 @@ def test_progress_rises_to_the_number_of_rows(tmp_path):
 def test_memory_grows_by_an_index_alone(tmp_path):
     def peak(count):
         source = write(tmp_path, [{"input_ids": list(range(100))}] * count)
+        # A full collection empties CPython's free lists, and 100 kB of tuples are traced as they fill again. So
+        # every measurement starts from empty ones.
+        gc.collect()
         tracemalloc.start()
         try:
             ExampleDataset.build(source, encoder(tmp_path)).close()
