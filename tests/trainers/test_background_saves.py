@@ -2,6 +2,7 @@
 
 import errno
 import threading
+import time
 from functools import partial
 
 import pytest
@@ -116,6 +117,14 @@ def test_without_room_for_a_copy_the_live_tensors_are_written(model, tmp_path, m
         engine.start_save(tmp_path / "live").wait()
     assert len(copies) == 1 and "no room for a copy" in caplog.text
     assert len({(folder / "graftwork_manifest.json").read_text() for folder in tmp_path.iterdir()}) == 1
+
+
+def test_a_load_waits_for_the_folder_that_is_being_replaced(model, tmp_path, monkeypatch):
+    engine, write = Engine(load_settings(model=model("llama"), dtype="float32")), state.write_tensors
+    engine.save(tmp_path / "saved", {"is_new": False})
+    monkeypatch.setattr(state, "write_tensors", lambda *arguments: time.sleep(0.2) or write(*arguments))
+    engine.start_save(tmp_path / "saved", {"is_new": True}, overwrite=True)
+    assert engine.load(tmp_path / "saved") == {"is_new": True}
 
 
 def test_ranks_train_while_one_writes_and_all_learn_of_its_full_disk(model, tmp_path):

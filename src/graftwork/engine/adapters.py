@@ -186,7 +186,8 @@ class AdapterRegistry:
 
     def __init__(self, config: ModelConfig, mesh: Mesh) -> None:
         self._config, self._mesh = config, mesh
-        self.wait_for_writer: Callable[[], None] = lambda: None  # of the last save in the background
+        # Waits for the last save in the background, so that no folder is read or replaced while it is written.
+        self.wait_for_writer: Callable[[], None] = lambda: None
         processor = config.processor
         if config.adapter.trainable:
             processor.check_saving()

@@ -122,6 +122,7 @@ class Engine:
         self._adapters.check_new_name(name)
         if not isinstance(path, str | PathLike | AdapterConfig | None):
             raise UserError(f"The path {path!r} should be a folder. Give LoRA settings by keyword, as in rank=8.")
+        self._adapters.wait_for_writer()
         config = path if isinstance(path, AdapterConfig) else self._adapters.configure(path, lora)
         self._adapters.add(name, config)
 
@@ -397,6 +398,7 @@ class Engine:
         With `optimizer=False` only the weights are restored, and the optimizer starts afresh.
         """
         trained = self._adapters.trainable(adapter)
+        self._adapters.wait_for_writer()
         state = folder if isinstance(folder, SavedState) else SavedState.open(user_path(folder), self._world)
         self.free_cache()
         lora_id = trained.lora_id
