@@ -31,7 +31,7 @@ def test_runs_equal_those_of_one_process(chat_model, rl_recipe, tmp_path, layout
         common | {"data.train": bad},
     ]
     cases = [load_settings(**one | layout | {"output": tmp_path / f"many{n}"}) for n, one in enumerate(recipes)]
-    (sft, *_, refused), refusals = launch(partial(replica_ranks.train_each, cases=cases), cases[0])
+    (sft, *_, refused), refusals, by_node = launch(partial(replica_ranks.train_each, cases=cases), cases[0])
 
     for number, recipe in enumerate(recipes[:-1]):
         one, many = tmp_path / f"one{number}", tmp_path / f"many{number}"
@@ -52,3 +52,4 @@ def test_runs_equal_those_of_one_process(chat_model, rl_recipe, tmp_path, layout
     assert max(read) <= 2 * ROWS / layout["parallel.dp"] + 4
     assert all(error.startswith(f"{bad}, line 7: input_ids is empty") for *_, error in refused)
     assert {error[:21] for error in refusals} == {"Example 7 has token 1"}
+    assert all(count == ROWS and "other rows on the node of rank 1" in error for count, error in by_node)

@@ -1,5 +1,7 @@
 """Runs commands within one launch, and counts each rank's work on rows. Every rank imports this file."""
 
+import os
+import warnings
 from collections import Counter
 from unittest.mock import patch
 
@@ -8,11 +10,13 @@ from graftwork.cli import commands
 from graftwork.data.dataset import ExampleDataset
 from graftwork.data.encoder import RowEncoder
 from graftwork.distributed.parallel_state import get_world_group
+from graftwork.engine import ModelConfig
 
 
 def train_each(_, cases):
     """For each case, every rank's rows tokenized, its rows read, and its error."""
     found, counts = [], Counter()
+    warnings.filterwarnings("error", category=FutureWarning, module="graftwork")  # a user would see one from each rank
 
     def counting(owner, name):
         original = getattr(owner, name)
@@ -27,7 +31,22 @@ def train_each(_, cases):
             except UserError as raised:
                 error = str(raised)
         found.append(get_world_group().all_gather_object((counts["_reading"], counts["__getitem__"], error)))
-    return found, _refusals_of_the_last_example(cases[0])
+    return found, _refusals_of_the_last_example(cases[0]), _read_on_two_nodes(cases[0])
+
+
+def _read_on_two_nodes(settings):
+    """Rank 0 is a node of its own. The other node has the same rows under another name, and then fewer of them."""
+    world, (source,) = get_world_group(), settings.data.train_sources
+    own = source.model_copy(update={"path": source.path + "*" * bool(world.rank)})
+    with (
+        patch.dict(os.environ, GROUP_RANK=str(bool(world.rank))),
+        commands.CommandInputs(ModelConfig(settings)) as inputs,
+    ):
+        rows = len(inputs.examples(own))
+        try:
+            inputs.examples(source.model_copy(update={"max_rows": 3 if world.rank else 4}))
+        except UserError as error:
+            return world.all_gather_object((rows, str(error)))
 
 
 def _refusals_of_the_last_example(settings):

@@ -62,7 +62,6 @@ def _all_reduce(group: RankGroup, values: tuple[float, ...], operation: Any) -> 
 
 
 def _all_gather(group: RankGroup, own: NDArray[Any]) -> NDArray[Any]:
-    gathered = np.empty((group.size, *own.shape), own.dtype)
-    output, sent = (torch.from_numpy(array.reshape(-1).view(np.uint8)) for array in (gathered, own))
-    dist.all_gather_into_tensor(output, sent, group.process_group)
-    return gathered
+    """[ranks, *own.shape]. It is sent as bytes, since torch lacks some of NumPy's dtypes."""
+    gathered = group.all_gather_rows(torch.from_numpy(own.reshape(-1).view(np.uint8)))
+    return gathered.numpy().view(own.dtype).reshape(group.size, *own.shape)

@@ -59,7 +59,7 @@ class Replicas:
     ) -> list[float]:
         """`measure` checks some of a batch's units and returns `count` sums over them. This gives the batch's sums.
 
-        A UserError is raised on every rank.
+        Each replica measures a stretch of a whole batch, or all of a local one. A UserError is raised on every rank.
         """
         stretch = self._group.shard_range(len(units))
         try:
@@ -67,14 +67,15 @@ class Replicas:
             has_failed, *sums = self.sum(0, *measure(own) or ())
         except UserError:
             has_failed, *sums = self.sum(1, *[0] * count)
-        if has_failed:  # the message should count the examples as the caller does
+        if has_failed:  # this raises the error again, with the examples numbered as the caller has them
             self._world.run_on_all(lambda: measure(units))
         return sums
 
     def _assign(self, count: int, read: Callable[[int], Sequence[LossUnit]], packer: Packer) -> list[list[int]]:
-        """The row of each of this replica's units, and its place in that row."""
+        """For each of this replica's units, which of the `count` rows it is in, and its place in that row."""
 
         def describe(stretch: range) -> NDArray[np.uint32]:
+            """A line for each unit of these rows: its row, its place, and then its outline."""
             # The row before the stretch is read too, for what the first unit has in common with it.
             indices = range(max(stretch.start - 1, 0) if stretch else stretch.stop, stretch.stop)
             units = {(index, place): unit for index in indices for place, unit in enumerate(read(index))}

@@ -58,6 +58,6 @@ def lines_by_source(
 
 def _trained_tokens(rows: Subset[Any], *, first_only: bool) -> int:
     """The first of a pair is its chosen answer, and the weights of an undesirable one are negative."""
-    world = get_world_group()
-    examples = (example for index in world.shard_range(len(rows)) for example in rows[index][: first_only or None])
+    world, counted = get_world_group(), slice(1 if first_only else None)
+    examples = (example for index in world.shard_range(len(rows)) for example in rows[index][counted])
     return int(sum_over(world, sum(int((example.weights > 0).sum()) for example in examples))[0])
