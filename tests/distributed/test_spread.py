@@ -53,6 +53,19 @@ def infinite(completion_ids, trainer_state):
     is_wild = RANK == "1" and trainer_state.global_step
     return [float("inf") if is_wild else sum(ids) % 7 for ids in completion_ids]
 
+def reading(completion_ids):
+    modulus = int(Path("modulus").read_text())
+    return [sum(ids) % modulus + random.random() for ids in completion_ids]
+
+class Logging:
+    def reset(self):
+        return "Begin"
+
+    def get_reward(self):
+        with open("episodes", "a") as log:
+            log.write("ended ")
+        return random.random()
+
 class Turns:
     def step(self, reply):
         with noted("Turns"):
@@ -130,26 +143,39 @@ def assert_equals_one_rank(command, recipe, case, many):
     assert_close(*(load_file(run / "adapter/adapter_model.safetensors") for run in (one, many)), tolerance=1e-3)
 
 
-def test_calls_land_on_both_ranks_unless_they_keep_state(command, recipe, tmp_path):
+def test_calls_land_on_both_ranks_unless_they_keep_state(recipe, tmp_path):
     mine = tmp_path / "mine.py"
+    case = {"rl.agent": f"{mine}:agent", "rl.reward": f"{mine}:counting"}
+    said = on_ranks(recipe, {"agent": case}, tmp_path, dp=2)
+    assert calls(tmp_path, "agent")[0].keys() == {0, 1} and not any(column(tmp_path / "agent", "reward_failures"))
+    assert calls(tmp_path, "counting")[0] == {0: 4} and "changes calls, so it runs on rank 0" in said["agent"][0]
+    counts = [reward // 100 for reward in column(tmp_path / "agent", "reward", "rollouts.jsonl")]
+    assert sorted(counts) == sorted([1, 2, 3, 4] * 3)
+
+
+@pytest.mark.slow
+def test_two_ranks_give_the_run_of_one(command, recipe, tmp_path):
+    mine = tmp_path / "mine.py"
+    (tmp_path / "0/modulus").write_text("7")
     cases = {
         "episodes": {"rl.environment": f"{mine}:Turns", "rl.max_turns": 2, "rl.concurrency": 3, "data.holdout": 1},
         "agent": {"rl.agent": f"{mine}:agent", "rl.reward": f"{mine}:reward"},
-        "counting": {"rl.reward": f"{mine}:counting"},
         "infinite": {"rl.reward": f"{mine}:infinite"},
+        "reading": {"rl.reward": f"{mine}:reading"},
+        "logging": {"rl.environment": f"{mine}:Logging"},
     }
     said = on_ranks(recipe, cases, tmp_path, dp=2)
     for name in ("episodes", "agent"):
         assert_equals_one_rank(command, recipe, cases[name], tmp_path / name)
     by_rank, in_flight = calls(tmp_path, "Turns")
-    assert by_rank.keys() == {0, 1} and in_flight <= 3
-    assert calls(tmp_path, "agent")[0] == {0: 6, 1: 6} and calls(tmp_path, "reward")[0].keys() == {0, 1}
-
-    assert calls(tmp_path, "counting")[0] == {0: 4} and "changes calls, so it runs on rank 0" in said["counting"][0]
-    counts = [reward // 100 for reward in column(tmp_path / "counting", "reward", "rollouts.jsonl")]
-    assert sorted(counts) == sorted([1, 2, 3, 4] * 3)
+    assert by_rank.keys() == calls(tmp_path, "agent")[0].keys() == calls(tmp_path, "reward")[0].keys() == {0, 1}
+    assert in_flight <= 3
     (error,) = {text.rpartition("UserError: ")[2] for text in said["infinite"]}
     assert "mine.py:infinite returned inf" in error and "Saved step 1" in error
+
+    # Only the first node has the file that the one reads, and the other writes to its log as an episode ends.
+    assert "fails on rank 1" in said["reading"][0] and column(tmp_path / "reading", "left_out") == [0, 0]
+    assert (tmp_path / "0/episodes").read_text() == "ended " * 12
 
 
 @pytest.mark.slow
@@ -158,8 +184,8 @@ def test_failures_reward_models_and_nodes_that_differ(command, recipe, tmp_path)
     config.num_hidden_layers, config.intermediate_size = 1, 16
     AutoModelForSequenceClassification.from_config(config).save_pretrained(judge := tmp_path / "0/judge")
     AutoTokenizer.from_pretrained(recipe["model"]).save_pretrained(judge)
-    for node in "01":  # each has a cache of its own
-        shutil.copytree(judge, (cached := tmp_path / node / "hub/models--some--judge") / "snapshots" / ("0" * 40))
+    for node, owner in (("0", "some"), ("1", "some"), ("0", "first")):  # each node has a cache of its own
+        shutil.copytree(judge, (cached := tmp_path / node / f"hub/models--{owner}--judge") / "snapshots" / ("0" * 40))
         (cached / "refs").mkdir()
         (cached / "refs/main").write_text("0" * 40)
     plain = "def f(completion_ids):\n    return [sum(ids) % 7 for ids in completion_ids]\n"
@@ -169,14 +195,16 @@ def test_failures_reward_models_and_nodes_that_differ(command, recipe, tmp_path)
         (tmp_path / name).write_text(text)
     mine = tmp_path / "mine.py"
     cases = {
-        "failing": {"rl.environment": f"{mine}:Failing", "rl.timeout": 3, "sampling.n": 8},
+        "failing": {"rl.environment": f"{mine}:Failing", "rl.timeout": 3, "sampling.n": 8, "rl.spread": True},
         "judged": {"rl.reward": judge},
         "resampled": {"rl.reward": f"{mine}:reward", "algorithm": "dapo", "rl.isolate": True},
         "stale": {"rl.environment": f"{mine}:Turns", "rl.max_staleness": 1, "train.steps": 4},
         "shared": {"rl.reward": f"{mine}:counting", "rl.isolate": False},
         "first": {"rl.reward": "first.py:f"},
         "old": {"rl.reward": "old.py:f", "rl.spread": True},
-        "no-judge": {"rl.reward": "./judge"},
+        "no-judge": {"rl.reward": "./judge", "rl.spread": True},
+        "first-judge": {"rl.reward": "./judge"},
+        "first-hub-judge": {"rl.reward": "first/judge"},
         "own-judge": {"rl.reward": "./judge", "rl.spread": False},
         "hub-judge": {"rl.reward": "some/judge"},
         "logs": {"rl.reward": f"{tmp_path}/logs.py:f"},
@@ -190,15 +218,16 @@ def test_failures_reward_models_and_nodes_that_differ(command, recipe, tmp_path)
     assert "no file first.py. So they run on 1 of 2" in said["first"][0] and "Error" not in said["first"][0]
     assert all("Its copy of rl.reward=old.py:f differs" in text for text in said["old"])
     assert all("Rank 1 cannot" in text and "rl.spread=false" in text for text in said["no-judge"])
-    for name in ("own-judge", "hub-judge"):
+    for name in ("own-judge", "hub-judge", "first-judge", "first-hub-judge"):
         assert column(tmp_path / name, "reward") == column(tmp_path / "judged", "reward")
+    assert "they run on 1 of 2" in said["first-judge"][0] and "cannot take" not in said["hub-judge"][0]
     assert "runs on the first node alone" in said["logs"][0] and (tmp_path / "0/log").read_text() == "call " * 4
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("axis", "ranks"), [("cp", [0, 1, 2, 3]), ("pp", [0, 3])])
 def test_one_rank_of_each_replica_takes_calls(command, recipe, tmp_path, axis, ranks):
-    case = {"rl.agent": f"{tmp_path}/mine.py:agent"}
+    case = {"rl.agent": f"{tmp_path}/mine.py:agent", "rl.spread": True}
     on_ranks(recipe, {"agent": case}, tmp_path, dp=2, **{axis: 2})
     assert_equals_one_rank(command, recipe, case, tmp_path / "agent")
     assert calls(tmp_path, "agent")[0] == dict.fromkeys(ranks, 12 // len(ranks))
@@ -244,10 +273,12 @@ TIES = {
     "neighbour.total += 1": ("changes total", False),
     "Path('scratch').write_text('')": ("scratch", False),
     "open('log', 'a').close()": ("log", True),
+    "sqlite3.connect(':memory:').close()": None,
+    "sqlite3.connect('cache.db').execute('create table seen (text)')": ("cache.db", True),
     "socket.create_connection(server.getsockname()).close()": ("connects to 127.0.0.1", True),
 }
 STATEFUL = """
-import functools, itertools, logging, random, socket, subprocess, tempfile, neighbour
+import functools, itertools, logging, random, socket, sqlite3, subprocess, tempfile, neighbour
 from pathlib import Path
 from random import choice
 

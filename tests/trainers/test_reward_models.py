@@ -137,7 +137,7 @@ def test_what_is_no_reward_model_is_refused_by_name(classifier, chat_model, tmp_
         judged(found(folder), ["a"])
     (folder / "model.safetensors").unlink()
     with pytest.raises(UserError, match="has no weights: neither"):
-        found(folder).downloaded(on_each_node=True)
+        found(folder).downloaded(spread=True)
     edit_json(folder / "config.json", model_type="bert")
     for file in folder.glob("tokenizer*"):
         file.unlink()

@@ -40,17 +40,25 @@ class RewardModelSource:
     trust_remote_code: bool
     batch_tokens: int = _BATCH_TOKENS
 
-    def downloaded(self, on_each_node: bool) -> Self:
-        """Fetches the weights, and returns the model with this node's folder. Every rank must call it."""
+    def downloaded(self, spread: bool | None) -> Self:
+        """Fetches the weights, and returns the model with this node's folder. Every rank must call it.
+
+        While `rl.spread` is unset, only the first node must get them. One that cannot then fails to load the model.
+        """
         world, (source, _) = parallel_state.get_untimed_group(), split_label(self.spec)
         weights, is_on_hub = world.run_on_rank0(lambda: (self._download_weights(), hub.is_hub_id(source)))
-        if not (on_each_node and is_on_hub):
+        if spread is False or not is_on_hub:
             return self
         leaders, files = node_leaders(world), [*_small_files(self.trust_remote_code), weights]
 
         def fetch() -> Path:
-            is_asked = world.rank and world.rank in leaders
-            return hub.download(source, files, self.folder.name, "rl.reward") if is_asked else self.folder
+            if world.rank and world.rank in leaders:
+                try:
+                    return hub.download(source, files, self.folder.name, "rl.reward")
+                except UserError:
+                    if spread:
+                        raise
+            return self.folder
 
         return replace(self, folder=world.run_on_all(fetch)[leaders[world.rank]])
 

@@ -23,15 +23,15 @@ class RewardModel:
     def __init__(self, source: RewardModelSource, rl: RlSettings, ranks: WorkerRanks | None) -> None:
         world = parallel_state.get_untimed_group()
         self._source, self._has_warned = source, False
-        source = source.downloaded(on_each_node=rl.spread is not False)
+        source = source.downloaded(rl.spread)
         device = torch.device(source.device_type)
         if device.type != "cpu":
             device = torch.device(device.type, torch.get_device_module(device).current_device())
         setups = world.all_gather_object((source, device, torch.get_num_threads()))
         setup = (ByRank(enumerate(values)) for values in zip(*setups, strict=True))
-        # A rank has one copy of the weights, and they keep no state.
-        shared = rl.model_copy(update={"isolate": False, "spread": rl.spread is not False})
-        self.pool = WorkerPool(f"rl.reward={source.spec}", shared, ClassifierHost, *setup, ranks=ranks)
+        shared = rl.model_copy(update={"isolate": False})  # so that a rank has one copy of the weights
+        what = f"rl.reward={source.spec}"
+        self.pool = WorkerPool(what, shared, ClassifierHost, *setup, ranks=ranks, is_portable=True)
 
     async def rewards(self, worker: Worker, rollouts: Sequence[Rollout]) -> list[float | None]:
         origins = [rollout.prompt.origin for rollout in rollouts]

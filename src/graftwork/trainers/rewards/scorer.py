@@ -64,7 +64,7 @@ class RewardScorer:
         offered = self._columns + ["environments"] * with_environments
         what = f"rl.reward={','.join(functions)}"
         setup = RewardHost, functions, offered, rl.regex
-        shared = WorkerPool(what, rl, *setup, ranks=ranks, forks_on_demand=True, trial_calls=len(functions))
+        shared = WorkerPool(what, rl, *setup, ranks=ranks, forks_on_demand=True, trials=len(functions))
         self._pools = dict.fromkeys(functions, shared) | {spec: model.pool for spec, model in self._models.items()}
         self._has_returned: set[str] = set()
         self._hung_samples = Counter[str]()
@@ -115,10 +115,11 @@ class RewardScorer:
 
         async def attempt(indices: Sequence[int]) -> Any:
             nonlocal timeouts
-            rollouts = [group[index] for index in indices]
-            async with self._pools[spec].lease() as worker:
+            if not (rollouts := [group[index] for index in indices]):
+                return None
+            async with self._pools[spec].lease(is_retry=bool(scores.errors)) as worker:
                 always_hangs = spec not in self._has_returned and self._hung_samples[spec] >= _TIMEOUTS_TO_GIVE_UP
-                if not indices or timeouts == _TIMEOUTS_TO_GIVE_UP or (always_hangs and scores.errors):
+                if timeouts == _TIMEOUTS_TO_GIVE_UP or (always_hangs and scores.errors):
                     return None
                 try:
                     result = await self._call(worker, spec, rollouts, state, derive_key(seed, *indices))

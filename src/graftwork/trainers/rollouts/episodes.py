@@ -48,9 +48,7 @@ class EnvironmentPlayer(Player):
         self._settings, self._encoder, self._datasets = settings, encoder, datasets
         self._columns, self._numbers = all_columns(datasets), count()
         self._what = f"rl.environment={settings.rl.environment}"
-        self._pool = WorkerPool(
-            self._what, settings.rl, EnvironmentHost, settings, self._columns, ranks=ranks, trial_calls=1
-        )
+        self._pool = WorkerPool(self._what, settings.rl, EnvironmentHost, settings, self._columns, ranks=ranks)
         self._queue = CapacityQueue(self._what, settings.rl.timeout)
 
     async def load(self) -> EnvironmentTraits:
@@ -108,7 +106,8 @@ class EnvironmentPlayer(Player):
         return Task(row, prompt.origin, derive_key(seed, "task"))
 
     async def _open_once(self, prompt: EncodedPrompt, task: Task) -> EncodedPrompt:
-        async with self._episode(EpisodeKey(next(self._numbers), task, task.seed), opens=True) as (_, opening):
+        key = EpisodeKey(next(self._numbers), task, task.seed)
+        async with self._episode(key, opens=True, is_preview=True) as (_, opening):
             return self._encoder.with_opening(prompt, opening.text, opening.tools)
 
     async def _play_episode(
@@ -126,9 +125,11 @@ class EnvironmentPlayer(Player):
         return rollout
 
     @asynccontextmanager
-    async def _episode(self, key: EpisodeKey, *, opens: bool) -> AsyncIterator[tuple[Worker, Opening]]:
+    async def _episode(
+        self, key: EpisodeKey, *, opens: bool, is_preview: bool = False
+    ) -> AsyncIterator[tuple[Worker, Opening]]:
         """Lends an episode a worker, and closes it there. If it is cancelled, stopping the pool does that."""
-        async with self._pool.lease() as worker:
+        async with self._pool.lease(is_preview=is_preview) as worker:
             with ExitStack() as place:
                 try:
                     opening = await self._open(worker, key) if opens else Opening()

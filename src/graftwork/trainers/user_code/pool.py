@@ -24,7 +24,7 @@ from graftwork.trainers.user_code.ties import Findings, Tie
 log = logging.getLogger(__name__)
 
 _WAIT_SECONDS = 0.1  # a call that has taken so long, and is asleep, is taken to be waiting for something
-_TRIAL_SECONDS = 5  # that further calls wait for the trial's result, before they too start on rank 0
+_TRIAL_SECONDS = 5  # that further leases wait for the trials to end, before they too start on rank 0
 
 
 class ByRank(dict[int, Any]):
@@ -37,7 +37,8 @@ class WorkerPool:
     With `forks_on_demand`, calls take turns in one process of each rank until one of them is seen to wait. Code that
     only computes then keeps its state, and any model that it loads, in one place.
 
-    While `rl.spread` is unset, the first `trial_calls` run on rank 0, to see whether anything ties the code to it.
+    While `rl.spread` is unset, leases stay on rank 0 until `trials` of them have ended well, to see whether anything
+    ties the code to that rank or its node. Code that `is_portable` is known to have no such ties.
     """
 
     def __init__(
@@ -48,16 +49,20 @@ class WorkerPool:
         *arguments: Any,
         ranks: WorkerRanks | None = None,
         forks_on_demand: bool = False,
-        trial_calls: int = 0,
+        trials: int = 1,
+        is_portable: bool = False,
     ) -> None:
         self._what, self._rl, self._ranks = what, rl, ranks or WorkerRanks()
         self.isolate = rl.isolate  # its owner may set this before the first lease
         self._warns_of_globals = rl.isolate is None
         self._slots, self._turn, self._changed = asyncio.Semaphore(rl.concurrency), asyncio.Lock(), asyncio.Event()
         self._may_fork, self._probed_at, self._probes = not forks_on_demand or bool(rl.isolate), 0.0, count()
-        used = [0] if rl.spread is None and rl.isolate is False else self._ranks.ranks
-        finds_ties = rl.spread is None and len(used) > 1
-        self._trial_calls, self._trial_began = trial_calls * finds_ties, 0.0
+        may_be_tied = rl.spread is None and not is_portable
+        used = [0] if may_be_tied and rl.isolate is False else self._ranks.ranks
+        finds_ties = may_be_tied and len(used) > 1
+        # Forked processes act the same beside any rank of one node.
+        needs_trials = finds_ties and (not self._may_fork or any(self._ranks.nodes))
+        self._trials_left, self._trials_began = trials if needs_trials else 0, 0.0
         self._all: list[RankWorkers] = []
         for rank in used:
             setup = finds_ties, make_host, *(one[rank] if isinstance(one, ByRank) else one for one in arguments)
@@ -82,7 +87,7 @@ class WorkerPool:
                 self._home.fork_obstacle,
                 " of each data rank" if len(self._in_use) > 1 else "",
             )
-        self._review(findings, False)
+        self._review(findings)
         others = self._in_use[1:]
         reasons = await gather_or_cancel(*map(self._load_elsewhere, others))
         if failed := {workers: reason for workers, reason in zip(others, reasons, strict=True) if reason}:
@@ -95,16 +100,24 @@ class WorkerPool:
             await asyncio.gather(*(workers.close() for workers in failed))
 
     @asynccontextmanager
-    async def lease(self) -> AsyncIterator[Worker]:
-        """One of `rl.concurrency` places. Without isolation, all of a rank's share one worker."""
+    async def lease(self, *, is_retry: bool = False, is_preview: bool = False) -> AsyncIterator[Worker]:
+        """One of `rl.concurrency` places. Without isolation, all of a rank's share one worker.
+
+        While `rl.spread` is unset, a retry runs on the first node. A preview runs too little code to serve as a trial.
+        """
         async with self._slots:
-            workers = await self._free_rank()
+            workers = await self._free_rank(on_first_node=is_retry and self._rl.spread is None)
             worker = workers.first if self.isolate is False else workers.take_worker()
             workers.num_leased, workers.num_served = workers.num_leased + 1, workers.num_served + 1
+            earlier_failures = worker.num_failures
             try:
                 yield worker
             finally:
                 workers.num_leased -= 1
+                if worker.num_failures > earlier_failures:
+                    self._count_failure(workers)
+                elif self._trials_left and not is_preview:
+                    self._trials_left -= 1
                 if self.isolate is not False:
                     workers.idle.append(worker)
                 self._changed.set()
@@ -128,12 +141,9 @@ class WorkerPool:
         is_same = workers.files_digest == self._home.files_digest
         return None if is_same else f"Its copy of {self._what} differs from that of rank 0."
 
-    def _review(self, findings: Findings, has_returned: bool) -> None:
+    def _review(self, findings: Findings) -> None:
         if findings.tie:
             self._keep_to(findings.tie)
-        if has_returned and self._trial_calls:
-            self._trial_calls -= 1
-            self._changed.set()
         if findings.changed_global and self._warns_of_globals:
             self._warns_of_globals = False
             log.warning(
@@ -156,10 +166,23 @@ class WorkerPool:
                     "%s %s, so it runs on %s alone. rl.spread=true spreads it anyway.", self._what, tie.reason, where
                 )
 
-    async def _free_rank(self) -> RankWorkers:
+    def _count_failure(self, workers: RankWorkers) -> None:
+        """Gives up on a rank of another node once most of its leases have failed, unless `rl.spread` is set."""
+        workers.num_failed += 1
+        mostly_fails = 2 * workers.num_failed > workers.num_served - workers.num_leased
+        if mostly_fails and self._rl.spread is None and self._ranks.nodes[workers.rank] and workers in self._in_use:
+            self._in_use = [one for one in self._in_use if one is not workers]
+            log.warning(
+                "%s fails on rank %d, whose node may lack a file, a program or an environment variable. That rank "
+                "takes no more calls. rl.spread=true keeps it in use.",
+                self._what,
+                workers.rank,
+            )
+
+    async def _free_rank(self, on_first_node: bool) -> RankWorkers:
         async with self._turn:  # which is fair, so that calls are made in the order in which they were asked for
-            self._trial_began = self._trial_began or time.monotonic()
-            while not (free := self._free_ranks()):
+            self._trials_began = self._trials_began or time.monotonic()
+            while not (free := self._free_ranks(on_first_node)):
                 self._changed.clear()
                 await self._look_for_waiting()
                 with suppress(TimeoutError):
@@ -167,10 +190,10 @@ class WorkerPool:
                         await self._changed.wait()
             return min(free, key=lambda workers: (workers.num_leased, workers.num_served))
 
-    def _free_ranks(self) -> list[RankWorkers]:
-        candidates = self._in_use
-        if self._trial_calls and len(candidates) > 1:
-            is_patient = time.monotonic() - self._trial_began < _TRIAL_SECONDS
+    def _free_ranks(self, on_first_node: bool) -> list[RankWorkers]:
+        candidates = [one for one in self._in_use if not (on_first_node and self._ranks.nodes[one.rank])]
+        if self._trials_left and len(candidates) > 1:
+            is_patient = time.monotonic() - self._trials_began < _TRIAL_SECONDS
             candidates = [] if self._home.num_leased and is_patient else [self._home]
         return [workers for workers in candidates if workers.idle or self._may_fork or self.isolate is False]
 

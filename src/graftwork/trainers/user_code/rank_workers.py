@@ -17,7 +17,7 @@ from graftwork.trainers.user_code.ties import Findings
 
 _LOAD_SECONDS = 600  # a file may load a model
 
-Review = Callable[[Findings, bool], None]  # is told of each call, and whether it returned
+Review = Callable[[Findings], None]  # is told of each call
 
 
 class Worker:
@@ -30,6 +30,7 @@ class Worker:
         self._process: WorkerProcess | None = None
         self._lock = asyncio.Lock()
         self._called_at: float | None = None
+        self.num_failures = 0
 
     @property
     def is_alive(self) -> bool:
@@ -64,17 +65,15 @@ class Worker:
         process = await self.running_process()
         self._called_at = time.monotonic()
         try:
-            result = await process.call(method, arguments, self._timeout, progress)
+            return await process.call(method, arguments, self._timeout, progress)
         except CallError as error:
-            self._review(process.findings, False)
+            self.num_failures += not isinstance(error, ProcessGoneError)
             if self.rank:  # the cause may be that rank's machine
                 error.args = (f"On rank {self.rank}:\n{error}",)
             raise
         finally:
             self._called_at = None
-        if method not in ("fork", "reap"):
-            self._review(process.findings, True)
-        return result
+            self._review(process.findings)
 
 
 class RankWorkers:
@@ -92,7 +91,7 @@ class RankWorkers:
         self._forked: list[Worker] = []
         self._parent_calls: set[asyncio.Task[Any]] = set()
         self.idle = [] if first_forks else [self.first]
-        self.num_leased = self.num_served = 0
+        self.num_leased = self.num_served = self.num_failed = 0  # leases: running now, begun, and with a failed call
         self.description: Any = None  # the host's attribute of this name
         self.fork_obstacle: str | None = None
         self.files_digest = ""

@@ -65,8 +65,8 @@ class TieWatch:
                 return Tie(f"changes {min(changed)[0]}")
             if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
                 return Tie("starts CUDA")
-        if rewritten := [path for path, flags in shared.items() if not flags & (os.O_APPEND | os.O_EXCL)]:
-            return Tie(f"writes {rewritten[0]}")
+            if rewritten := [path for path, flags in shared.items() if not flags & (os.O_APPEND | os.O_EXCL)]:
+                return Tie(f"writes {rewritten[0]}")
         if kept := list(filter(os.path.exists, shared)):  # a node may have its own disk, and NFS loses appended lines
             return Tie(f"writes {kept[0]}", is_to_node=True)
         if local := [name for address in addresses if (name := self._local_name(address))]:
@@ -83,6 +83,10 @@ class TieWatch:
         elif event in ("tempfile.mkdtemp", "tempfile.mkstemp"):
             with suppress(OSError):
                 self._temporary.add(Path(os.fsdecode(arguments[0])).absolute())
+        elif event == "sqlite3.connect":  # SQLite locks its file, so it may be shared as a log may
+            with suppress(OSError, TypeError):
+                name = os.fsdecode(arguments[0]).removeprefix("file:").partition("?")[0]
+                self._written[Path(name).absolute()] = os.O_APPEND
         elif event == "socket.connect":
             with suppress(TypeError):
                 self._addresses.add(arguments[1])
