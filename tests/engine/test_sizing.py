@@ -18,6 +18,7 @@ from graftwork.engine import ModelConfig, RowLengths, Sizer, Sizes
 from graftwork.engine.free_memory import GIB, MemoryBudget, _callers_fraction, free_host_bytes
 from graftwork.engine.memory import MetaModel
 from graftwork.errors import UserError
+from graftwork.kernels.runtime import choose_runtime
 
 SMOLLM2_135M = {"model_type": "llama", "vocab_size": 49152, "hidden_size": 576, "intermediate_size": 1536}
 SMOLLM2_135M |= {"num_hidden_layers": 30, "num_attention_heads": 9, "num_key_value_heads": 3}
@@ -135,6 +136,19 @@ def test_the_refusal_of_a_long_row_names_a_cp_that_fits_it(weightless):
     with pytest.raises(UserError) as refusal:  # the weights alone are too large
         sizer(meta_model(weightless, **settings), 1, rows).choose_or_refuse()
     assert "parallel.cp" not in str(refusal.value)
+
+
+def test_a_row_too_long_for_hybrideps_buffer_is_counted_as_all_to_all(model):
+    def counter(dispatcher):
+        recipe = {"moe.dispatcher": dispatcher, "parallel": {"cp": 2, "ep": 2}, "data.max_length": 32}
+        settings = load_settings(model=model("qwen3_moe"), **recipe)
+        return sizer(MetaModel(ModelConfig(settings, runtime=choose_runtime(settings, assume_gpu=True))), 80)
+
+    hybridep, all_to_all = counter("hybridep"), counter("all_to_all")
+    within = hybridep.model.measure(64, 128, "none")
+    hybridep.set_hybridep_capacity(63)
+    beyond = hybridep.model.measure(64, 128, "none")
+    assert beyond == all_to_all.model.measure(64, 128, "none") and beyond[1].saved > within[1].saved
 
 
 def test_fsdps_weights_stay_gathered_in_a_rollout_only_where_they_fit(weightless):

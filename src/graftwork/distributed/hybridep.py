@@ -47,7 +47,7 @@ def is_chosen(settings: Settings, on_cuda: bool, bfloat16: bool, assume_gpu: boo
     if asked == "all_to_all" or (asked == "auto" and not on_cuda):
         return False
     needs = {
-        "experts spread over data replicas, so a factor common to parallel.ep and dp": (
+        "experts spread over data replicas, so a factor common to parallel.ep and dp x cp": (
             ParallelDims.from_settings(settings.parallel).dispatch_size > 1
         ),
         "dtype=bfloat16": bfloat16,

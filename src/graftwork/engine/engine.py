@@ -69,7 +69,7 @@ class Engine:
         self._world = mesh.world
         if len(set(self._world.all_gather_object(self._config.runtime.dtype_name))) > 1:
             raise UserError("dtype=auto gives float32 on some ranks and bfloat16 on others. Set dtype to one of them.")
-        prepare_dispatcher(self._config, mesh)
+        prepare_dispatcher(sizer, mesh)
         self._adapters = AdapterRegistry(self._config, mesh)
         self._model = self._adapters.model
         teacher = self._config.teacher

@@ -20,7 +20,7 @@ from graftwork.distributed.mesh import ParallelDims
 from graftwork.distributed.sharding import ShardSpec
 from graftwork.engine.fsdp import is_fsdp_sharded
 from graftwork.engine.memory import MetaModel, PassCost
-from graftwork.engine.model_config import DEFAULT_MAX_LENGTH, ModelConfig
+from graftwork.engine.model_config import ModelConfig
 from graftwork.layers.base import ParameterInfo, parameter_infos, storage_dtype
 from graftwork.lora.weights import AdapterLayer, LoraLayer
 from graftwork.models.partition import stage_layers
@@ -199,9 +199,9 @@ class Estimator:
         gathered, process = self._gathered_bytes(parameters), self._process_bytes
         if on_cpu and undoes_failed_steps(settings):
             process += gradients + optimizer  # the copy of the trained weights and moments
-        if self.model.runtime.dispatcher == "hybridep":  # its buffer has room for every rank's tokens, in bf16
-            tokens = max(work.micro_batch_tokens, min(self.model.config.max_length, DEFAULT_MAX_LENGTH))
-            process += 2 * tokens * self.dims.dispatch_size * self.spec.hidden_size
+        # HybridEP's buffer has room for every rank's tokens, in bf16.
+        buffered = self.model.hybridep_capacity(work.micro_batch_tokens) * self.dims.dispatch_size
+        process += 2 * buffered * self.spec.hidden_size
         # Without a backward pass, what a module would save lives only while it runs.
         forward = max(cost.saved + cost.transient for cost in costs)
         forward += work.micro_batch_tokens * self._boundary_width(layers)  # sampling splits no tokens over tp

@@ -9,7 +9,8 @@ from graftwork.config.settings import Settings
 from graftwork.distributed import hybridep, parallel_state
 from graftwork.distributed.launch import run_on_ranks
 from graftwork.distributed.mesh import Mesh, ParallelDims, build_mesh
-from graftwork.engine.model_config import ModelConfig
+from graftwork.distributed.token_dispatch import hybridep_buffers
+from graftwork.engine.memory_count import MemoryCounter
 from graftwork.errors import UserError
 from graftwork.kernels.runtime import choose_runtime
 from graftwork.models.backends import check_wrapped_settings
@@ -17,8 +18,6 @@ from graftwork.models.partition import check_parallel_dims
 from graftwork.models.source import ModelSource
 
 Result = TypeVar("Result")
-
-_LONGEST_USUAL_ROW = 4096  # tokens
 
 
 def launch(function: Callable[[Settings], Result], settings: Settings) -> Result:
@@ -66,21 +65,23 @@ def init_mesh(settings: Settings) -> Mesh:
     return build_mesh(dims, world, parallel_state.backend(settings), parallel.timeout, parallel.sequence)
 
 
-def prepare_dispatcher(config: ModelConfig, mesh: Mesh) -> None:
+def prepare_dispatcher(counter: MemoryCounter, mesh: Mesh) -> None:
     """Tries HybridEP before the weights are loaded. If it cannot run on some rank, `auto` becomes all_to_all on all."""
+    config = counter.model.config
     spec, runtime = config.decoder.spec, config.runtime
     if spec.moe is None or mesh.dispatch.size == 1:
         return
     is_chosen = mesh.world.all_gather_object(runtime.dispatcher == "hybridep")
     if not any(is_chosen):
         return
+    key = mesh.dispatch, spec.moe.latent or spec.hidden_size, spec.moe.experts // mesh.dims.ep
     if all(is_chosen):
-        # A row that is longer than a micro-batch gets one of its own. The buffer has room for the usual ones.
-        tokens = max(config.micro_batch_tokens, min(config.max_length, _LONGEST_USUAL_ROW))
-        width, num_local = spec.moe.latent or spec.hidden_size, spec.moe.experts // mesh.dims.ep
-        need = hybridep.prepare(mesh.dispatch, width, num_local, tokens, runtime.device)
+        # A row that is longer than a micro-batch gets one of its own, so the buffer has room for the longest.
+        longest = max(config.micro_batch_tokens, counter.least_work().micro_batch_tokens)
+        need = hybridep.prepare(*key, counter.model.hybridep_capacity(longest), runtime.device)
     else:
         need = f"to be able to run on every node, and on that of rank {is_chosen.index(False)} it cannot"
     if need:
         hybridep.refuse_or_warn(config.settings, need)
         config.runtime = replace(runtime, dispatcher="all_to_all")
+    counter.set_hybridep_capacity(0 if need else hybridep_buffers[key].capacity)

@@ -22,12 +22,12 @@ from graftwork.batch.packing import Packer
 from graftwork.config.sections.training import Recompute
 from graftwork.distributed.collectives import RankGroup
 from graftwork.distributed.mesh import Mesh, ParallelDims
-from graftwork.distributed.token_dispatch import DispatchOutput, TokenDispatcher
+from graftwork.distributed.token_dispatch import AllToAllDispatcher, DispatchOutput, TokenDispatcher
 from graftwork.engine.adapter_config import AdapterConfig
 from graftwork.engine.adapters import DEFAULT_ADAPTER
 from graftwork.engine.fsdp import is_fsdp_sharded
 from graftwork.engine.meta_device import CONTEXT_GROUP, DeviceEmulation, run_cached
-from graftwork.engine.model_config import ModelConfig
+from graftwork.engine.model_config import DEFAULT_MAX_LENGTH, ModelConfig
 from graftwork.errors import error_summary
 from graftwork.kernels.logprobs import CHUNK_ELEMENTS
 from graftwork.kernels.runtime import Runtime
@@ -74,6 +74,7 @@ class MetaModel:
         self.fsdp = config.settings.parallel.fsdp if fsdp is None else fsdp
         self.sequence = config.settings.parallel.sequence if sequence is None else sequence
         self._adapter, self._is_guessed = adapter, False
+        self._hybridep_capacity: int | None = None  # until its buffer is made
         self.measure = cache(self._measure_or_guess if config.source.is_wrapped else self._measure)
 
     @property
@@ -83,6 +84,20 @@ class MetaModel:
     def stream_tokens(self, tokens: int) -> int:
         """Of a context-parallel rank's tokens, those whose hidden states a rank holds between blocks."""
         return -(-tokens // self.dims.tp) if self.sequence else tokens
+
+    def hybridep_capacity(self, tokens: int) -> int:
+        """A rank's tokens in HybridEP's buffer. Until that is made, what micro-batches of up to `tokens` ask for."""
+        if self._hybridep_capacity is not None:
+            return self._hybridep_capacity
+        usual_row = min(self.config.max_length, DEFAULT_MAX_LENGTH)
+        return max(tokens, usual_row) if self.runtime.dispatcher == "hybridep" else 0
+
+    def set_hybridep_capacity(self, tokens: int) -> None:
+        """A longer micro-batch goes through all-to-all, which saves much more for the backward pass."""
+        self._hybridep_capacity = tokens
+        self.measure.cache_clear()
+        if self.is_served:
+            self.with_largest_client.set_hybridep_capacity(tokens)
 
     def cache_capacity(self, gib: float) -> CacheCapacity:
         return CacheCapacity.of(self.config.decoder.spec, self.runtime, gib, self.dims.tp, self.dims.pp)
@@ -157,11 +172,15 @@ class MetaModel:
         self._add_adapter(decoder, built)
         decoder.refresh_lora(DEFAULT_ADAPTER)
         for module in decoder.modules():
-            if isinstance(module, Moe) and runtime.dispatcher == "hybridep":
-                module.dispatch = partial(_fake_hybridep, decoder.mesh.dispatch, module.experts.num_local)
             if isinstance(module, Moe):
-                module.dispatch = partial(_dispatch_evenly, module.dispatch, module.spec.experts)
+                dispatch = partial(self._dispatch, mesh.dispatch, module.experts.num_local)
+                module.dispatch = partial(_dispatch_evenly, dispatch, module.spec.experts)
         return decoder
+
+    def _dispatch(self, group: RankGroup, num_experts: int, x: Tensor, *routing: Any) -> DispatchOutput:
+        if len(x) <= self.hybridep_capacity(len(x)):
+            return _fake_hybridep(group, num_experts, x, *routing)
+        return AllToAllDispatcher(group, num_experts)(x, *routing)
 
     def _add_adapter(self, decoder: AnyModel, built: list[int]) -> None:
         adapter, schema, modules = self.adapter, self.config.schema, decoder.adaptable_modules()

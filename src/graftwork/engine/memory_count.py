@@ -88,6 +88,11 @@ class MemoryCounter:
             return True
         return max(map(self.sampling_peak, self.stages(self._work_of(tokens), self.leanest_mode))) <= room
 
+    def set_hybridep_capacity(self, tokens: int) -> None:
+        """Counts anew, with the buffer that was really made. It is 0 if HybridEP cannot run after all."""
+        self.model.set_hybridep_capacity(tokens)
+        self._use(self.offload)
+
     def sampling_peak(self, stage: StagePlan) -> int:
         """Without the KV cache."""
         return stage.forward_peak + self.samples_unsharded * stage.fsdp.kept_bytes
