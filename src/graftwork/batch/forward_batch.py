@@ -22,9 +22,6 @@ class Memoizing:
             self._memo[key] = compute()
         return self._memo[key]
 
-    def memoized(self, key: Hashable) -> Any:
-        return self._memo[key]
-
     @cached_property
     def _memo(self) -> dict[Hashable, Any]:
         return {}
@@ -193,6 +190,11 @@ class ForwardBatch(Memoizing):
     routes: Tensor | None = None  # [tokens, layers, top-k] experts to replay; -1 leaves the choice to the router
     sequence_lengths: Tensor | None = None  # [tokens] of each one's whole sequence, for LongRoPE; None if it ends there
     unpadded: UnpaddedCounts | None = None  # set if ranks split the tokens, which they never do in sampling
+
+    @cached_property
+    def selections(self) -> dict[int, Tensor | None]:
+        """By layer, the keys that sparse attention chose for these tokens. Recomputation and later layers read them."""
+        return {}
 
     @property
     def is_split(self) -> bool:

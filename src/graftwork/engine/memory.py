@@ -253,6 +253,9 @@ class MetaModel:
             hidden = output if isinstance(output, Tensor) else output[0]
             if not trained:  # a frozen model's layers are measured by what they would save
                 hidden.requires_grad_()
+            for selected in batch.forward_batch.selections.values():  # they stay, whatever is recomputed
+                if selected is not None:
+                    tracker.save(selected)
             tracker.running = position + 1
             if hidden.requires_grad:
                 hidden.register_hook(lambda _: setattr(tracker, "running", position))

@@ -192,8 +192,9 @@ def forward_backward(
 def _forward(
     model: CausalLM, batch: MicroBatch, hidden: Tensor | None, recompute: Recompute = "none", route_all: bool = False
 ) -> tuple[Tensor, dict[int, RoutingInfo]]:
+    """The pass gets a copy of the metadata, so that what layers keep on it is freed before the batch ends."""
     inputs = batch.tokens if hidden is None else hidden
-    return model(inputs, batch.forward_batch, batch.outputs, batch.targets, recompute, route_all)
+    return model(inputs, replace(batch.forward_batch), batch.outputs, batch.targets, recompute, route_all)
 
 
 def _by_unit(model: CausalLM, batch: MicroBatch, output: Tensor) -> Tensor:
@@ -204,7 +205,7 @@ def _by_unit(model: CausalLM, batch: MicroBatch, output: Tensor) -> Tensor:
     """
     if batch.places:
         own = output.view(len(batch.outputs), -1)
-        rows = own.new_zeros(batch.places.total + 1, own.shape[1]).index_copy(0, batch.places.indices, own)
+        rows = own.new_zeros(batch.places.total + 1, own.shape[1]).index_copy_(0, batch.places.indices, own)
         output = model.mesh.cp.reduce_from_tp(rows[:-1]).view(-1, *output.shape[1:])
     return output if batch.copies is None else output.index_select(0, batch.copies)
 
@@ -254,7 +255,7 @@ def _count_routes(model: CausalLM, batches: Sequence[MicroBatch]) -> ExpertLoad:
 
     def step(number: int, hidden: Tensor | None) -> Tensor:
         batch = batches[number]
-        hidden, routings = model(batch.tokens if hidden is None else hidden, batch.forward_batch)
+        hidden, routings = _forward(model, replace(batch, targets=None), hidden, route_all=True)
         loads.append({layer: routing.tokens_per_expert * bool(batch.units) for layer, routing in routings.items()})
         return hidden
 

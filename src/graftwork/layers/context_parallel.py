@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from graftwork.batch.forward_batch import ForwardBatch
+from graftwork.batch.token_split import TokenSplit
 from graftwork.distributed.collectives import SINGLE_RANK, RankGroup
 from graftwork.distributed.head_split import HeadSplit, all_gather_tokens
 from graftwork.kernels.attention import ScoreModifiers
@@ -26,13 +27,15 @@ def splitting_ranks(cp: RankGroup, batch: ForwardBatch) -> RankGroup:
 def attend_by_heads(
     attend: WholeRowAttention, cp: RankGroup, q: Tensor, k: Tensor, v: Tensor, modifiers: ScoreModifiers | None
 ) -> Tensor:
-    """q [t, Q, D], and k and v [t, G, D] -> [t, Q, D]. `modifiers.selected` must already cover all T tokens."""
+    """q [t, Q, D], and k and v [t, G, D] -> [t, Q, D]."""
     split, group_size = HeadSplit(cp, q.shape[1]), q.shape[1] // k.shape[1]
     relative = [] if modifiers is None or modifiers.relative is None else [modifiers.relative]
     q, k, v, *relative = split.to_heads(q, k, v, *relative)
     if modifiers is not None:
         sinks = None if modifiers.sinks is None else split.select(modifiers.sinks)
-        modifiers = modifiers._replace(sinks=sinks, relative=next(iter(relative), None))
+        # Only here is a selection whole. Every layer's is kept until the backward pass, each rank for its own tokens.
+        selected = None if modifiers.selected is None else all_gather_tokens(cp, modifiers.selected)
+        modifiers = modifiers._replace(sinks=sinks, relative=next(iter(relative), None), selected=selected)
     outputs = [
         attend(q[:, heads], k[:, kv_heads], v[:, kv_heads], modifiers and modifiers.for_heads(heads))
         for heads, kv_heads in _even_groups(split.own, group_size)
@@ -40,9 +43,10 @@ def attend_by_heads(
     return split.to_tokens(outputs[0] if len(outputs) == 1 else torch.cat(outputs, dim=1))
 
 
-def select_for_whole_rows(select: Callable[[Tensor, slice], Tensor], cp: RankGroup, keys: Tensor) -> Tensor:
-    """Runs an indexer's `select(all keys, this rank's tokens)`, and gathers every rank's selection."""
-    return all_gather_tokens(cp, select(all_gather_tokens(cp, keys), slice(cp.rank, None, cp.size)))
+def gather_indexer_keys(cp: RankGroup, batch: ForwardBatch, keys: Tensor) -> tuple[Tensor, slice]:
+    """Returns the keys of all T tokens, and which of those tokens this rank selects keys for."""
+    ranks = splitting_ranks(cp, batch)
+    return all_gather_tokens(ranks, keys), TokenSplit(ranks.rank, ranks.size).own_tokens
 
 
 def _even_groups(own: range, group_size: int) -> Iterator[tuple[slice, slice]]:

@@ -13,7 +13,7 @@ from graftwork.kernels.blockwise_attention import longest_path
 from graftwork.kernels.group_selection import GroupSelector
 from graftwork.kernels.runtime import Runtime
 from graftwork.layers.attention import Attention, AttentionSpec
-from graftwork.layers.context_parallel import select_for_whole_rows, splitting_ranks
+from graftwork.layers.context_parallel import gather_indexer_keys
 from graftwork.layers.linear import GateLinear
 from graftwork.layers.norm import RMSNorm
 from graftwork.layers.rotary import RotaryEmbedding
@@ -67,8 +67,8 @@ class GroupIndexer(nn.Module):
         if longest_path(context, x.device) < (spec.top_groups + 1) * spec.group_size:
             return None
         q = self.rotary(heads[:, :-1], batch, self.q_layernorm.operands)
-        select, cp = GroupSelector(spec.group_size, spec.top_groups, self._finish_keys), splitting_ranks(self.cp, batch)
-        return select_for_whole_rows(lambda keys, own: select(q, keys, context, own), cp, keys)
+        keys, own = gather_indexer_keys(self.cp, batch, keys)
+        return GroupSelector(spec.group_size, spec.top_groups, self._finish_keys)(q, keys, context, own)
 
     def _finish_keys(self, means: Tensor) -> Tensor:
         """A group's key takes the position of its first token."""
@@ -83,6 +83,7 @@ class IndexedAttention(Attention):
         self.indexer = GroupIndexer(spec, hidden_size, layer, mesh)
 
     def _score_modifiers(self, x: Tensor, batch: ForwardBatch) -> ScoreModifiers | None:
-        """The selection is memoized on the batch, where recomputation finds it."""
-        selected = batch.memoize(("selected_groups", self.layer), lambda: self.indexer(x, batch))
+        if self.layer not in batch.selections:
+            batch.selections[self.layer] = self.indexer(x, batch)
+        selected = batch.selections[self.layer]
         return None if selected is None else ScoreModifiers(selected=selected)

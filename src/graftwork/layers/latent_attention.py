@@ -28,7 +28,7 @@ from graftwork.kernels.blockwise_attention import longest_path, select_top_keys
 from graftwork.kernels.runtime import Runtime
 from graftwork.layers.attention import attend, toy_heads
 from graftwork.layers.base import ShardedModule
-from graftwork.layers.context_parallel import select_for_whole_rows, splitting_ranks
+from graftwork.layers.context_parallel import gather_indexer_keys
 from graftwork.layers.linear import GateLinear, Linear, TPSplit
 from graftwork.layers.norm import RMSNorm
 from graftwork.layers.rotary import RopeSpec, RotaryEmbedding
@@ -73,10 +73,8 @@ class Indexer(nn.Module):
         if longest_path(context, x.device) <= spec.top_k:
             return None
         q = self.rotary(self.wq_b(q_input.float(), lora).unflatten(1, (-1, spec.head_dim)), batch)
-        weights, cp = self.weights_proj(x_fp32, lora), splitting_ranks(self.cp, batch)
-        return select_for_whole_rows(
-            lambda keys, own: select_top_keys(q, weights, keys, context, spec.top_k, own), cp, keys
-        )
+        keys, own = gather_indexer_keys(self.cp, batch, keys)
+        return select_top_keys(q, self.weights_proj(x_fp32, lora), keys, context, spec.top_k, own)
 
 
 @dataclass(frozen=True)
@@ -173,15 +171,12 @@ class LatentAttention(ShardedModule):
         return self.o_proj(output * self.kernels.sigmoid(self.g_proj(x_tp, lora)) if spec.gated else output, lora)
 
     def _select_keys(self, x: Tensor, q_input: Tensor, batch: ForwardBatch) -> ScoreModifiers | None:
-        """The result is memoized on the batch, where the next layer and recomputation find it."""
-
-        def select() -> ScoreModifiers | None:
-            if self.spec.reuses_selection:
-                return batch.memoized(("selected_keys", self.layer - 1))
-            selected = self.indexer(x, q_input, batch) if self.spec.indexer else None
-            return None if selected is None else ScoreModifiers(selected=selected)
-
-        return batch.memoize(("selected_keys", self.layer), select)
+        if self.spec.reuses_selection:
+            batch.selections[self.layer] = batch.selections[self.layer - 1]
+        elif self.spec.indexer and self.layer not in batch.selections:
+            batch.selections[self.layer] = self.indexer(x, q_input, batch)
+        selected = batch.selections.get(self.layer)
+        return None if selected is None else ScoreModifiers(selected=selected)
 
     def _attend_expanded(
         self, q_input: Tensor, latents: Tensor, batch: ForwardBatch, selection: ScoreModifiers | None
