@@ -5,10 +5,14 @@ from itertools import accumulate, cycle
 import pytest
 import torch
 from harness.sizes import CORE_FAMILIES, DISTINCT_FAMILIES, FRONTIER_FAMILIES
+from torch.autograd.graph import saved_tensors_hooks
+from torch.nn.modules.module import register_module_forward_hook
 
 from graftwork import Engine, Example, load_settings
 from graftwork.engine.memory import MetaModel
 from graftwork.engine.model_config import ModelConfig
+from graftwork.layers.indexed_attention import GroupIndexer
+from graftwork.layers.latent_attention import Indexer
 
 TOKENS = 100
 ROW = Example(range(TOKENS + 1))
@@ -32,7 +36,7 @@ CASES = [
 
 
 def saved_bytes(function):
-    """The bytes of the distinct storages that autograd saves, without the weights."""
+    """The bytes of the distinct storages that autograd saves and that indexers select, without the weights."""
     storages = set()
 
     def save(tensor):
@@ -40,7 +44,11 @@ def saved_bytes(function):
             storages.add(tensor.untyped_storage())
         return tensor
 
-    with torch.autograd.graph.saved_tensors_hooks(save, lambda tensor: tensor):
+    def keep_selection(module, _, selected):
+        if isinstance(module, Indexer | GroupIndexer) and selected is not None:
+            save(selected)
+
+    with saved_tensors_hooks(save, lambda tensor: tensor), register_module_forward_hook(keep_selection):
         function()
     return sum(storage.nbytes() for storage in storages)
 
@@ -68,6 +76,13 @@ def test_a_few_layers_stand_for_a_deep_model(model, variant):
     settings = load_settings(model=folder, dtype="float32", **variant)
     assert len(MetaModel(ModelConfig(settings)).layers) <= 6
     assert_saved_bytes_agree(settings)
+
+
+def test_a_rank_keeps_only_its_own_tokens_selected_keys_under_full_recomputation(model):
+    settings = load_settings(model=model("deepseek_v32"), dtype="float32", parallel={"cp": 2})
+    config = ModelConfig(settings)
+    spec, second_layer = config.decoder.spec, MetaModel(config).measure(TOKENS, 2 * TOKENS, "full")[2]
+    assert second_layer.saved == 4 * TOKENS * (spec.hidden_size + spec.layers[1].mixer.indexer.top_k)
 
 
 @pytest.mark.parametrize(
