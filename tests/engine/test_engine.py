@@ -166,6 +166,11 @@ def test_a_non_finite_loss_or_gradient_changes_no_weight_and_is_dropped(model, l
         engine.optim_step()
 
 
+def test_a_loss_without_a_gradient_is_refused(model):
+    with pytest.raises(UserError, match="The loss has no gradient"):
+        make_engine(model("llama")).forward_backward(random_examples(), lambda logprobs, *_: logprobs.detach().sum())
+
+
 @pytest.mark.parametrize(
     ("batch", "named"),
     [

@@ -21,7 +21,7 @@ from graftwork.engine.batch_loss import micro_batch_loss
 from graftwork.engine.layerwise import run_layerwise
 from graftwork.engine.losses import CustomLoss
 from graftwork.engine.pipeline import StageOutput, run_forward, run_forward_and_backward
-from graftwork.errors import NotFiniteError
+from graftwork.errors import NotFiniteError, UserError
 from graftwork.layers.moe import RoutingInfo
 from graftwork.models.protocol import CausalLM, LayerwiseLM
 from graftwork.offload.streamer import WeightStreamer
@@ -151,6 +151,9 @@ def forward_backward(
         if not batch.units:  # a dummy batch still needs a backward pass, to join the other replicas' collectives
             return objective + 0 * output.sum()
         total, batch_notes = batch_losses[number](_by_unit(model, batch, output))
+        if output.requires_grad and not total.requires_grad:  # other ranks would wait for this backward pass
+            defer(UserError("The loss has no gradient. To leave an example out, return 0 * logprobs.sum()."))
+            return objective + 0 * output.sum()
         mean = total / normalizer
         notes.update(batch_notes)
         if reports_loss:
