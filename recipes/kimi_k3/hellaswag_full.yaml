@@ -1,4 +1,4 @@
-# Full fine-tuning of Kimi K3 on HellaSwag, on 256 GPUs: 64 nodes of 4 GB200s. Start it with torchrun (docs/parallel.md).
+# Full fine-tuning of Kimi K3 on HellaSwag, on 256 GPUs: 64 nodes of 4 GB200s. Start it with torchrun (docs/clusters.md).
 # Needs the kimi and data extras and DeepEP's hybrid-ep branch; fla-core makes delta attention faster.
 #   graftwork plan recipes/kimi_k3/hellaswag_full.yaml --card gb200
 model: moonshotai/Kimi-K3

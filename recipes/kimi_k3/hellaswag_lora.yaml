@@ -1,4 +1,4 @@
-# Expert LoRA on Kimi K3 and HellaSwag, on 128 GPUs: 32 nodes of 4 GB200s. Start it with torchrun (docs/parallel.md).
+# Expert LoRA on Kimi K3 and HellaSwag, on 128 GPUs: 32 nodes of 4 GB200s. Start it with torchrun (docs/clusters.md).
 # Needs the kimi and data extras and DeepEP's hybrid-ep branch; fla-core makes delta attention faster.
 #   graftwork plan recipes/kimi_k3/hellaswag_lora.yaml --card gb200
 model: moonshotai/Kimi-K3

@@ -1,5 +1,5 @@
 # LoRA GRPO of Kimi K3 on DAPO's math problems, on 128 GPUs: 16 nodes of 8 H100s. Start it with torchrun
-# (docs/parallel.md). Needs the kimi and data extras; fla-core makes delta attention faster.
+# (docs/clusters.md). Needs the kimi and data extras; fla-core makes delta attention faster.
 # Try grpo_smoke.yaml on one node first.
 #   graftwork plan recipes/kimi_k3/math_grpo.yaml --card h100
 model: moonshotai/Kimi-K3

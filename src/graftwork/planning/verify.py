@@ -185,7 +185,7 @@ def _toy_settings(real: ModelConfig, folder: str, device: str) -> Settings:
     toy |= {f"moe.{key}": getattr(settings.moe, key) for key in ("experts", "aux_loss_coef")}
     toy |= {"lora.dropout": real.adapter.settings.lora.dropout, "quantize": real.quantize}
     toy |= {key: getattr(settings, key) for key in ("offload", "backend", "trust_remote_code")}
-    toy["sampling.cache_gib"] = 0.01  # it never samples, so no rank need measure what room there is for a KV cache
+    toy["sampling.cache_gib"] = 0.25  # ample for a few samples, and no rank need measure what room there is
     if real.quantize == "auto" and real.source.family.quantization_config:
         toy["quantize"] = "mxfp4"  # the toy's checkpoint is not quantized, so quantize it while loading
     return with_overrides(Settings(model=folder), toy)
