@@ -112,6 +112,7 @@ def test_mistakes_in_a_recipe_are_named(tmp_path, content, named):
     [
         ({"parallel": {"fsdp": True}}, "raise parallel.dp"),
         ({"parallel": {"dp": 2, "reshard_after_forward": False}}, "needs parallel.fsdp"),
+        ({"parallel": {"dp": 2, "reshard_when_sampling": False}}, "needs parallel.fsdp"),
     ],
 )
 def test_contradictory_parallel_settings_are_refused(settings, message):

@@ -29,7 +29,7 @@ TP2_DP2 = {"tp": 2, "dp": 2}
         pytest.param("qwen3_moe", {"pp": 2, "cp": 2, "fsdp": True}, "full", marks=pytest.mark.slow),
         ("granitemoe", TP2_DP2 | {"ep": 4, "fsdp": True}, "full"),
         pytest.param("kimi_k3", TP2_DP2 | {"ep": 2, "fsdp": True}, "lora", marks=pytest.mark.slow),
-        ("kimi_k3", {"pp": 2, "dp": 2, "ep": 2, "fsdp": True, "reshard_after_forward": True}, "lora"),
+        ("kimi_k3", {"pp": 2, "dp": 2, "ep": 2, "fsdp": True, "reshard_when_sampling": True}, "lora"),
     ],
     ids=str,
 )

@@ -14,7 +14,7 @@ from graftwork.config.parse import with_overrides
 from graftwork.distributed.launch import run_on_ranks
 
 PP2, FSDP2 = {"pp": 2}, {"dp": 2, "fsdp": True}
-LAYERWISE = {"fsdp": True, "reshard_after_forward": True}
+LAYERWISE = {"fsdp": True, "reshard_when_sampling": True}
 LAYER_BYTES, HEAD_BYTES = 4 * 32 * (32 + 16 + 16 + 32 + 3 * 28), 4 * 32 * 272  # of the tiny Llama's projections
 TIGHT = {"train.micro_batch_tokens": 24, "sampling.max_batch": 7}
 
@@ -41,7 +41,7 @@ def run(jobs):
 
 def in_one_process(function, settings):
     alone = {f"parallel.{key}": 1 for key in ("dp", "cp", "tp", "pp", "ep")}
-    return function(with_overrides(settings, alone | {"parallel.fsdp": False, "parallel.reshard_after_forward": True}))
+    return function(with_overrides(settings, alone | {"parallel.fsdp": False, "parallel.reshard_when_sampling": None}))
 
 
 @pytest.fixture(scope="module")

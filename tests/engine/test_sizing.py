@@ -153,10 +153,11 @@ def test_a_row_too_long_for_hybrideps_buffer_is_counted_as_all_to_all(model):
 
 def test_fsdps_weights_stay_gathered_in_a_rollout_only_where_they_fit(weightless):
     settings = {"algorithm": "grpo", "memory_gib": 4, "train.micro_batch_tokens": 128, "train.recompute": "full"}
-    settings |= {"parallel.dp": 8, "parallel.fsdp": True}
+    # The recipe that an earlier version wrote into a run's folder spells out that default, which must decide nothing.
+    settings |= {"parallel.dp": 8, "parallel.fsdp": True, "parallel.reshard_after_forward": True}
     model = meta_model(weightless, **settings)
     roomy, tight = sizer(model, 3), sizer(model, 1.45)
-    forced = sizer(meta_model(weightless, **settings | {"parallel.reshard_after_forward": True}), 3)
+    forced = sizer(meta_model(weightless, **settings | {"parallel.reshard_when_sampling": True}), 3)
     caches = [chooser.choose_or_refuse().cache_gib for chooser in (roomy, tight, forced)]
     assert [chooser.samples_unsharded for chooser in (roomy, tight, forced)] == [True, False, False]
     assert "gathered for every sampled token" in tight.describe() and caches[0] < caches[2]

@@ -25,13 +25,9 @@ def training_reads(settings: Settings, key: str) -> bool:
 
 
 def training_values(settings: Settings) -> dict[str, Any]:
-    """The settings that a run reads, as a recipe gives them. Written out, two defaults would bind the sizer."""
-    is_given = {
-        "sampling.cache_gib": bool(settings.sampling.cache_limit),
-        "parallel.reshard_after_forward": "reshard_after_forward" in settings.parallel.model_fields_set,
-    }
-    values = flatten(settings).items()
-    return {key: value for key, value in values if training_reads(settings, key) and is_given.get(key, True)}
+    """The settings that a run reads, as a recipe gives them. Written out, the KV cache's default would be a limit."""
+    left_out = None if settings.sampling.cache_limit else "sampling.cache_gib"
+    return {key: value for key, value in flatten(settings).items() if training_reads(settings, key) and key != left_out}
 
 
 def undoes_failed_steps(settings: Settings) -> bool:

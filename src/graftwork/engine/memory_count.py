@@ -56,7 +56,7 @@ class MemoryCounter:
         self._has_measured = False
         self.offload: OffloadPlan | None = None  # until `Sizer.choose_offload` finds that it is needed
         # Whether FSDP's weights stay gathered while it samples. `Sizer.choose` prefers that where it fits.
-        self.samples_unsharded = not self._settings.parallel.reshard_after_forward
+        self.samples_unsharded = bool(self._settings.parallel.samples_unsharded)
 
     @property
     def leanest_mode(self) -> Recompute:

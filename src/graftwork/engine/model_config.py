@@ -102,7 +102,7 @@ class ModelConfig:
         self.offload: OffloadPlan | None = None  # `Sizer` sets this too, if weights are offloaded
         self.max_adapter_parameters = math.inf  # and this, if a server cannot train an adapter of `serve.max_rank`
         # Under FSDP, whether a rollout keeps all of a stage's weights gathered. `Sizer` turns it on where they fit.
-        self.samples_unsharded = not settings.parallel.reshard_after_forward
+        self.samples_unsharded = bool(settings.parallel.samples_unsharded)
         dims = self.parallel_dims
         self._capacity_of = cache(partial(CacheCapacity.of, spec, self.runtime, tp=dims.tp, pp=dims.pp))
         self.file_pool: Path | None = None  # if set, saved adapters share one copy of a vocabulary, which is kept here

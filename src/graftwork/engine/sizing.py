@@ -338,9 +338,9 @@ class Sizer(MemoryCounter):
 
     def _choose_gathering(self, tokens: int, cache_gib: float) -> None:
         """FSDP's weights stay gathered to sample if that leaves such a cache, or else every token gathers them anew."""
-        parallel = self._settings.parallel
-        if not self.model.fsdp or "reshard_after_forward" in parallel.model_fields_set:
-            self.samples_unsharded = not parallel.reshard_after_forward
+        given = self._settings.parallel.samples_unsharded
+        if not self.model.fsdp or given is not None:
+            self.samples_unsharded = bool(given)
             return
         limit, cache = self.budget.limit, self._least_cache_room + self._beyond_least(cache_gib)
         if self._bound(tokens) + cache <= limit:

@@ -28,10 +28,18 @@ class ParallelSettings(Section, read_by=MODEL_COMMANDS, on_resume="free"):
     pp: Degree = setting(1, "Pipeline stages")
     ep: Degree = setting(1, "Ranks that split the routed experts. It reuses ranks, and divides dp x cp x tp")
     fsdp: bool = setting(False, "Shard the base's weights over the dp x cp ranks")
-    reshard_after_forward: bool = setting(
-        True, "Under fsdp, free a layer's weights after its forward pass. Unset: sampling keeps them if they fit"
+    reshard_after_forward: bool = setting(True, "Under fsdp, free a layer's weights between forward and backward")
+    reshard_when_sampling: bool | None = setting(
+        None, "Under fsdp, gather each layer anew for every sampled token. Unset: only if the weights do not fit"
     )
     timeout: Annotated[PositiveAmount, Field(le=10**6)] = setting(600.0, "Seconds that a rank waits for the others")
+
+    @property
+    def samples_unsharded(self) -> bool | None:
+        """Whether FSDP's weights stay gathered while the model samples. None leaves that to the memory."""
+        if self.reshard_when_sampling is None:
+            return None if self.reshard_after_forward else True
+        return not self.reshard_when_sampling
 
     @model_validator(mode="after")
     def _check_switches(self) -> Self:
@@ -46,4 +54,8 @@ class ParallelSettings(Section, read_by=MODEL_COMMANDS, on_resume="free"):
             )
         if not self.fsdp and not self.reshard_after_forward:
             raise ValueError("parallel.reshard_after_forward needs parallel.fsdp=true")
+        if not self.fsdp and self.reshard_when_sampling is not None:
+            raise ValueError("parallel.reshard_when_sampling needs parallel.fsdp=true")
+        if self.reshard_when_sampling and not self.reshard_after_forward:
+            raise ValueError("parallel.reshard_when_sampling=true needs parallel.reshard_after_forward=true")
         return self
