@@ -47,10 +47,12 @@ def in_one_process(function, settings):
 @pytest.fixture(scope="module")
 def two_ranks(model, tmp_path_factory):
     """Name -> a job and its result. Starting the ranks is what costs, so they run all jobs."""
-    dense = model("llama", tie_word_embeddings=True)
+    dense, head_only = model("llama", tie_word_embeddings=True), {"targets": "lm_head"}
+    checkpoint = tmp_path_factory.mktemp("load") / "checkpoint"
     jobs = {
         "script": scripted(model("kimi_k3"), tmp_path_factory.mktemp("k3"), PP2),
-        "errors": job(sampling_ranks.errors_and_recovery, dense, PP2, lora={"targets": "lm_head"}),
+        "errors": job(sampling_ranks.errors_and_recovery, dense, PP2, lora=head_only),
+        "load": job(sampling_ranks.cached_after_loading, dense, PP2, lora=head_only, output=checkpoint),
         "overlap": job(sampling_ranks.passes_that_meet, dense, PP2, kernels="torch"),
         "fsdp": job(sampling_ranks.most_gathered, dense, FSDP2 | LAYERWISE),
         "hybridep": hybridep(model, {"dp": 2, "ep": 2}),
@@ -101,6 +103,10 @@ def test_pipeline_stages_on_a_second_device_replay_graphs_over_pooled_states(mod
 def test_all_stages_fail_together_and_go_on(two_ranks):
     given, found = two_ranks["errors"]
     assert found == in_one_process(*given) and [cached for _, cached in found] == [0, 0]
+
+
+def test_a_load_outdates_the_prefixes_even_of_a_stage_that_holds_none_of_the_adapter(two_ranks):
+    assert two_ranks["load"][1] == [0, 32, 0]
 
 
 def test_stages_work_on_different_groups_at_once_even_one_step_at_a_time(two_ranks):

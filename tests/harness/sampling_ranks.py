@@ -91,6 +91,20 @@ def errors_and_recovery(settings):
     return [(output.sample.completion_ids, output.num_cached_tokens) for output in sample_after_filling(0.05)]
 
 
+def cached_after_loading(settings):
+    """The adapter is on the last stage alone. Returns a prompt's cached tokens, twice before a load and after."""
+    engine, (prompt,) = rank_engine(settings), random_prompts([40])
+
+    def cached_tokens():
+        engine.sampler.add_request(0, _request(prompt, keep_cache=True))
+        return engine.sampler.drain()[0].num_cached_tokens
+
+    engine.save(settings.output)
+    before = [cached_tokens(), cached_tokens()]
+    engine.load(settings.output)
+    return [*before, cached_tokens()]
+
+
 def passes_that_meet(settings):
     """Each stage's number of tokens in passes that wait for one another, which they can only if they overlap."""
     engine, world, passes, met = rank_engine(settings), get_world_group(), count(), []

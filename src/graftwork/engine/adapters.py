@@ -149,6 +149,7 @@ class NamedAdapter:
             weights = {f"weights/{name}": shard for name, shard in self.parameters.local.items()}
             tensors = ShardedStateDict(self.parameters.world, weights)
             state = replace(state, shapes={key: shape for key, shape in state.shapes.items() if "weights/" in key})
+        self._edits += 1  # a new version, even on a pipeline stage that holds none of the weights
         self.parameters.world.run_on_all(lambda: state.copy_into(tensors))
         self.zero_grad()
         self._version_of_norms = None
