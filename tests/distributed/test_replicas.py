@@ -53,3 +53,21 @@ def test_runs_equal_those_of_one_process(chat_model, rl_recipe, tmp_path, layout
     assert all(error.startswith(f"{bad}, line 7: input_ids is empty") for *_, error in refused)
     assert {error[:21] for error in refusals} == {"Example 7 has token 1"}
     assert all(count == ROWS and "other rows on the node of rank 1" in error for count, error in by_node)
+
+
+@pytest.mark.slow
+def test_eval_with_fewer_rows_than_replicas_equals_that_of_one_process(chat_model, tmp_path):
+    choices = write_rows(tmp_path / "choices.jsonl", [{"question": "Q?", "choices": ["a b", "c"], "answer": 1}])
+    sources = [
+        {"path": str(write_rows(tmp_path / f"{name}.jsonl", random_examples(lengths))), "name": name, "weight": 1}
+        for name, lengths in {"several": (4, 9, 6), "single": (7,)}.items()
+    ]
+    one, many = (
+        [
+            load_settings(model=chat_model, data={"eval": rows}, parallel={"dp": dp}, dtype="float32")
+            for rows in (choices, sources)
+        ]
+        for dp in (1, 2)
+    )
+    found = launch(partial(replica_ranks.evaluate_each, cases=many), many[0])
+    assert found == [pytest.approx(metrics, rel=1e-4) for metrics in replica_ranks.evaluate_each(None, one)]

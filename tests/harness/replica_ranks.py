@@ -1,8 +1,11 @@
 """Runs commands within one launch, and counts each rank's work on rows. Every rank imports this file."""
 
+import io
+import json
 import os
 import warnings
 from collections import Counter
+from contextlib import redirect_stdout
 from unittest.mock import patch
 
 from graftwork import Engine, Example, UserError
@@ -32,6 +35,14 @@ def train_each(_, cases):
                 error = str(raised)
         found.append(get_world_group().all_gather_object((counts["_reading"], counts["__getitem__"], error)))
     return found, _refusals_of_the_last_example(cases[0]), _read_on_two_nodes(cases[0])
+
+
+def evaluate_each(_, cases):
+    """Rank 0's metrics for each case."""
+    with redirect_stdout(io.StringIO()) as printed:
+        for settings in cases:
+            commands.evaluate(settings, as_json=True)
+    return [json.loads(line)["base"] for line in printed.getvalue().splitlines()]
 
 
 def _read_on_two_nodes(settings):
