@@ -6,6 +6,7 @@ collective. Issuing a collective counts, and so does all encoding and decoding o
 
 The 256 ranks are PyTorch's fake process group. With the clock stopped, this process computes what the other ranks would
 send, so it decodes and balances a real batch of 4,096 rows. Rank 0 has the most to do, since it also writes the logs.
+It appends the rollouts of all ranks to their log on another thread, whose CPU time is printed apart.
 """
 
 import argparse
@@ -14,6 +15,7 @@ import os
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -164,28 +166,27 @@ def simulate_rollouts() -> None:
 
 
 def measure(folder: Path, algorithm: str, ranks: int, steps: int) -> None:
-    """Prints the median seconds of a step, and those of appending to the logs within it, and ends the process."""
-    clock, ends, writes = HostClock(), [], [0.0]
+    """Prints the median seconds of a step, and those of the thread that appends its rollouts, and ends the process."""
+    clock, ends, writes = HostClock(), [], []
     clock.exclude(passes, "run_forward", "run_forward_and_backward")
     clock.exclude(gradients, "_all_reduce_grads")
     clock.exclude(optimizer.Optimizer, "step")
     clock.exclude(GroupPipeline, "take")
     clock.exclude(batch_runner.NamedAdapter, "refresh_copies")
 
-    def append(original: Callable[..., None], *arguments: Any) -> None:
-        start = clock.now()
+    def write(original: Callable[..., None], *arguments: Any) -> None:
         original(*arguments)
-        writes[-1] += clock.now() - start
+        if threading.current_thread() is not threading.main_thread():
+            writes.append(time.thread_time())  # each write has a new thread
 
     def optim_step(original: Callable[..., float], *arguments: Any) -> float:
         ends.append(clock.now())
         if len(ends) == WARM_UP_STEPS + steps:
-            print(json.dumps([median(np.diff(ends)[-steps:]), median(writes[-steps:])]), flush=True)
+            print(json.dumps([median(np.diff(ends)[-steps:]), median(writes or [0])]), flush=True)
             os._exit(0)
-        writes.append(0.0)
         return original(*arguments)
 
-    wrap(JsonLog, "append_encoded", append)
+    wrap(JsonLog, "_write", write)
     wrap(Engine, "optim_step", optim_step)
     settings = {"model": folder / "model", "output": folder / f"{algorithm}-{ranks}", "algorithm": algorithm}
     settings |= {"data.train": folder / f"{algorithm}.jsonl", "data.max_length": 4096, "device": "cpu"}
@@ -211,19 +212,17 @@ def main() -> None:
     arguments = parser.parse_args()
     if arguments.measure:
         measure(arguments.measure, arguments.algorithms[0], arguments.ranks, arguments.steps)
-    print(
-        f"| Step | One rank | Rank 0 of {arguments.ranks} | Ratio | Without writing the logs |\n|---|--:|--:|--:|--:|"
-    )
+    print(f"| Step | One rank | Rank 0 of {arguments.ranks} | Ratio | Its log's thread |\n|---|--:|--:|--:|--:|")
     with tempfile.TemporaryDirectory() as scratch:
         write_inputs(Path(scratch))
         for algorithm in arguments.algorithms:
             command = [sys.executable, __file__, "--measure", scratch, "--algorithms", algorithm]
-            (one, one_writing), (many, writing) = (
+            (one, _), (many, writing) = (
                 json.loads(subprocess.check_output([*command, f"--steps={arguments.steps}", f"--ranks={ranks}"]))
                 for ranks in (1, arguments.ranks)
             )
-            ratios = f"{many / one:.2f} | {(many - writing) / (one - one_writing):.2f}"
-            print(f"| {algorithm} | {1000 * one:.1f} ms | {1000 * many:.1f} ms | {ratios} |", flush=True)
+            times = f"{1000 * one:.1f} ms | {1000 * many:.1f} ms | {many / one:.2f} | {1000 * writing:.0f} ms"
+            print(f"| {algorithm} | {times} |", flush=True)
 
 
 if __name__ == "__main__":

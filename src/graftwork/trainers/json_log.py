@@ -4,6 +4,7 @@ import json
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -19,19 +20,22 @@ class JsonLog:
     def __init__(self, path: Path, keys: Sequence[str]) -> None:
         """`keys` starts with the one that is written after `step`."""
         self.path, self._keys = path, keys
+        self._appending: Future[None] | None = None
 
     def read(self) -> Iterator[Record]:
         return filter(None, map(self._parse, self._lines()))
 
     def append(self, records: Iterable[Mapping[str, Any]]) -> None:
-        self.append_encoded(encode_lines(records))
+        self._wait()
+        self._write(encode_lines(records))
 
-    def append_encoded(self, content: bytes | memoryview) -> None:
-        if content:
-            with explain_write_errors(self.path), self.path.open("a+b") as file:
-                size = file.seek(0, os.SEEK_END)
-                is_line_open = size and os.pread(file.fileno(), 1, size - 1) != b"\n"
-                file.writelines([b"\n", content] if is_line_open else [content])
+    def start_append(self, lines: bytes | memoryview) -> None:
+        """Writes on a thread, since the lines of all ranks can be hundreds of MB. The next call raises its error."""
+        self._wait()
+        if lines:
+            executor = ThreadPoolExecutor(1, thread_name_prefix="log")
+            self._appending = executor.submit(self._write, lines)
+            executor.shutdown(wait=False)
 
     def rewind(self, step: int) -> None:
         """Drops the lines after `step`, which will be trained again, and one that a kill cut short."""
@@ -53,11 +57,25 @@ class JsonLog:
 
     def sync(self) -> None:
         """Call this before saving a checkpoint, so that no checkpoint is ahead of the lines on disk."""
+        self._wait()
         if self.path.exists():
             with explain_write_errors(self.path):
                 fsync(self.path)
 
+    def _wait(self) -> None:
+        appending, self._appending = self._appending, None
+        if appending:
+            appending.result()
+
+    def _write(self, lines: bytes | memoryview) -> None:
+        if lines:
+            with explain_write_errors(self.path), self.path.open("a+b") as file:
+                size = file.seek(0, os.SEEK_END)
+                is_line_open = size and os.pread(file.fileno(), 1, size - 1) != b"\n"
+                file.writelines([b"\n", lines] if is_line_open else [lines])
+
     def _lines(self) -> Iterator[bytes]:
+        self._wait()
         if self.path.exists():
             with explain_write_errors(self.path), self.path.open("rb") as file:
                 yield from file

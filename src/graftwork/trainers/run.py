@@ -295,7 +295,7 @@ class TrainingRun:
         if not (step := self._unlogged):
             return []
         self._unlogged = None
-        self._on_rank0(lambda: self._folder.rollouts.append_encoded(step.rollouts))
+        self._on_rank0(lambda: self._folder.rollouts.start_append(step.rollouts))
         self._on_rank0(lambda: self._folder.metrics.append(self._history[-1:]))
         return self._health.add(self._history[-1])
 
