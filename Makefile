@@ -5,7 +5,7 @@ COMMIT ?= HEAD
 
 .PHONY: demo test test-families test-layouts test-avx2 test-amx test-second-device test-gpu-check test-quantizers test-llama-cpp test-verify
 .PHONY: test-hopper test-vllm test-clients test-cookbook test-lm-eval test-agent-frameworks test-environments
-.PHONY: test-slow fusion-check lint benchmark regression gpu-check
+.PHONY: test-slow test-hosts fusion-check lint benchmark regression gpu-check
 
 demo: $(VENV)/.installed
 	$(BIN)/graftwork train recipes/demo.yaml resume=true
@@ -49,6 +49,10 @@ test-families: $(VENV)/.installed-dev
 # Also runs the parallel layouts that `make test` covers only as parts of larger ones.
 test-layouts: $(VENV)/.installed-dev
 	LAYOUTS=all $(BIN)/pytest -q tests/distributed/test_gradients.py tests/distributed/test_kimi.py
+
+# Runs the commands of docs/clusters.md on two hosts, which are network namespaces, and breaks and resumes their jobs.
+test-hosts: $(VENV)/.installed-dev
+	$(BIN)/pytest -q -rP --show-capture=stdout tests/distributed/check_two_hosts.py
 
 # Runs every family in both dtypes on the tests' second device. `make test` runs the distinct ones in one.
 test-second-device: $(VENV)/.installed-dev
