@@ -30,7 +30,7 @@ import torch.distributed as dist
 from graftwork import load_settings
 from graftwork.allocator import keep_freed_memory
 from graftwork.cli import commands
-from graftwork.distributed import shared_work
+from graftwork.distributed import collectives, shared_work
 from graftwork.engine import Engine, Replay, Sample, batch_runner, gradients, optimizer, passes
 from graftwork.trainers.json_log import JsonLog
 from graftwork.trainers.rollouts.collector import RolloutCollector
@@ -139,7 +139,7 @@ def simulate_ranks(ranks: int, clock: HostClock) -> None:
 
         return issue
 
-    dist.all_gather_into_tensor = collective(receive)
+    collectives.all_gather_single = collective(receive)
     dist.all_to_all_single = collective(lambda output, sent: receive_copies(lambda: output.view(ranks, -1), sent))
     dist.distributed_c10d.all_gather = collective(lambda outputs, sent: receive_copies(lambda: outputs, sent))
     original = shared_work.gather_table
