@@ -8,6 +8,8 @@ from collections import Counter
 from contextlib import redirect_stdout
 from unittest.mock import patch
 
+from torch.distributed import distributed_c10d as c10d
+
 from graftwork import Engine, Example, UserError
 from graftwork.cli import commands
 from graftwork.data.dataset import ExampleDataset
@@ -34,6 +36,7 @@ def train_each(_, cases):
             except UserError as raised:
                 error = str(raised)
         found.append(get_world_group().all_gather_object((counts["_reading"], counts["__getitem__"], error)))
+    _gather_objects_of_uneven_sizes()
     return found, _refusals_of_the_last_example(cases[0]), _read_on_two_nodes(cases[0])
 
 
@@ -43,6 +46,15 @@ def evaluate_each(_, cases):
         for settings in cases:
             commands.evaluate(settings, as_json=True)
     return [json.loads(line)["base"] for line in printed.getvalue().splitlines()]
+
+
+def _gather_objects_of_uneven_sizes():
+    """No rank's buffers are padded to the longest object."""
+    world = get_world_group()
+    values = [None, *(bytes([rank]) * 2**20 * rank for rank in range(1, world.size))]
+    with patch.object(c10d, "all_gather", wraps=c10d.all_gather) as all_gather:
+        assert world.all_gather_object(values[world.rank]) == values
+    assert max(call.args[1].nbytes for call in all_gather.call_args_list) < 2**10
 
 
 def _read_on_two_nodes(settings):

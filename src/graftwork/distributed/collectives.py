@@ -1,5 +1,6 @@
 """Collectives over a group of ranks. They are no-ops in a group of one, so a single process runs the same code."""
 
+import pickle
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -13,6 +14,8 @@ from torch import Tensor
 from graftwork.errors import RunError, UserError
 
 Value = TypeVar("Value")
+
+_MAX_PADDED_BYTES = 2**16
 
 # PyTorch 2.13 has renamed these two, and warns of the old names.
 all_gather_single = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
@@ -101,10 +104,16 @@ class RankGroup:
         return with_adjoint(send, send_back, rows)
 
     def all_gather_object(self, value: Value) -> list[Value]:
-        values = [value] * self.size
-        if self.size > 1:
-            dist.all_gather_object(values, value, self.process_group)
-        return values
+        """PyTorch pads every rank's pickle to the longest, so a long one is broadcast by itself.
+
+        A finished sample has tens of MB of routes, which would otherwise take that much again for every idle rank.
+        """
+        if self.size == 1:
+            return [value]
+        own = pickle.dumps(value)
+        short: list[bytes | None] = [None] * self.size
+        dist.all_gather_object(short, own if len(own) <= _MAX_PADDED_BYTES else None, self.process_group)
+        return [pickle.loads(content or self._broadcast(own, rank)) for rank, content in enumerate(short)]
 
     def run_on_all(self, function: Callable[[], Value]) -> list[Value]:
         """Returns every rank's result of `function`. A UserError or RunError on one rank is raised on all."""
@@ -116,9 +125,13 @@ class RankGroup:
         """Runs `function` on rank 0 alone, and broadcasts its result, or its UserError or RunError."""
         if self.size == 1:
             return function()
-        outcome = [_call_and_catch(function) if self.rank == 0 else None]
-        dist.broadcast_object_list(outcome, group=self.process_group, group_src=0)
-        return _unwrap(outcome[0])
+        return _unwrap(self._broadcast(_call_and_catch(function) if self.rank == 0 else None, 0))
+
+    def _broadcast(self, value: Value, source: int) -> Value:
+        """The `value` of rank `source`."""
+        values = [value]
+        dist.broadcast_object_list(values, group=self.process_group, group_src=source)
+        return values[0]
 
     def _exchange(self, send_counts: Sequence[int], recv_counts: Sequence[int], rows: Tensor) -> Tensor:
         received = rows.new_empty(sum(recv_counts), *rows.shape[1:])
