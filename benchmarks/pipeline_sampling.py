@@ -63,7 +63,7 @@ def main() -> None:
     parser.add_argument("--model", default=DENSE)
     parser.add_argument("--stages", type=int, default=2)
     parser.add_argument("--samples", type=int, nargs="+", default=[2, 16, 64])
-    parser.add_argument("--tokens", type=int, default=32, help="that each sample decodes (default: 32)")
+    parser.add_argument("--tokens", type=int, default=16, help="that each sample decodes (default: 16)")
     parser.add_argument("--repeats", type=int, default=3, help="runs of each case, for the median (default: 3)")
     arguments = parser.parse_args()
     if arguments.stages < 2:

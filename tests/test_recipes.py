@@ -18,9 +18,10 @@ from harness.models import CHATML, auto_class, with_tokenizer
 from harness.rows import random_examples, write_rows
 from harness.runs import column
 from safetensors.torch import load_file, save_file
-from transformers import AutoConfig
+from transformers import AutoConfig, AutoTokenizer
 
 from graftwork import load_settings
+from graftwork.config.reward_specs import is_reward_model, split_label
 from graftwork.config.training import for_training
 from graftwork.data.readers.arrow_rows import HUB_SOURCE
 
@@ -98,18 +99,26 @@ def released(name):
 
 
 @pytest.fixture
-def planned(command, tmp_path):
+def planned(command, chat_model, tmp_path):
+    def local_reward(spec):
+        """A reward model on the hub gives way to the config of DistilBERT, which is that of the recipes' only one."""
+        if not is_reward_model(spec):
+            return spec
+        config = AutoConfig.for_model("distilbert", id2label={0: "NEGATIVE", 1: "POSITIVE"})
+        config.save_pretrained(judge := tmp_path / "judge")
+        AutoTokenizer.from_pretrained(chat_model).save_pretrained(judge)
+        return f"{judge}:{split_label(spec)[1]}"
+
     def plan(recipe, card="h100"):
         settings, teacher = load_settings(ROOT / "recipes" / recipe), None
         (tmp_path / "config.json").write_text(json.dumps(released(settings.model)[0]))
         if settings.distill.teacher:
             (teacher := tmp_path / "teacher").mkdir()
             (teacher / "config.json").write_text(json.dumps(released(settings.distill.teacher)[0]))
-        return json.loads(
-            command(
-                f"plan --json --card {card} {ROOT}/recipes/{recipe}", {"model": tmp_path, "distill.teacher": teacher}
-            ).out
-        )
+        local = {"model": tmp_path, "distill.teacher": teacher}
+        if any(map(is_reward_model, settings.rl.reward)):
+            local["rl.reward"] = list(map(local_reward, settings.rl.reward))
+        return json.loads(command(f"plan --json --card {card} {ROOT}/recipes/{recipe}", local).out)
 
     return plan
 

@@ -129,7 +129,8 @@ class DecoderSpec:
 
     def with_toy_layers(self, layers: tuple[LayerSpec, ...]) -> Self:
         """For `verify`: these layers, and toy sizes for what lies between them."""
-        inputs = self.layer_inputs and LayerInputSpec(self.vocab_size, len(layers), 5, self.layer_inputs.activation)
+        # A norm follows the per-layer inputs' gate. With only a few of them, it magnifies rounding a thousandfold.
+        inputs = self.layer_inputs and LayerInputSpec(self.vocab_size, len(layers), 29, self.layer_inputs.activation)
         connections = self.hyper_connections and HyperConnectionSpec(streams=3, rank=5)
         return replace(self, layers=layers, layer_inputs=inputs, hyper_connections=connections)
 

@@ -19,7 +19,8 @@ BranchLookup = Callable[[str, str], list[Schema]]
 
 NESTED_KEY = re.compile(rf"""[^\s:,"'{{}}\[\]{MARKS}][^\n:,"'{{}}\[\]{MARKS}]*""")
 _SPACE = re.compile(r"\s*")
-_STRING = re.compile(r"""(["'])((?:\\.|(?!\1)[^\\])*+)\1""", re.DOTALL)
+# The group is atomic and not possessive, since Python 3.11.2 matches the possessive form wrongly.
+_STRING = re.compile(r"""(["'])((?>(?:\\.|(?!\1)[^\\])*))\1""", re.DOTALL)
 _QUOTE_OR_ESCAPE = re.compile(r'"|\\.', re.DOTALL)
 _SCALAR = re.compile(r"[\w.+-]+")
 _PYTHON_CONSTANTS = {"True": True, "False": False, "None": None}
