@@ -188,7 +188,7 @@ def measure(folder: Path, algorithm: str, ranks: int, steps: int) -> None:
 
     wrap(JsonLog, "_write", write)
     wrap(Engine, "optim_step", optim_step)
-    settings = {"model": folder / "model", "output": folder / f"{algorithm}-{ranks}", "algorithm": algorithm}
+    settings = {"model": folder / "model", "output": tempfile.mkdtemp(dir=folder), "algorithm": algorithm}
     settings |= {"data.train": folder / f"{algorithm}.jsonl", "data.max_length": 4096, "device": "cpu"}
     settings |= {"parallel.dp": ranks, "train.steps": 10**6, "train.save_every": 0, "train.micro_batch_tokens": 8192}
     # As many rows as make whole batches, since an epoch would end with a short one.
@@ -207,7 +207,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--algorithms", nargs="+", choices=ALGORITHMS, default=ALGORITHMS)
     parser.add_argument("--ranks", type=int, default=256)
-    parser.add_argument("--steps", type=int, default=15)
+    parser.add_argument("--steps", type=int, default=10, help="of a run, for their median (default: 10)")
+    parser.add_argument("--runs", type=int, default=3, help="of each side in turn; the fastest counts (default: 3)")
     parser.add_argument("--measure", type=Path, help=argparse.SUPPRESS)  # in a process of its own, on these inputs
     arguments = parser.parse_args()
     if arguments.measure:
@@ -217,10 +218,12 @@ def main() -> None:
         write_inputs(Path(scratch))
         for algorithm in arguments.algorithms:
             command = [sys.executable, __file__, "--measure", scratch, "--algorithms", algorithm]
-            (one, _), (many, writing) = (
-                json.loads(subprocess.check_output([*command, f"--steps={arguments.steps}", f"--ranks={ranks}"]))
-                for ranks in (1, arguments.ranks)
-            )
+            command += [f"--steps={arguments.steps}"]
+            runs = [
+                [json.loads(subprocess.check_output([*command, f"--ranks={ranks}"])) for ranks in (1, arguments.ranks)]
+                for _ in range(arguments.runs)
+            ]
+            (one, _), (many, writing) = map(min, zip(*runs, strict=True))
             times = f"{1000 * one:.1f} ms | {1000 * many:.1f} ms | {many / one:.2f} | {1000 * writing:.0f} ms"
             print(f"| {algorithm} | {times} |", flush=True)
 

@@ -50,7 +50,9 @@ def assign_replicas(outlines: Outlines, replicas: int) -> Integers:
     savings = (alone - outlines[:, _FOLLOWING]).clip(min=0)  # the tokens that a unit shares with the one before it
     common = int(savings[1:].min(initial=alone[0]))  # such as a system prompt, which every replica computes once
     order, savings = _sort_by_prefix(outlines, savings, common)
-    costs = _GroupCosts(as_first=alone[order] - common, following=alone[order] - savings)
+    alone = alone[order]
+    savings = np.minimum(savings, alone)
+    costs = _GroupCosts(as_first=alone - common, following=alone - savings)
     owners = np.empty_like(order)
     owners[order] = _assign_groups(_group_starts(savings, common), costs, replicas)
     return owners
@@ -84,20 +86,42 @@ def _sort_by_prefix(outlines: Outlines, savings: Integers, common: int) -> tuple
     their first unit, from which that unit's saving is estimated.
     """
     starts = _group_starts(savings, common)
-    counts, prompt_lengths = np.diff(starts, append=len(savings)), outlines[starts, _PROMPT_LENGTH].astype(np.int64)
-    levels = bisect_right(_PREFIX_LENGTHS, prompt_lengths.max())  # the hashes of longer prefixes are all 0
-    hashes = np.hstack([outlines[:, _PREFIX_HASHES : _PREFIX_HASHES + levels], outlines[:, _PROMPT_HASH:]])
-    hashes = hashes.take(starts, 0)
+    lone, related = _split_off_lone_groups(outlines, starts, common)
+    firsts = outlines.take(starts[related], 0)
+    prompt_lengths = firsts[:, _PROMPT_LENGTH].astype(np.int64)
+    levels = bisect_right(_PREFIX_LENGTHS, prompt_lengths.max(initial=0))  # the hashes of longer prefixes are all 0
+    hashes = np.hstack([firsts[:, _PREFIX_HASHES : _PREFIX_HASHES + levels], firsts[:, _PROMPT_HASH:]])
     # Sorting each row as one byte string is faster than `np.lexsort`.
-    group_order = hashes.view(f"S{hashes.itemsize * hashes.shape[1]}")[:, 0].argsort(kind="stable")
-    shared = _estimate_shared_tokens(hashes.take(group_order, 0), prompt_lengths[group_order])
+    by_hashes = hashes.view(f"S{hashes.itemsize * hashes.shape[1]}")[:, 0].argsort(kind="stable")
+    shared = _estimate_shared_tokens(hashes.take(by_hashes, 0), prompt_lengths[by_hashes])
 
-    old_starts, counts = starts[group_order], counts[group_order]
+    group_order = np.append(related[by_hashes], lone)
+    old_starts, counts = starts[group_order], np.diff(starts, append=len(savings))[group_order]
     new_starts = counts.cumsum() - counts
     order = np.arange(len(savings)) + (old_starts - new_starts).repeat(counts)  # each unit moves with its group
     savings = savings[order]
-    savings[new_starts] = np.append(0, tokens_saved(shared)).clip(min=common)
-    return order, np.minimum(savings, outlines[order, _ALONE])
+    savings[new_starts] = common
+    savings[new_starts[1 : len(related)]] = tokens_saved(shared).clip(min=common)
+    return order, savings
+
+
+def _split_off_lone_groups(outlines: Outlines, starts: Integers, common: int) -> tuple[Integers, Integers]:
+    """The groups that can join no other, and so need no sorting, and then the rest. Most rows of SFT are such.
+
+    One hash tells them apart: that of the shortest prefix that saves enough to make a group.
+    """
+    level = tokens_saved(np.array(_PREFIX_LENGTHS)).searchsorted(common + MIN_SAVED_TOKENS)
+    hashes = outlines[starts, _PREFIX_HASHES + level].astype(np.int64)
+    order = _stable_argsort(hashes)
+    is_repeat = np.diff(hashes[order], prepend=-1, append=-1) == 0
+    is_related = is_repeat[1:] | is_repeat[:-1]
+    return order[~is_related], order[is_related]
+
+
+def _stable_argsort(values: Integers) -> Integers:
+    """Several times as fast as NumPy's. The keys have no ties, which processors would break differently."""
+    bits = len(values).bit_length()
+    return np.sort(values << bits | np.arange(len(values))) & (1 << bits) - 1
 
 
 def _estimate_shared_tokens(hashes: NDArray[np.uint32], prompt_lengths: Integers) -> Integers:
@@ -129,8 +153,7 @@ def _assign_groups(starts: Integers, costs: _GroupCosts, replicas: int) -> Integ
     """A replica for each unit. Groups go to the least loaded replica, from the largest down."""
     ends = np.append(starts[1:], costs.units)
     sizes = costs.between(starts, ends)
-    # This is a stable argsort of `-sizes`, but faster. Its keys have no ties for processors to break differently.
-    by_size = np.sort(np.arange(len(sizes)) - sizes * len(sizes)) % len(sizes)
+    by_size = _stable_argsort(-sizes)
     starts, ends, sizes = starts[by_size], ends[by_size], sizes[by_size]
     even_load = int(sizes.sum()) // replicas
 

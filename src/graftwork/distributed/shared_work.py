@@ -32,8 +32,9 @@ def gather_table(group: RankGroup, count: int, describe: Callable[[range], NDArr
     padded = np.zeros((max(lengths.max(), 1), *own.shape[1:]), own.dtype)
     padded[: len(own)] = own
     table = _all_gather(group, padded).reshape(-1, *own.shape[1:])
-    is_filled = np.arange(len(padded)) < lengths[:, None]
-    return table if is_filled.all() else table.compress(is_filled.ravel(), 0)
+    if lengths.min() == len(padded):
+        return table
+    return table.compress((np.arange(len(padded)) < lengths[:, None]).ravel(), 0)
 
 
 def gather_on_rank0(group: RankGroup, content: bytes) -> memoryview:

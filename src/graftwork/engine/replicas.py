@@ -85,4 +85,5 @@ class Replicas:
             return table[places[:, 0] >= stretch.start]
 
         table = gather_table(self._group, count, describe)
-        return table[assign_replicas(table[:, 2:], self._group.size) == self._group.rank, :2].tolist()
+        own = np.flatnonzero(assign_replicas(table[:, 2:], self._group.size) == self._group.rank)
+        return table[own, :2].tolist()
