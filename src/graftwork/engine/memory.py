@@ -93,7 +93,7 @@ class MetaModel:
         return max(tokens, usual_row) if self.runtime.dispatcher == "hybridep" else 0
 
     def set_hybridep_capacity(self, tokens: int) -> None:
-        """A longer micro-batch goes through all-to-all, which saves much more for the backward pass."""
+        """A longer micro-batch goes through all-to-all, which keeps many more activations for the backward pass."""
         self._hybridep_capacity = tokens
         self.measure.cache_clear()
         if self.is_served:
